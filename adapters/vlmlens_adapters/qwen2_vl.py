@@ -1,0 +1,44 @@
+"""Qwen2-VL: the image is stretched to whole tokens, and positions have three axes (M-RoPE)."""
+
+from collections.abc import Sequence
+
+import torch
+from einops import rearrange
+from jaxtyping import Int
+from torch import Tensor, nn
+
+from vlmlens_adapters.base import BaseAdapter, Pixels
+from vlmlens_adapters.geometry import Boxes, Size, grid, whole
+
+
+class Qwen2VL(BaseAdapter):
+    decoder_types: tuple[str, ...] = ("qwen2_vl_text",)
+    pixel_keys = ("pixel_values", "image_grid_thw")
+
+    def tower_blocks(self) -> list[tuple[nn.Module, nn.Module]]:
+        return [(block, block.attn.proj) for block in self.hf.model.visual.blocks]
+
+    def tower_shape(self) -> tuple[int, int]:
+        attention = self.hf.model.visual.blocks[0].attn
+        return attention.num_heads, attention.dim
+
+    def positions(self, ids: Int[Tensor, " pos"], images: Sequence[Pixels]) -> Int[Tensor, "axis pos"]:
+        positions, _ = self.hf.model.get_rope_index(
+            input_ids=ids[None],
+            mm_token_type_ids=(ids[None] == self.hf.config.image_token_id).int(),
+            image_grid_thw=torch.cat([pixels["image_grid_thw"] for pixels in images]) if images else None,
+        )
+        return positions[:, 0]
+
+    def token_boxes(self, pixels: Pixels, size: Size) -> Boxes:
+        return grid(whole(size), *self._token_grid(pixels)).flatten(0, 1)
+
+    def patch_boxes(self, pixels: Pixels, size: Size) -> Boxes:
+        rows, columns = self._token_grid(pixels)
+        merge = self.hf.config.vision_config.spatial_merge_size
+        patches = grid(whole(size), rows * merge, columns * merge)
+        return rearrange(patches, "(r y) (c x) box -> (r c y x) box", y=merge, x=merge)
+
+    def _token_grid(self, pixels: Pixels) -> tuple[int, int]:
+        rows, columns = pixels["image_grid_thw"][0, 1:] // self.hf.config.vision_config.spatial_merge_size
+        return int(rows), int(columns)

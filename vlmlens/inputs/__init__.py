@@ -1,0 +1,1 @@
+"""Images, prompts, token layout and the `at` selectors."""
