@@ -1,0 +1,20 @@
+"""RSA, PCA, probes and intervals. Tensors in, tensors out."""
+
+from vlmlens.analysis.intervals import Interval, bootstrap, proportion
+from vlmlens.analysis.probes import Components, Probe, pca, probe
+from vlmlens.analysis.similarity import cosine_rsm, distance_rsm, match_rsm, rsa, rsa_interval
+
+__all__ = [
+    "Components",
+    "Interval",
+    "Probe",
+    "bootstrap",
+    "cosine_rsm",
+    "distance_rsm",
+    "match_rsm",
+    "pca",
+    "probe",
+    "proportion",
+    "rsa",
+    "rsa_interval",
+]

@@ -1,0 +1,107 @@
+"""Means and rates with their intervals."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from scipy.stats import norm
+from torch import Tensor
+
+Groups = Sequence[Any] | Tensor
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Interval:
+    """An estimate from `n` trials. The bounds are NaN where too few trials leave them undefined."""
+
+    mean: Tensor
+    low: Tensor
+    high: Tensor
+    n: int
+
+    def __getitem__(self, index: Any) -> "Interval":
+        return Interval(self.mean[index], self.low[index], self.high[index], self.n)
+
+    def __repr__(self) -> str:
+        if self.mean.ndim:
+            return f"Interval({list(self.mean.shape)}, n = {self.n})"
+        return f"{self.mean:.3g} [{self.low:.3g}, {self.high:.3g}] (n = {self.n})"
+
+
+def bootstrap(
+    values: Float[Tensor, "trial *shape"],
+    *,
+    groups: Groups | None = None,
+    level: float = 0.95,
+    resamples: int = 2000,
+    seed: int = 0,
+) -> Interval:
+    """The mean over the first axis, with a percentile interval. Trials in one group are resampled together."""
+    values = torch.as_tensor(values).double().cpu()
+    weights = resampling_weights(len(values), groups, resamples, seed)
+    means = weights @ values.reshape(len(values), -1) / weights.sum(1, keepdim=True)
+    return percentiles(values.mean(0), means.view(-1, *values.shape[1:]), len(values), level)
+
+
+def proportion(
+    successes: Sequence[bool] | Tensor, *, groups: Groups | None = None, level: float = 0.95
+) -> Interval:
+    """A rate with Wilson's interval.
+
+    Trials that share a group, such as an image, are not independent. The count is then divided by the
+    design effect that the groups show; at a rate of 0 or 1, which shows none, each group counts once.
+    """
+    hits = torch.as_tensor(successes).double().cpu().flatten()
+    if not ((hits == 0) | (hits == 1)).all():
+        raise ValueError("A proportion needs values that are true or false; use `bootstrap` for others.")
+    count, rate = float(len(hits)), hits.mean()
+    if groups is not None and count:
+        index = group_index(len(hits), groups)
+        clusters = int(index.max()) + 1
+        spread = torch.zeros(clusters, dtype=torch.double).index_add(0, index, hits - rate).square().sum()
+        if clusters == 1 or rate in (0, 1):
+            count = clusters
+        else:
+            effect = float(spread * clusters / (clusters - 1) / (count * rate * (1 - rate)))
+            count = max(clusters, count / max(1, effect))
+    z = norm.ppf((1 + _checked(level)) / 2)
+    centre = (rate * count + z**2 / 2) / (count + z**2)
+    half = z * (count * rate * (1 - rate) + z**2 / 4).sqrt() / (count + z**2)
+    return Interval(
+        rate.float(), (centre - half).clamp(min=0).float(), (centre + half).clamp(max=1).float(), len(hits)
+    )
+
+
+def group_index(trials: int, groups: Groups | None) -> Tensor:
+    if groups is None:
+        return torch.arange(trials)
+    if len(groups) != trials:
+        raise ValueError(f"There are {len(groups)} group labels for {trials} trials.")
+    return torch.as_tensor(np.unique(np.asarray(groups), axis=0, return_inverse=True)[1]).flatten()
+
+
+def resampling_weights(
+    trials: int, groups: Groups | None, resamples: int, seed: int
+) -> Float[Tensor, "resample trial"]:
+    """How often each trial is drawn in each resample. NaN if there are not two groups to draw from."""
+    index = group_index(trials, groups)
+    count = len(index.unique())
+    if count < 2:
+        return torch.full((1, trials), torch.nan, dtype=torch.double)
+    draws = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), resamples)
+    return torch.as_tensor(draws).double()[:, index]
+
+
+def percentiles(estimate: Tensor, resampled: Tensor, trials: int, level: float) -> Interval:
+    tail = (1 - _checked(level)) / 2
+    low, high = resampled.double().nanquantile(torch.tensor([tail, 1 - tail], dtype=torch.double), dim=0)
+    return Interval(estimate.float(), low.float(), high.float(), trials)
+
+
+def _checked(level: float) -> float:
+    if not 0 < level < 1:
+        raise ValueError(f"`level` lies between 0 and 1, such as 0.95; not {level}.")
+    return level

@@ -1,0 +1,1 @@
+"""Sites, edits, metrics, sweeps and attribution. Nothing here knows a task or a family."""

@@ -1,0 +1,65 @@
+"""The scores of a sweep or a grid."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import product
+from typing import TYPE_CHECKING, Any
+
+from jaxtyping import Float
+from torch import Tensor
+
+from vlmlens.analysis.intervals import Interval, bootstrap
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sweep:
+    """Scores for each row, over labelled axes."""
+
+    scores: Float[Tensor, "row *axes"]
+    """metric(edited) - metric(base)."""
+    axes: Mapping[str, list[Any]]
+    """The labels of each axis after the first."""
+    baseline: Float[Tensor, " row"]
+    """metric(base)."""
+    title: str
+    estimate: bool = False
+    """True for attribution patching, whose scores come from gradients and not from edited runs."""
+    exact: "Sweep | None" = None
+    """The exact scores of an estimate's top candidates, if they were asked for."""
+
+    @property
+    def mean(self) -> Float[Tensor, "*axes"]:
+        """The mean over rows."""
+        return self.scores.mean(0)
+
+    def interval(self, *, level: float = 0.95, seed: int = 0) -> Interval:
+        """The mean with its bootstrap interval over rows."""
+        return bootstrap(self.scores, level=level, seed=seed)
+
+    def top(self, k: int, *, by: str = "largest") -> list[Any]:
+        """The labels of the `k` "largest", "smallest" or "absolute" means, such as `(layer, head)` pairs."""
+        ranked = {"largest": self.mean, "smallest": -self.mean, "absolute": self.mean.abs()}
+        if by not in ranked or not 0 < k <= self.mean.numel():
+            raise ValueError(
+                f"`by` is one of {list(ranked)}, and k from 1 to {self.mean.numel()}; not {by!r}, {k}."
+            )
+        labels = list(product(*self.axes.values()))
+        order = ranked[by].flatten().argsort(descending=True, stable=True)[:k].tolist()
+        return [labels[index] if len(self.axes) > 1 else labels[index][0] for index in order]
+
+    def frame(self) -> "pandas.DataFrame":
+        """One line for each row and label, with its `score` (or `estimate`)."""
+        import pandas
+
+        lines = product(range(len(self.scores)), *self.axes.values())
+        table = pandas.DataFrame(lines, columns=["row", *self.axes])
+        return table.assign(**{"estimate" if self.estimate else "score": self.scores.flatten().numpy()})
+
+    def __repr__(self) -> str:
+        shape = " × ".join(f"{len(labels)} {name}" for name, labels in self.axes.items())
+        (best,) = self.top(1, by="absolute")
+        value = self.mean.flatten()[self.mean.abs().argmax()]
+        return f"Sweep({self.title}; {len(self.scores)} row × {shape}; strongest {best}: {value:+.3g})"
