@@ -1,1 +1,7 @@
-"""x"""
+"""Data in, plotly figure out."""
+
+from vlmlens.plots.charts import bars, curves, scatter
+from vlmlens.plots.maps import head_map, stage_map, sweep_map
+from vlmlens.plots.overlays import lens_overlay, overlay
+
+__all__ = ["bars", "curves", "head_map", "lens_overlay", "overlay", "scatter", "stage_map", "sweep_map"]

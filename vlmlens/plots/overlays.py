@@ -1,0 +1,138 @@
+"""Values laid over the picture, each on the cell that its token covers."""
+
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+import torch
+from jaxtyping import Float
+from PIL import Image, ImageOps
+from plotly.subplots import make_subplots
+from torch import Tensor
+
+from vlmlens.inputs.batch import Inputs
+from vlmlens.inputs.regions import picture_of
+from vlmlens.interventions.lens import Lens
+from vlmlens.plots.style import color_scale, finished, layer_slider, numbers, text
+
+
+def overlay(
+    inputs: Inputs,
+    values: Float[Tensor, " pos"],
+    *,
+    row: int = 0,
+    image: int = 0,
+    patches: bool = False,
+    title: str = "",
+) -> go.Figure:
+    """Show one value a position, such as a row of attention, over one of a row's images.
+
+    `values` covers the batch's position axis or just this image's tokens; with `patches`, the tower's
+    axis or this image's patches. Tiles and a thumbnail each get a panel.
+    """
+    picture, columns, boxes = _located(inputs, row, image, patches)
+    width, own = (inputs.patch_boxes if patches else inputs.tokens).shape[1], numbers(values)
+    if own.shape not in ((width,), (len(columns),)):
+        raise ValueError(
+            f"Give {width} values, one a position, or {len(columns)} for this image; not {list(own.shape)}."
+        )
+    own = own if len(own) == len(columns) else own[columns]
+    views = _views(boxes)
+    figure = _canvas(picture, len(views))
+    hover = [f"position {column}<br>{value:.4g}" for column, value in zip(columns, own, strict=True)]
+    for panel, view in enumerate(views):
+        figure.add_trace(_cells(boxes, view, own, hover), row=1, col=panel + 1)
+    return finished(figure, title, coloraxis=color_scale(own))
+
+
+def lens_overlay(lens: Lens, *, row: int = 0, image: int = 0, title: str = "") -> go.Figure:
+    """The logit lens over the picture: the top word's probability, top words on hover, and a layer slider."""
+    picture, columns, boxes = _located(lens.inputs, row, image, patches=False)
+    place = {column: number for number, column in enumerate(lens.columns[row].tolist())}
+    read = [number for number, column in enumerate(columns) if column in place]
+    if not read:
+        raise ValueError("This lens holds none of the image's tokens; make it with where=at.image().")
+    chosen, boxes = [place[columns[number]] for number in read], boxes[read]
+    views, decode = _views(boxes), lens.inputs.rows[row].tokenizer.batch_decode
+    figure = _canvas(picture, len(views))
+    for layer, tokens, chances in zip(
+        lens.layers, lens.tokens[row][:, chosen], lens.probabilities[row][:, chosen], strict=True
+    ):
+        words = [[text(word) for word in decode(ids[:, None])] for ids in tokens]
+        hover = [
+            "<br>".join(f"{p:.2f} {w}" for w, p in zip(*pair, strict=True))
+            for pair in zip(words, chances.tolist(), strict=True)
+        ]
+        for panel, view in enumerate(views):
+            trace = _cells(
+                boxes,
+                view,
+                numbers(chances[:, 0]),
+                hover,
+                [own[0] for own in words] if len(view) <= 144 else None,
+            )
+            figure.add_trace(trace.update(visible=layer == lens.layers[-1]), row=1, col=panel + 1)
+    sliders = layer_slider(lens.layers, len(views), len(lens.layers) - 1)
+    return finished(figure, title, coloraxis={"colorscale": "Blues", "cmin": 0, "cmax": 1}, sliders=sliders, height=680)
+
+
+def _located(inputs: Inputs, row: int, image: int, patches: bool) -> tuple[Image.Image, list[int], np.ndarray]:
+    own = inputs.rows[row].as_patches() if patches else inputs.rows[row]
+    if own.placeless:
+        raise ValueError(f"{own.placeless}. Values of the vision hooks can be shown, with patches=True.")
+    picture, mask = picture_of(own, image)
+    padding = (inputs.patch_boxes if patches else inputs.tokens).shape[1] - len(own)
+    return picture.image, (torch.nonzero(mask)[:, 0] + padding).tolist(), numbers(own.boxes[mask])
+
+
+def _views(boxes: np.ndarray) -> list[list[int]]:
+    """Runs of tokens that each cover the picture once: a new run begins where tokens cover it again."""
+    placed, views = np.flatnonzero(np.isfinite(boxes[:, 0])).tolist(), [list[int]()]
+    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+    for number, token in enumerate(placed):
+        seen, ahead = boxes[views[-1]], centres[placed[number : number + 3], None]
+        if ((seen[:, :2] < ahead + 1e-3) & (ahead + 1e-3 < seen[:, 2:])).all(-1).any(-1).all() and len(ahead) > 2:
+            views.append([])
+        views[-1].append(token)
+    return views
+
+
+def _canvas(picture: Image.Image, panels: int) -> go.Figure:
+    figure = make_subplots(rows=1, cols=panels, horizontal_spacing=0.03)
+    width, height = picture.size
+    small = ImageOps.contain(picture, (768, 768)) if max(picture.size) > 768 else picture
+    for panel in range(1, panels + 1):
+        frame = {"x": 0, "y": 0, "sizex": width, "sizey": height, "sizing": "stretch", "layer": "below"}
+        figure.add_layout_image(source=small, row=1, col=panel, **frame)
+        figure.update_xaxes(range=[0, width], constrain="domain", visible=False, col=panel)
+        anchor = f"x{panel if panel > 1 else ''}"
+        figure.update_yaxes(range=[height, 0], scaleanchor=anchor, constrain="domain", visible=False, col=panel)
+    return figure.update_layout(height=480)
+
+
+def _cells(
+    boxes: np.ndarray, view: list[int], values: np.ndarray, hover: list[str], words: list[str] | None = None
+) -> go.Heatmap:
+    corners = boxes.astype(float).round(2)
+    xs, ys = np.unique(corners[view][:, ::2]), np.unique(corners[view][:, 1::2])
+    owner = np.full((len(ys) - 1, len(xs) - 1), -1)
+    for token in view:
+        owner[slice(*ys.searchsorted(corners[token, 1::2])), slice(*xs.searchsorted(corners[token, ::2]))] = token
+    labels: dict[str, Any] = {}
+    if words:
+        labels = {
+            "text": np.array([*words, ""])[owner],
+            "texttemplate": "%{text}",
+            "textfont": {"size": 10, "color": "black"},
+        }
+    return go.Heatmap(
+        x=xs,
+        y=ys,
+        z=np.append(values, np.nan)[owner],
+        hovertext=np.array([*hover, ""])[owner],
+        hoverinfo="text",
+        hoverongaps=False,
+        coloraxis="coloraxis",
+        opacity=0.65,
+        **labels,
+    )
