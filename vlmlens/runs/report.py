@@ -1,0 +1,50 @@
+"""HTML pages that open offline, drawn from stored results alone."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from plotly.offline import get_plotlyjs
+
+from vlmlens.runs.folder import REPORT
+from vlmlens.runs.result import RESULTS, Result, as_interval
+from vlmlens.runs.study import Study
+from vlmlens.storage import read_json, write_bytes, write_json
+
+INDEX, SKIPPED = "index.html", "skipped.json"
+
+
+def write_report(study: Study, result: Result, folder: Path) -> Path:
+    figures = [
+        figure.to_html(
+            include_plotlyjs=False, full_html=False, div_id=f"figure-{number}", config={"displaylogo": False}
+        )
+        for number, figure in enumerate(study.figures(result))
+    ]
+    return _write(folder / REPORT, study=study, result=result, figures=figures, plotly=get_plotlyjs())
+
+
+def write_index(out: Path, skipped: Mapping[str, str] | None = None) -> Path:
+    """One page over every study in `out`, with those that were skipped and why."""
+    stored = read_json(out / SKIPPED, ("skipped",))["skipped"] if (out / SKIPPED).exists() else {}
+    done = {
+        path.parent.name: read_json(path, ("title", "model", "findings")) for path in sorted(out.glob(f"*/{RESULTS}"))
+    }
+    skipped = {name: reason for name, reason in {**stored, **(skipped or {})}.items() if name not in done}
+    if skipped != stored:
+        write_json(out / SKIPPED, {"skipped": skipped})
+    return _write(out / INDEX, done=done, skipped=skipped)
+
+
+def _write(path: Path, **content: Any) -> Path:
+    pages = Environment(loader=PackageLoader("vlmlens.runs"), autoescape=True, undefined=StrictUndefined)
+    pages.filters["cell"] = _cell
+    write_bytes(path, pages.get_template(path.name).render(**content).encode())
+    return path
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, dict) and "mean" in value:
+        return repr(as_interval(value))
+    return "–" if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)

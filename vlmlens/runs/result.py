@@ -1,0 +1,111 @@
+"""A study's findings, and their files: results.json and arrays.safetensors."""
+
+import base64
+import io
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from vlmlens.analysis.intervals import Interval
+from vlmlens.storage import read_json, read_tensors, write_json, write_tensors
+
+RESULTS, ARRAYS = "results.json", "arrays.safetensors"
+_PARTS = ("mean", "low", "high")
+
+Table = list[dict[str, Any]]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """What a study returns. An estimate in a table is a dict of `mean`, `low`, `high` and `n`."""
+
+    study: str
+    title: str
+    model: str | None
+    dtype: str | None
+    identity: dict[str, Any] | None
+    versions: dict[str, str]
+    settings: dict[str, Any]
+    headline: dict[str, Any]
+    findings: list[str]
+    tables: dict[str, Table]
+    records: dict[str, Any]
+    """Per-trial values that are not numbers, such as what the model wrote."""
+    examples: list[dict[str, str]]
+    arrays: dict[str, Tensor] = field(default_factory=dict)
+
+    def interval(self, name: str) -> Interval:
+        """An array that was stored with its bounds."""
+        mean, low, high = (self.arrays[f"{name}.{part}"] for part in _PARTS)
+        return Interval(mean, low, high, int(self.arrays[f"{name}.n"]))
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write results.json and arrays.safetensors into `folder`."""
+        content = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "arrays"}
+        write_tensors(Path(folder, ARRAYS), self.arrays, {"settings": repr(self.settings)})
+        write_json(Path(folder, RESULTS), content)
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> Self:
+        """Open a study's folder, such as `results/circuit`."""
+        names = tuple(f.name for f in fields(cls) if f.name != "arrays")
+        content = read_json(Path(folder, RESULTS), names)
+        arrays, notes = read_tensors(Path(folder, ARRAYS))
+        if notes.get("settings") != repr(content["settings"]):
+            raise ValueError(f"{Path(folder, ARRAYS)} is from another run than {RESULTS}; run the study again.")
+        return cls(**{name: content[name] for name in names}, arrays=arrays)
+
+    def __repr__(self) -> str:
+        return "\n  ".join([f"{type(self).__name__}: {self.study} on {self.model or 'synthetic data'}", *self.findings])
+
+
+def as_json(value: Any) -> Any:
+    if isinstance(value, Interval):
+        return {part: as_json(getattr(value, part)) for part in _PARTS} | {"n": value.n}
+    if isinstance(value, Mapping):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if hasattr(value, "tolist"):
+        return as_json(value.tolist())
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def as_interval(estimate: Mapping[str, Any]) -> Interval:
+    mean, low, high = (torch.tensor(math.nan if estimate[part] is None else estimate[part]) for part in _PARTS)
+    return Interval(mean, low, high, estimate["n"])
+
+
+def flat_headline(headline: Mapping[str, Any]) -> dict[str, Any]:
+    """An estimate becomes a plain number, with `NAME_interval` and `NAME_trials` beside it."""
+    flat = {}
+    for name, value in headline.items():
+        if isinstance(value, Interval):
+            flat |= {name: value.mean, f"{name}_interval": [value.low, value.high], f"{name}_trials": value.n}
+        else:
+            flat[name] = value
+    return as_json(flat)
+
+
+def flat_arrays(arrays: Mapping[str, Tensor | Interval]) -> dict[str, Tensor]:
+    flat = {}
+    for name, value in arrays.items():
+        if isinstance(value, Interval):
+            flat |= {f"{name}.{part}": torch.as_tensor(getattr(value, part)) for part in (*_PARTS, "n")}
+        else:
+            flat[name] = value
+    return flat
+
+
+def example(image: Image.Image, caption: str) -> dict[str, str]:
+    """A stimulus, small enough to keep with the results."""
+    file = io.BytesIO()
+    ImageOps.contain(image, (224, 224)).save(file, "WEBP", quality=90)
+    return {"caption": caption, "webp": base64.b64encode(file.getvalue()).decode()}

@@ -1,0 +1,28 @@
+"""Several studies in a row, with one index page."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from vlmlens.runs.processes import is_main
+from vlmlens.runs.report import write_index
+from vlmlens.runs.result import Result
+from vlmlens.runs.study import NotApplicableError, Options, Study
+
+
+def run_suite(
+    studies: Iterable[tuple[Study, dict[str, Any]]], options: Options, done: Iterable[Result] = ()
+) -> dict[str, Result]:
+    """Give each study those of its arguments that it takes. One that cannot apply is listed as skipped."""
+    results, skipped = {result.study: result for result in done}, {}
+    for study, arguments in studies:
+        try:
+            results[study.name] = study.function(**{k: v for k, v in arguments.items() if study.accepts(k)}, **options)
+        except NotApplicableError as reason:
+            skipped[study.name] = str(reason)
+            tqdm.write(f"Skipped {study.name}: {reason}")
+        if (out := options.get("out")) is not None and is_main():
+            write_index(Path(out).expanduser(), skipped)
+    return results
