@@ -40,9 +40,7 @@ def _template(opening, role, image, closing, answer):
     )
 
 
-IDEFICS_CHAT = _template(
-    "<s>", "{{ m['role'] | capitalize }}: ", "<image>", "<end_of_utterance>\n", "Assistant:"
-)
+IDEFICS_CHAT = _template("<s>", "{{ m['role'] | capitalize }}: ", "<image>", "<end_of_utterance>\n", "Assistant:")
 LLAVA_CHAT = _template("", "{{ m['role'] | upper }}: ", "<image>\n", " ", "ASSISTANT:")
 QWEN_CHAT = _template(
     "",
@@ -103,9 +101,7 @@ def _tower(image_size, **more):
 
 def _idefics2():
     tokenizer = _tokenizer(IDEFICS_MARKS, start=True)
-    images = tf.Idefics2ImageProcessor(
-        size={"shortest_edge": 24, "longest_edge": 64}, do_image_splitting=True
-    )
+    images = tf.Idefics2ImageProcessor(size={"shortest_edge": 24, "longest_edge": 64}, do_image_splitting=True)
     processor = tf.Idefics2Processor(images, tokenizer, image_seq_len=4, chat_template=IDEFICS_CHAT)
     perceiver = {"resampler_n_latents": 4, "resampler_depth": 1, "resampler_n_heads": 2, "hidden_size": 64}
     config = tf.Idefics2Config(
@@ -153,8 +149,7 @@ def _llava(family):
     processor = kinds[1](images, tokenizer, 8, "default", LLAVA_CHAT, num_additional_image_tokens=1)
     config = kinds[0](
         vision_config=_tower(side, model_type="clip_vision_model"),
-        text_config=_text(tokenizer, "llama")
-        | {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True},
+        text_config=_text(tokenizer, "llama") | {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True},
         image_token_index=processor.image_token_id,
         **grids,
     )
@@ -201,13 +196,9 @@ def _qwen(family):
         vision |= {"window_size": 32, "fullatt_block_indexes": [1]}
     if family == "qwen3_vl":
         vision |= {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 36}
-        text = _text(tokenizer, "qwen3_vl_text", mrope_section=[6, 3, 3], mrope_interleaved=True) | {
-            "head_dim": 24
-        }
+        text = _text(tokenizer, "qwen3_vl_text", mrope_section=[6, 3, 3], mrope_interleaved=True) | {"head_dim": 24}
     roles = ["vision_start", "vision_end", "image", "video"]
-    ids = {
-        f"{role}_token_id": tokenizer.vocab[mark] for role, mark in zip(roles, QWEN_MARKS[1:], strict=True)
-    }
+    ids = {f"{role}_token_id": tokenizer.vocab[mark] for role, mark in zip(roles, QWEN_MARKS[1:], strict=True)}
     tied = family == "qwen2_vl"
     return getattr(tf, f"{name}Config")(
         text_config=text, vision_config=vision, tie_word_embeddings=tied, **ids
@@ -233,9 +224,7 @@ def build(family, folder, *, seed=0):
         elif weight.ndim > 1:
             weight.data = noise * weight[0].numel() ** -0.5
         else:
-            weight.data = noise * 0.2 + (
-                "norm" in name.replace("layrnorm", "norm") and name.endswith("weight")
-            )
+            weight.data = noise * 0.2 + ("norm" in name.replace("layrnorm", "norm") and name.endswith("weight"))
     hf.generation_config.eos_token_id, hf.generation_config.pad_token_id = 2, 0
     hf.save_pretrained(folder)
     processor.save_pretrained(folder)

@@ -28,7 +28,14 @@ if TYPE_CHECKING:
     )
     from vlmlens.interventions.grids import edit_grid, generate_grid
     from vlmlens.interventions.lens import logit_attribution, logit_lens
-    from vlmlens.interventions.metrics import answer_logprob, evaluate, kl_divergence, logit_diff, logit_margin, recovery
+    from vlmlens.interventions.metrics import (
+        answer_logprob,
+        evaluate,
+        kl_divergence,
+        logit_diff,
+        logit_margin,
+        recovery,
+    )
     from vlmlens.interventions.paths import path_sweep
     from vlmlens.interventions.results import Sweep
     from vlmlens.interventions.sites import Site

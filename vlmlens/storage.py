@@ -48,9 +48,7 @@ def read_json(path: PathLike, required: tuple[str, ...]) -> dict[str, Any]:
     return content
 
 
-def write_tensors(
-    path: PathLike, tensors: Mapping[str, Tensor], notes: Mapping[str, str] | None = None
-) -> None:
+def write_tensors(path: PathLike, tensors: Mapping[str, Tensor], notes: Mapping[str, str] | None = None) -> None:
     owned = {name: x.detach().cpu().contiguous().clone() for name, x in tensors.items()}
     write_bytes(path, save(owned, {"format_version": str(FORMAT_VERSION), **(notes or {})}))
 
@@ -70,6 +68,4 @@ def _check_version(path: PathLike, version: object) -> None:
     if not isinstance(version, int):
         raise ValueError(f"{path} has no format_version, so vlmlens did not write it, or it is damaged.")
     if version > FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format {version}; this vlmlens reads up to {FORMAT_VERSION}. Upgrade it."
-        )
+        raise ValueError(f"{path} has format {version}; this vlmlens reads up to {FORMAT_VERSION}. Upgrade it.")

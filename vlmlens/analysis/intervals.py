@@ -22,6 +22,12 @@ class Interval:
     high: Tensor
     n: int
 
+    @classmethod
+    def stack(cls, parts: Sequence["Interval"]) -> "Interval":
+        """Estimates from the same number of trials, along a new first axis."""
+        mean, low, high = (torch.stack(x) for x in zip(*((p.mean, p.low, p.high) for p in parts), strict=True))
+        return cls(mean, low, high, parts[0].n)
+
     def __getitem__(self, index: Any) -> "Interval":
         return Interval(self.mean[index], self.low[index], self.high[index], self.n)
 
@@ -32,7 +38,7 @@ class Interval:
 
 
 def bootstrap(
-    values: Float[Tensor, "trial *shape"],
+    values: Float[Tensor, "trial ..."],
     *,
     groups: Groups | None = None,
     level: float = 0.95,
@@ -46,9 +52,7 @@ def bootstrap(
     return percentiles(values.mean(0), means.view(-1, *values.shape[1:]), len(values), level)
 
 
-def proportion(
-    successes: Sequence[bool] | Tensor, *, groups: Groups | None = None, level: float = 0.95
-) -> Interval:
+def proportion(successes: Sequence[bool] | Tensor, *, groups: Groups | None = None, level: float = 0.95) -> Interval:
     """A rate with Wilson's interval.
 
     Trials that share a group, such as an image, are not independent. The count is then divided by the
@@ -70,9 +74,7 @@ def proportion(
     z = norm.ppf((1 + _checked(level)) / 2)
     centre = (rate * count + z**2 / 2) / (count + z**2)
     half = z * (count * rate * (1 - rate) + z**2 / 4).sqrt() / (count + z**2)
-    return Interval(
-        rate.float(), (centre - half).clamp(min=0).float(), (centre + half).clamp(max=1).float(), len(hits)
-    )
+    return Interval(rate.float(), (centre - half).clamp(min=0).float(), (centre + half).clamp(max=1).float(), len(hits))
 
 
 def group_index(trials: int, groups: Groups | None) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, one_hot
 
 from vlmlens.analysis.intervals import Groups, Interval, group_index, percentiles, resampling_weights
 
@@ -40,52 +40,84 @@ def rsa(
     It is taken over pairs of different trials, or with `groups` over pairs from different groups. It is NaN
     where either side is constant.
     """
-    weights = torch.ones(1, len(vectors), dtype=torch.double)
-    return _correlations(vectors, hypothesis, groups, weights)[0].float()
+    index, y = _pairs(len(vectors), hypothesis, groups)
+    sizes = index.bincount()
+    pairs, found = len(index) ** 2 - sizes.square().sum(), []
+    # Sums over pairs come from the features' own products, so no unit's similarity matrix is ever built.
+    for chunk in vectors.reshape(len(index), -1, vectors.shape[-1]).split(
+        max(1, 2**22 // len(index) // vectors.shape[-1]), dim=1
+    ):
+        u = normalize(chunk.double().cpu(), dim=-1)
+        by_group = u.new_zeros(len(sizes), *u.shape[1:]).index_add(0, index, u)
+        x_sum = u.sum(0).square().sum(-1) - by_group.square().sum((0, 2))
+        within = sum(_squared_products(u[index == group]) for group in (sizes > 1).nonzero()[:, 0])
+        x_squares = _squared_products(u) - within - u[sizes[index] == 1].square().sum(-1).square().sum(0)
+        products = ((y @ u.flatten(1)).view_as(u) * u).sum((0, 2))
+        found.append(_pearson(products / pairs, x_squares / pairs - (x_sum / pairs) ** 2, y.square().sum() / pairs))
+    return torch.cat(found).view(vectors.shape[1:-1]).float()
 
 
 def rsa_interval(
-    vectors: Float[Tensor, "trial *unit feature"],
-    hypothesis: Similarities,
+    vectors: Float[Tensor, "trial *unit feature"] | Sequence[Tensor],
+    hypothesis: Similarities | Sequence[Similarities],
     *,
     groups: Groups | None = None,
     level: float = 0.95,
-    resamples: int = 200,
+    resamples: int = 500,
     seed: int = 0,
 ) -> Interval:
-    """`rsa` with a bootstrap interval over trials, or over `groups`."""
-    weights = resampling_weights(len(vectors), groups, resamples, seed)
-    found = _correlations(vectors, hypothesis, groups, torch.cat([torch.ones_like(weights[:1]), weights]))
-    return percentiles(found[0], found[1:], len(vectors), level)
+    """`rsa` with a bootstrap interval over trials, or over `groups`.
+
+    Given lists, such as one entry for each token of the same trials, it is the mean of their correlations.
+    """
+    views = [(vectors, hypothesis)] if isinstance(vectors, Tensor) else list(zip(vectors, hypothesis, strict=True))
+    trials = len(views[0][0])
+    weights = resampling_weights(trials, groups, resamples, seed)
+    weights = torch.cat([torch.ones_like(weights[:1]), weights])
+    found = torch.stack([_weighted(x, torch.as_tensor(y), groups, weights) for x, y in views]).mean(0)
+    if len(group_index(trials, groups).unique()) < 4:  # resamples would repeat the same few pairs
+        found[1:] = torch.nan
+    return percentiles(found[0], found[1:], trials, level)
 
 
-def _correlations(
-    vectors: Tensor, hypothesis: Similarities, groups: Groups | None, weights: Float[Tensor, "resample trial"]
-) -> Float[Tensor, "resample *unit"]:
-    trials = len(vectors)
+def _pairs(trials: int, hypothesis: Similarities, groups: Groups | None) -> tuple[Tensor, Similarities]:
+    """Each trial's group, and the hypothesis centred on the pairs that count and zero on the rest."""
     if hypothesis.shape != (trials, trials):
         raise ValueError(f"The hypothesis is {list(hypothesis.shape)}, but there are {trials} trials.")
-    index = group_index(trials, groups)
-    pairs = (index[:, None] != index).double()
-    count = int(index.max()) + 1
-    by_group = weights.new_zeros(len(weights), count).index_copy(1, index, weights)
+    index, y = group_index(trials, groups), hypothesis.double().cpu()
+    counted = index[:, None] != index
+    return index, (y - y[counted].mean()).where(counted, 0)
+
+
+def _squared_products(u: Float[Tensor, "trial unit feature"]) -> Float[Tensor, " unit"]:
+    """The sum over all pairs of the squared dot product, through the smaller Gram matrix."""
+    rows = u.transpose(0, 1)
+    return (rows @ rows.mT if len(u) < u.shape[-1] else rows.mT @ rows).square().sum((1, 2))
+
+
+def _pearson(covariance: Tensor, x_variance: Tensor, y_variance: Tensor) -> Tensor:
+    varies = (x_variance > 1e-13) & (y_variance > 1e-13)  # below this lies rounding
+    return (covariance / (x_variance * y_variance).sqrt()).where(varies, torch.nan)
+
+
+def _weighted(
+    vectors: Tensor, hypothesis: Similarities, groups: Groups | None, weights: Float[Tensor, "resample trial"]
+) -> Float[Tensor, "resample ..."]:
+    index, y = _pairs(len(vectors), hypothesis, groups)
+    members = one_hot(index).double()
+    drawn = weights @ members / members.sum(0)
 
     def total(matrix: Tensor) -> Tensor:
-        if count < trials:  # a group's trials are drawn together, so their pairs can be summed first
-            matrix = matrix.new_zeros(count, trials).index_add(0, index, matrix)
-            matrix = matrix.new_zeros(count, count).index_add(1, index, matrix)
-        return ((by_group @ matrix) * by_group).sum(1)
+        between = (matrix if groups is None else members.T @ matrix @ members).clone().fill_diagonal_(0)
+        return ((drawn @ between) * drawn).sum(1)
 
-    def centred(matrix: Tensor) -> Tensor:
-        return (matrix - (matrix * pairs).sum() / pairs.sum()) * pairs
-
-    n, y = total(pairs), centred(hypothesis.double().cpu())
-    y_mean = total(y) / n
-    y_variance, found = total(y * y) / n - y_mean**2, []
-    for unit in vectors.reshape(trials, -1, vectors.shape[-1]).unbind(1):
-        x = centred(cosine_rsm(unit).cpu())
-        x_mean = total(x) / n
-        x_variance = total(x * x) / n - x_mean**2
-        r = (total(x * y) / n - x_mean * y_mean) / (x_variance * y_variance).sqrt()
-        found.append(r.where((x_variance > 1e-20) & (y_variance > 1e-20), torch.nan))
+    pairs = total(torch.ones_like(y))
+    y_mean, found = total(y) / pairs, []
+    y_variance = total(y * y) / pairs - y_mean**2
+    for unit in vectors.reshape(len(index), -1, vectors.shape[-1]).unbind(1):
+        x = cosine_rsm(unit).cpu()
+        x_mean = total(x) / pairs
+        found.append(
+            _pearson(total(x * y) / pairs - x_mean * y_mean, total(x.square_()) / pairs - x_mean**2, y_variance)
+        )
     return torch.stack(found, dim=1).view(len(weights), *vectors.shape[1:-1])

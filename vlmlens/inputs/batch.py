@@ -75,9 +75,7 @@ class Inputs:
         selector, chosen = as_selector(where), []
         for number, row in zip(self.numbers, self.rows, strict=True):
             try:
-                mask = selector.rule(
-                    row.as_patches() if axis == "patch" else row, RowNumber(number, self.total)
-                )
+                mask = selector.rule(row.as_patches() if axis == "patch" else row, RowNumber(number, self.total))
                 chosen.append(mask[row.image_index >= 0] if axis == "image_token" else mask)
                 if not chosen[-1].any():
                     raise SelectionError(f"it selects no {axis.replace('_', ' ')}")
@@ -92,9 +90,7 @@ class Inputs:
 
     def extended(self, tokens: Sequence[list[int]]) -> Self:
         """These prompts with `tokens` after them, where `at.generated` finds them."""
-        return replace(
-            self, rows=tuple(row.extended(new) for row, new in zip(self.rows, tokens, strict=True))
-        )
+        return replace(self, rows=tuple(row.extended(new) for row, new in zip(self.rows, tokens, strict=True)))
 
     def chunk(self, indices: Sequence[int]) -> Self:
         """Some rows, still numbered as in this batch."""

@@ -50,8 +50,7 @@ def _conversation(prompt: Prompt, images: Any, prefill: str | None) -> Conversat
 
     found: list[Any] = []
     messages = [
-        {**message, "content": [_part(part, spare, found) for part in _parts(message["content"])]}
-        for message in prompt
+        {**message, "content": [_part(part, spare, found) for part in _parts(message["content"])]} for message in prompt
     ]
     if spare:
         raise ValueError(f"{len(spare)} of the images have no {{'type': 'image'}} part in the messages.")

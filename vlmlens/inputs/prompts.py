@@ -126,9 +126,7 @@ class Prompter:
         processor = self.layout.processor
         typed = "".join(part.get("text", "") for message in messages for part in message["content"])
         if len(typed) > _MAX_CHARACTERS:
-            raise ValueError(
-                f"A prompt of {len(typed):,} characters is over the limit of {MAX_TOKENS:,} tokens."
-            )
+            raise ValueError(f"A prompt of {len(typed):,} characters is over the limit of {MAX_TOKENS:,} tokens.")
         for placeholder in (processor.image_token, getattr(processor, "video_token", None)):
             if placeholder and str(placeholder) in typed:
                 raise ValueError(

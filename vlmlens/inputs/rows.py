@@ -82,6 +82,4 @@ class Row:
         counts = torch.tensor([len(picture.patch_boxes) for picture in self.pictures], dtype=torch.long)
         index = torch.repeat_interleave(counts)
         boxes = torch.cat([self.boxes[:0], *(picture.patch_boxes for picture in self.pictures)])
-        return replace(
-            self, ids=torch.zeros_like(index), image_index=index, boxes=boxes, n_prompt=0, placeless=None
-        )
+        return replace(self, ids=torch.zeros_like(index), image_index=index, boxes=boxes, n_prompt=0, placeless=None)

@@ -66,9 +66,7 @@ class Selector:
 
     def _joined(self, symbol: str, join: Callable[[Mask, Mask], Mask], other: "Where") -> "Selector":
         right = as_selector(other)
-        return Selector(
-            f"({self} {symbol} {right})", lambda row, n: join(self.rule(row, n), right.rule(row, n))
-        )
+        return Selector(f"({self} {symbol} {right})", lambda row, n: join(self.rule(row, n), right.rule(row, n)))
 
     def __iter__(self) -> None:
         raise TypeError("A selector is not a sequence; resolve it with `inputs.select`.")

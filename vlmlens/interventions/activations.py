@@ -31,9 +31,7 @@ class Activations:
         """Each row's mean over its tokens."""
         if self.counts is None:
             return self
-        means = [
-            row[:, :count].float().mean(1, True) for row, count in zip(self.values, self.counts, strict=True)
-        ]
+        means = [row[:, :count].float().mean(1, True) for row, count in zip(self.values, self.counts, strict=True)]
         return replace(self, values=torch.stack(means), counts=None)
 
     def mean(self, *, by_token: bool = False) -> Self:
@@ -99,9 +97,7 @@ class Activations:
         return len(self.values)
 
     def __getitem__(self, rows: int | slice | Sequence[int] | Tensor) -> Self:
-        index = torch.arange(len(self))[rows if isinstance(rows, slice) else torch.as_tensor(rows)].reshape(
-            -1
-        )
+        index = torch.arange(len(self))[rows if isinstance(rows, slice) else torch.as_tensor(rows)].reshape(-1)
         if self.counts is None:
             return replace(self, values=self.values[index])
         counts = self.counts[index]
@@ -132,9 +128,7 @@ class Activations:
         return replace(self, values=values, counts=None if counts is None else counts.expand(len(values)))
 
     def _check_alike(self, other: "Activations") -> None:
-        if (self.activation, self.layers) != (other.activation, other.layers) or not self.model.matches(
-            other.model
-        ):
+        if (self.activation, self.layers) != (other.activation, other.layers) or not self.model.matches(other.model):
             raise ValueError(f"{self} and {other} differ in their activation, layers or model.")
 
     def __repr__(self) -> str:
@@ -174,10 +168,7 @@ class ClassMeans:
 def _plain(labels: Any) -> list[Any]:
     """Labels as Python values, since tensors compare by identity and JSON turns tuples into lists."""
     labels = labels.tolist() if hasattr(labels, "tolist") else labels
-    listed = [
-        x.tolist() if hasattr(x, "tolist") else x
-        for x in (labels if isinstance(labels, Iterable) else [labels])
-    ]
+    listed = [x.tolist() if hasattr(x, "tolist") else x for x in (labels if isinstance(labels, Iterable) else [labels])]
     return [tuple(_plain(x)) if isinstance(x, list | tuple) else x for x in listed]
 
 
@@ -198,6 +189,4 @@ def _load(path: str | os.PathLike[str]) -> tuple[Activations, list[Any] | None]:
         raise ValueError(f"{path} holds no activations.")
     about = json.loads(notes["activations"])
     model, layers = ModelIdentity(**about["model"]), tuple(about["layers"])
-    return Activations(tensors["values"], about["activation"], layers, tensors.get("counts"), model), about[
-        "labels"
-    ]
+    return Activations(tensors["values"], about["activation"], layers, tensors.get("counts"), model), about["labels"]

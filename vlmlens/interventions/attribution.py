@@ -63,9 +63,7 @@ def attribution_sweep(
     pairs = list(zip(base.chunks(size), others.chunks(size), strict=True))
     for rows, theirs in tqdm(pairs, "Attributing", delay=2, leave=False):
         reading = chosen.bind(model, rows, theirs)
-        estimate, baseline = _estimate(
-            model, reading.extend(rows), reading.extend(theirs), units, reading, steps
-        )
+        estimate, baseline = _estimate(model, reading.extend(rows), reading.extend(theirs), units, reading, steps)
         scores.append(units.shaped(estimate))
         baselines.append(baseline)
     title = f"attribution patching of {activation}: estimated change in {chosen}"
@@ -75,9 +73,7 @@ def attribution_sweep(
     if chosen.bind(model, base, others).continuation and any(s.where is at.all for s in units.sites):
         raise ValueError("Rescoring a whole answer needs positions in the prompt: pass where=at.prompt.")
     edits = _patches(model, others, units, sweep.top(rescore, by="absolute"))
-    with_source = replace(
-        chosen, bind=lambda model, rows, _: chosen.bind(model, rows, others.chunk(rows.numbers))
-    )
+    with_source = replace(chosen, bind=lambda model, rows, _: chosen.bind(model, rows, others.chunk(rows.numbers)))
     return replace(sweep, exact=edit_grid(model, base, edits, metric=with_source, memory=memory))
 
 

@@ -67,9 +67,7 @@ def rewriter(
 
 def _at_columns(values: Tensor, rank: Tensor, x: Tensor, change: Rewrite) -> Tensor:
     if any(size not in (1, full) for size, full in zip(values.shape[2:], x.shape[3:], strict=True)):
-        raise ValueError(
-            f"{change.site} has features {list(x.shape[3:])}, but was given {list(values.shape[2:])}."
-        )
+        raise ValueError(f"{change.site} has features {list(x.shape[3:])}, but was given {list(values.shape[2:])}.")
     if values.shape[1] > 1:
         values = values[torch.arange(len(values), device=x.device)[:, None], rank]
     return values.to(x.dtype)
@@ -89,22 +87,14 @@ class KnockOut:
     def compile(self, model: Hookable, inputs: Inputs) -> Hooks:
         queries, keys = self.site.select(inputs), inputs.select(self.keys)
         if (queries & ((inputs.mask & ~keys).cumsum(1) == 0)).any():
-            raise ValueError(
-                f"Knocking out {self.keys} leaves a token of {self.site.where} nothing to attend to."
-            )
+            raise ValueError(f"Knocking out {self.keys} leaves a token of {self.site.where} nothing to attend to.")
         if not (queries & (keys.cumsum(1) > 0)).any(1).all():
-            raise ValueError(
-                f"{self.keys} comes after {self.site.where}, so there is no attention to knock out."
-            )
+            raise ValueError(f"{self.keys} comes after {self.site.where}, so there is no attention to knock out.")
 
         def hook(heads: Tensor | None, scores: Tensor, columns: slice) -> Tensor:
             cut = queries[:, None, columns, None] & keys[:, None, None, : scores.shape[-1]]
             cut = cut if heads is None else cut & heads[:, None, None]
-            return (
-                scores.unflatten(0, (-1, len(cut)))
-                .masked_fill(cut.to(scores.device), -torch.inf)
-                .flatten(0, 1)
-            )
+            return scores.unflatten(0, (-1, len(cut))).masked_fill(cut.to(scores.device), -torch.inf).flatten(0, 1)
 
         for layer, heads in self.site.heads_by_layer(model).items():
             yield f"blocks.{layer}.attn.hook_attn_scores", partial(hook, _head_mask(heads, model.cfg.n_heads))

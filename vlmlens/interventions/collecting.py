@@ -92,9 +92,7 @@ def _runs(
         yield inputs.chunk(rows), rows, batch
 
 
-def _record(
-    model: Hookable, inputs: Inputs, sites: list[Site], packed: list[Pack] | None
-) -> list[Activations]:
+def _record(model: Hookable, inputs: Inputs, sites: list[Site], packed: list[Pack] | None) -> list[Activations]:
     masks, layers = [site.select(inputs) for site in sites], [tuple(s.heads_by_layer(model)) for s in sites]
     taps = [
         Tap(site.hook_name(layer), columns)

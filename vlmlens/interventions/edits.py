@@ -130,9 +130,7 @@ def _projector(basis: Basis) -> Callable[[Tensor], Tensor]:
 
     def project(x: Tensor) -> Tensor:
         if x.shape[-1] != orthonormal.shape[1]:
-            raise ValueError(
-                f"The basis has {orthonormal.shape[1]} features, but the site has {x.shape[-1]}."
-            )
+            raise ValueError(f"The basis has {orthonormal.shape[1]} features, but the site has {x.shape[-1]}.")
         return x @ orthonormal.to(x).T @ orthonormal.to(x)
 
     return project

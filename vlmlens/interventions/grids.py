@@ -41,9 +41,7 @@ def edit_grid(
     order = list(product(*labels.values())) if axes else list(edits)
     fetched, chosen = [edits[label].fetched(model) for label in order], as_metric(metric)
 
-    def plan(
-        rows: Inputs, _: Inputs | None, latest: int, budget: int, extra: int
-    ) -> tuple[Trunk, list[Branch]]:
+    def plan(rows: Inputs, _: Inputs | None, latest: int, budget: int, extra: int) -> tuple[Trunk, list[Branch]]:
         branches = [_branch(model, rows, edit, latest) for edit in fetched]
         return Trunk(model, rows, [branch.start for branch in branches], budget), branches
 
@@ -51,9 +49,7 @@ def edit_grid(
     scores, baseline = score_branches(
         model, inputs, None, chosen, plan, variants=len(order), encode=encode, memory=memory
     )
-    return Sweep(
-        scores.reshape(len(inputs), *map(len, labels.values())), labels, baseline, f"change in {chosen}"
-    )
+    return Sweep(scores.reshape(len(inputs), *map(len, labels.values())), labels, baseline, f"change in {chosen}")
 
 
 @torch.no_grad()
@@ -118,9 +114,7 @@ def _grid(labels: list[Any], axes: Sequence[str] | None) -> dict[str, list[Any]]
         return {"edit": labels}
     if not all(isinstance(label, tuple) and len(label) == len(axes) for label in labels):
         raise ValueError(f"With axes {list(axes)}, each label is a tuple of {len(axes)}.")
-    grid = {
-        name: list(dict.fromkeys(parts)) for name, parts in zip(axes, zip(*labels, strict=True), strict=True)
-    }
+    grid = {name: list(dict.fromkeys(parts)) for name, parts in zip(axes, zip(*labels, strict=True), strict=True)}
     if missing := set(product(*grid.values())) - set(labels):
         raise ValueError(f"The grid has no edit for {min(missing, key=str)}; fill it, or leave out `axes`.")
     return grid

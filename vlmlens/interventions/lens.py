@@ -38,7 +38,9 @@ class Lens:
 
     def __repr__(self) -> str:
         rows, layers, tokens, k = self.tokens.shape
-        return f"Lens({rows} rows × {layers} layers × {tokens} tokens, top {k}; ends in {self.words()[self.layers[-1]]})"
+        return (
+            f"Lens({rows} rows × {layers} layers × {tokens} tokens, top {k}; ends in {self.words()[self.layers[-1]]})"
+        )
 
 
 @torch.no_grad()
@@ -54,13 +56,8 @@ def logit_lens(
     site = Site("resid_post", layers=layers, where=where)
     residuals, mask = collect(model, inputs, site), site.select(inputs)
     flat = residuals.values.flatten(0, 2).nan_to_num()
-    tops = [
-        model.unembed(model.ln_final(x[None]))[0].float().softmax(-1).topk(k)
-        for x in flat.split(_TOKENS_AT_ONCE)
-    ]
-    probabilities, tokens = (
-        torch.cat(x).view(*residuals.values.shape[:3], k).cpu() for x in zip(*tops, strict=True)
-    )
+    tops = [model.unembed(model.ln_final(x[None]))[0].float().softmax(-1).topk(k) for x in flat.split(_TOKENS_AT_ONCE)]
+    probabilities, tokens = (torch.cat(x).view(*residuals.values.shape[:3], k).cpu() for x in zip(*tops, strict=True))
     columns = selected_columns(mask)
     absent = ~mask.gather(1, columns)
     return Lens(
@@ -100,13 +97,8 @@ def logit_attribution(
     model.check_inputs(inputs)
     edited = [name for edit in model.edits for name, _ in edit.compile(model, inputs)]
     for name in edited + model.raw_hooks():
-        if (
-            any(part in name for part in ("hook_resid", "attn_out", "hook_result", "ln_final"))
-            and "vision" not in name
-        ):
-            raise ValueError(
-                f"A hook or edit on {name} could write past the heads, so the parts would not sum."
-            )
+        if any(part in name for part in ("hook_resid", "attn_out", "hook_result", "ln_final")) and "vision" not in name:
+            raise ValueError(f"A hook or edit on {name} could write past the heads, so the parts would not sum.")
     names = ("z", "mlp_out", "embed", "resid_post")
     z, mlps, embed, residual = (
         x.values[:, :, 0].float() for x in collect(model, inputs, [Site(n, where=at.last) for n in names])
@@ -119,13 +111,9 @@ def logit_attribution(
             direction += sign * model.tokens_to_residual_directions(tokens).float().cpu()
             bias += sign * model.b_U.float().cpu()[tokens]
     final = residual[:, -1]
-    direction = (
-        direction / (final.square().mean(-1, keepdim=True) + model.ln_final.hf.variance_epsilon).sqrt()
-    )
+    direction = direction / (final.square().mean(-1, keepdim=True) + model.ln_final.hf.variance_epsilon).sqrt()
     heads = [
-        einsum(
-            z[:, layer], block.attn.W_O.float().cpu(), direction, "row head d, head d m, row m -> row head"
-        )
+        einsum(z[:, layer], block.attn.W_O.float().cpu(), direction, "row head d, head d m, row m -> row head")
         for layer, block in enumerate(model.blocks)
     ]
     offset = model.accumulated_bias(len(model.blocks), include_mlp_biases=False).float().cpu()

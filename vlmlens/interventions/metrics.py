@@ -66,9 +66,7 @@ def logit_diff(answer: Answers, other: Answers) -> Metric:
         return Reading(lambda normed: -model.logits_of(normed[:, :, -1], tokens).diff()[..., 0])
 
     named = isinstance(answer, str) and isinstance(other, str)
-    return Metric(
-        f"logit_diff({answer!r}, {other!r})" if named else "logit difference", bind, whole_vocabulary=False
-    )
+    return Metric(f"logit_diff({answer!r}, {other!r})" if named else "logit difference", bind, whole_vocabulary=False)
 
 
 def logit_margin(answer: Answers) -> Metric:
@@ -101,9 +99,7 @@ def answer_logprob(answer: str | Sequence[str]) -> Metric:
 
         return Reading(score, [tokens[:-1] for tokens in answers])
 
-    return Metric(
-        f"answer_logprob({answer!r})" if isinstance(answer, str) else "answer log-probability", bind
-    )
+    return Metric(f"answer_logprob({answer!r})" if isinstance(answer, str) else "answer log-probability", bind)
 
 
 def kl_divergence() -> Metric:
@@ -135,9 +131,7 @@ def recovery(metric: MetricLike, *, source: Inputs | None = None) -> Metric:
         if inner.relative or (flat := (high - low).abs() < 1e-5).any():
             where = "every row" if inner.relative else f"row {inputs.numbers[int(flat.nonzero()[0])]}"
             raise ValueError(f"Base and source have the same {inner} in {where}, so recovery is undefined.")
-        return replace(
-            reading, score=lambda normed: (reading.score(normed).to(low.device) - low) / (high - low)
-        )
+        return replace(reading, score=lambda normed: (reading.score(normed).to(low.device) - low) / (high - low))
 
     return replace(inner, name=f"recovery of {inner}", bind=bind)
 
@@ -147,15 +141,11 @@ def as_metric(metric: MetricLike) -> Metric:
     if isinstance(metric, Metric):
         return metric
     if not callable(metric):
-        raise TypeError(
-            f"A metric is one such as logit_diff(...), or a function of the logits; not {metric!r}."
-        )
+        raise TypeError(f"A metric is one such as logit_diff(...), or a function of the logits; not {metric!r}.")
 
     def bind(model: Hookable, inputs: Inputs, source: Inputs | None) -> Reading:
         def score(normed: Normed) -> Scores:
-            scores = torch.stack(
-                [torch.as_tensor(metric(logits)) for logits in model.unembed(normed).float()]
-            )
+            scores = torch.stack([torch.as_tensor(metric(logits)) for logits in model.unembed(normed).float()])
             if scores[0].numel() != len(inputs):
                 raise ValueError(
                     f"A metric returns one number for each of the {len(inputs)} rows, not {list(scores.shape[1:])}."

@@ -33,18 +33,12 @@ class Run:
             return self.then(collect(model, self.source, self.site, pool=self.pool))
         cache, layers = self.source, tuple(self.site.heads_by_layer(model))
         if cache.inputs is None or not cache.has_batch_dim:
-            raise ValueError(
-                "A sliced cache has lost its positions; pass the whole cache, or a tensor from it."
-            )
+            raise ValueError("A sliced cache has lost its positions; pass the whole cache, or a tensor from it.")
         if missing := [name for name in map(self.site.hook_name, layers) if name not in cache.cache_dict]:
             raise ValueError(f"The cache does not hold {missing[0]}; widen its names_filter.")
         mask = self.site.select(cache.inputs)
-        values = torch.stack(
-            [_selected(cache[self.site.hook_name(layer)], mask).cpu() for layer in layers], 1
-        )
-        return self.then(
-            Activations(values, self.site.activation, layers, mask.sum(1), ModelIdentity.of(cache.model))
-        )
+        values = torch.stack([_selected(cache[self.site.hook_name(layer)], mask).cpu() for layer in layers], 1)
+        return self.then(Activations(values, self.site.activation, layers, mask.sum(1), ModelIdentity.of(cache.model)))
 
 
 @dataclass(frozen=True)
@@ -64,9 +58,7 @@ def held(operand: Operand, site: Site) -> Held:
     if isinstance(operand, ClassMeans):
         raise TypeError(f"Choose among {operand} first: means[label], or means[[a label for each row]].")
     if not isinstance(operand, Activations | Tensor):
-        raise TypeError(
-            f"An edit takes inputs, a cache, Activations or a tensor, not {type(operand).__name__}."
-        )
+        raise TypeError(f"An edit takes inputs, a cache, Activations or a tensor, not {type(operand).__name__}.")
     return operand
 
 
@@ -76,9 +68,7 @@ def fetch(operand: Held, model: Hookable) -> Drawn | Activations | Tensor:
     return operand.read(model) if isinstance(operand, Run) else operand
 
 
-def lined_up(
-    operand: Held, model: Hookable, site: Site, inputs: Inputs, mask: Bool[Tensor, "row pos"]
-) -> ByLayer:
+def lined_up(operand: Held, model: Hookable, site: Site, inputs: Inputs, mask: Bool[Tensor, "row pos"]) -> ByLayer:
     """For each layer: one entry a row or one for all, and one a selected token or one for all."""
     found = fetch(operand, model)
     if isinstance(found, Tensor):
@@ -86,9 +76,7 @@ def lined_up(
         return lambda layer: values
     if isinstance(found, Drawn):
         assert isinstance(found.pool, Activations)
-        draws = torch.randint(
-            len(found.pool), (inputs.total,), generator=torch.Generator().manual_seed(found.seed)
-        )
+        draws = torch.randint(len(found.pool), (inputs.total,), generator=torch.Generator().manual_seed(found.seed))
         own = found.pool[draws[list(inputs.numbers)]]
     elif len(found) == 1:
         own = found

@@ -36,9 +36,7 @@ def packs(inputs: Inputs) -> list[Pack]:
         previous: list[int] = []
         path, size = torch.arange(0), 0
         for ids, index in sorted(members):
-            shared = next(
-                (n for n, (a, b) in enumerate(zip(ids, previous, strict=False)) if a != b), len(previous)
-            )
+            shared = next((n for n, (a, b) in enumerate(zip(ids, previous, strict=False)) if a != b), len(previous))
             if paths and size - shared > max(_BRANCH_TOKENS, shared):
                 found.append(_pack(inputs, paths, size))
                 paths, shared, size = {}, 0, 0

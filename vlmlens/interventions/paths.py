@@ -57,17 +57,15 @@ def path_sweep(
         second.copy_(torch.where(reached[:, columns].to(x.device), first, second))
         return x
 
-    def plan(
-        rows: Inputs, others: Inputs | None, latest: int, budget: int, extra: int
-    ) -> tuple[Trunk, list[Branch]]:
+    def plan(rows: Inputs, others: Inputs | None, latest: int, budget: int, extra: int) -> tuple[Trunk, list[Branch]]:
         assert others is not None
         mask, every = sender.select(rows), torch.arange(receiver.n_heads(model))
         start = min(first_column(mask), latest)
         trunk, (patches,) = patching_trunk(model, rows, others, units, [start], budget)
         reached = {
-            layer: (
-                receiver.select(rows)[..., None] & torch.isin(every, torch.tensor(own or every.tolist()))
-            )[..., None]
+            layer: (receiver.select(rows)[..., None] & torch.isin(every, torch.tensor(own or every.tolist())))[
+                ..., None
+            ]
             for layer, own in receivers.items()
         }
         branches = []
@@ -76,15 +74,9 @@ def path_sweep(
                 max(1, trunk.capacity(start, extra) // 2)
             ):
                 name, count = sender.hook_name(layer), len(heads)
-                hooks: list[tuple[str, ColumnHook]] = [
-                    (name, partial(send, patches[name], mask.to(device), heads))
-                ]
-                hooks += [
-                    (sender.hook_name(later), partial(freeze, count)) for later in units.layers[layer + 1 :]
-                ]
-                hooks += [
-                    (receiver.hook_name(n), partial(receive, count, reached[n])) for n in reached if n > layer
-                ]
+                hooks: list[tuple[str, ColumnHook]] = [(name, partial(send, patches[name], mask.to(device), heads))]
+                hooks += [(sender.hook_name(later), partial(freeze, count)) for later in units.layers[layer + 1 :]]
+                hooks += [(receiver.hook_name(n), partial(receive, count, reached[n])) for n in reached if n > layer]
                 branches.append(Branch(layer, start, 1 + 2 * count, hooks, scored=count))
         return trunk, branches
 

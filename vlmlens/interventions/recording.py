@@ -27,9 +27,7 @@ def can_pack(model: Hookable, names: Sequence[str]) -> bool:
 
 
 @torch.no_grad()
-def record(
-    model: Hookable, inputs: Inputs, taps: Sequence[Tap], packed: list[Pack] | None = None
-) -> list[Tensor]:
+def record(model: Hookable, inputs: Inputs, taps: Sequence[Tap], packed: list[Pack] | None = None) -> list[Tensor]:
     """Each tap's `[row, column, *features]`. The run stops after the last block that is tapped."""
     model.check_inputs(inputs)
     run, rows, nodes = inputs, torch.arange(len(inputs)), None
@@ -53,11 +51,7 @@ def record(
         kept[number] = x[tuple(part.to(x.device, non_blocking=True) for part in index)]
 
     early, late = (
-        [
-            (model.hook_dict[tap.name], partial(keep, n))
-            for n, tap in enumerate(taps)
-            if tap.before_edits == first
-        ]
+        [(model.hook_dict[tap.name], partial(keep, n)) for n, tap in enumerate(taps) if tap.before_edits == first]
         for first in (True, False)
     )
     layers = [model.hook_dict[tap.name].layer() for tap in taps if tap.name.startswith("blocks.")]

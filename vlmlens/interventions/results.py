@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Sweep:
     """Scores for each row, over labelled axes."""
 
-    scores: Float[Tensor, "row *axes"]
+    scores: Float[Tensor, "row ..."]
     """metric(edited) - metric(base)."""
     axes: Mapping[str, list[Any]]
     """The labels of each axis after the first."""
@@ -31,7 +31,7 @@ class Sweep:
     """The exact scores of an estimate's top candidates, if they were asked for."""
 
     @property
-    def mean(self) -> Float[Tensor, "*axes"]:
+    def mean(self) -> Float[Tensor, "..."]:
         """The mean over rows."""
         return self.scores.mean(0)
 
@@ -43,9 +43,7 @@ class Sweep:
         """The labels of the `k` "largest", "smallest" or "absolute" means, such as `(layer, head)` pairs."""
         ranked = {"largest": self.mean, "smallest": -self.mean, "absolute": self.mean.abs()}
         if by not in ranked or not 0 < k <= self.mean.numel():
-            raise ValueError(
-                f"`by` is one of {list(ranked)}, and k from 1 to {self.mean.numel()}; not {by!r}, {k}."
-            )
+            raise ValueError(f"`by` is one of {list(ranked)}, and k from 1 to {self.mean.numel()}; not {by!r}, {k}.")
         labels = list(product(*self.axes.values()))
         order = ranked[by].flatten().argsort(descending=True, stable=True)[:k].tolist()
         return [labels[index] if len(self.axes) > 1 else labels[index][0] for index in order]

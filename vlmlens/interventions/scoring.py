@@ -18,9 +18,7 @@ from vlmlens.model.hookable import Hookable
 Plan = Callable[[Inputs, Inputs | None, int, int, int], tuple[Trunk, Sequence[Branch]]]
 
 
-def ready(
-    model: Hookable, base: Inputs, source: Inputs | None, *, encode: bool
-) -> tuple[Inputs, Inputs | None]:
+def ready(model: Hookable, base: Inputs, source: Inputs | None, *, encode: bool) -> tuple[Inputs, Inputs | None]:
     """Base rows and a source row for each, with every distinct image encoded once."""
     if source is not None:
         source = paired(base, source)

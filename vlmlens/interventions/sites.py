@@ -48,8 +48,7 @@ class Site:
         if self.activation not in HOOKS:
             nearest = difflib.get_close_matches(str(self.activation), HOOKS, n=1, cutoff=0)[0]
             raise ValueError(
-                f"There is no activation {self.activation!r}; the nearest is {nearest!r}. "
-                f"All: {', '.join(HOOKS)}."
+                f"There is no activation {self.activation!r}; the nearest is {nearest!r}. All: {', '.join(HOOKS)}."
             )
         if self.layers is not None and self.heads is not None:
             raise ValueError("Give `layers` or `heads`, not both: each head is a (layer, head) pair.")
@@ -93,9 +92,7 @@ class Site:
             return dict.fromkeys(sorted(self._inside(layer, depth, "layer") for layer in layers))
         count, chosen = self.n_heads(model), dict[int, Any]()
         for layer, head in self.heads:
-            chosen.setdefault(self._inside(layer, depth, "layer"), []).append(
-                self._inside(head, count, "head")
-            )
+            chosen.setdefault(self._inside(layer, depth, "layer"), []).append(self._inside(head, count, "head"))
         return dict(sorted(chosen.items()))
 
     def select(self, inputs: Inputs) -> Bool[Tensor, "batch pos"]:

@@ -77,9 +77,7 @@ def ablation_sweep(
     if isinstance(mean, Inputs) and units.sites[0].in_blocks:
         data = model.encoded_if_possible(mean)
     edits = [ablate(site, mean=data).fetched(model) for site in units.sites]
-    return _sweep(
-        model, base, None, units, metric, lambda rows: [dict(e.compile(model, rows)) for e in edits], memory
-    )
+    return _sweep(model, base, None, units, metric, lambda rows: [dict(e.compile(model, rows)) for e in edits], memory)
 
 
 def check_pairs(sites: list[Site], base: Inputs, source: Inputs) -> None:
@@ -123,9 +121,7 @@ def _sweep(
 ) -> Sweep:
     site, chosen = units.sites[0], as_metric(metric)
 
-    def plan(
-        rows: Inputs, others: Inputs | None, latest: int, budget: int, extra: int
-    ) -> tuple[Trunk, list[Branch]]:
+    def plan(rows: Inputs, others: Inputs | None, latest: int, budget: int, extra: int) -> tuple[Trunk, list[Branch]]:
         parts = units.parts(rows)
         starts = [min(first_column(mask), latest) if site.in_blocks else latest for _, mask in parts]
         if others is not None:
@@ -142,9 +138,7 @@ def _sweep(
                 name = site.hook_name(layer)
                 for heads in groups:
                     hook = partial(one_head_each, site, hooks[region][name], mask, heads)
-                    branches.append(
-                        Branch(layer if site.in_blocks else None, start, len(heads), [(name, hook)])
-                    )
+                    branches.append(Branch(layer if site.in_blocks else None, start, len(heads), [(name, hook)]))
         return trunk, branches
 
     encode = not site.activation.startswith("vision.")
@@ -155,9 +149,7 @@ def _sweep(
     return Sweep(units.shaped(scores), units.axes, baseline, title)
 
 
-def one_head_each(
-    site: Site, whole: ColumnHook, mask: Tensor, heads: Tensor, x: Tensor, columns: slice
-) -> Tensor:
+def one_head_each(site: Site, whole: ColumnHook, mask: Tensor, heads: Tensor, x: Tensor, columns: slice) -> Tensor:
     """The variants in `x` are still alike, so edit one whole, and give each its own head of that."""
     variants = x.unflatten(0, (len(heads), -1))
     chosen = (mask if site.activation.startswith("vision.") else mask[:, columns])[..., None]

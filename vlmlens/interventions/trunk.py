@@ -80,9 +80,7 @@ class Trunk:
             )
         ]
         kept = record(model, run, [*own, *taps])
-        self.keys, self.values = (
-            [x.transpose(1, 2).contiguous() for x in kept[n : len(own) : 3]] for n in (0, 1)
-        )
+        self.keys, self.values = ([x.transpose(1, 2).contiguous() for x in kept[n : len(own) : 3]] for n in (0, 1))
         self.residuals, self.tapped = kept[2 : len(own) : 3], kept[len(own) :]
         self._final: Tensor | None = None
         with model.running(inputs):
@@ -107,9 +105,7 @@ class Trunk:
         for numbers in self._batches(branches, latest, extra):
             batch = [branches[number] for number in numbers]
             if batch[0].layer is None:
-                final = torch.cat(
-                    [self._unedited(reading.width), self._whole_run(batch[0].hooks, reading.width)]
-                )
+                final = torch.cat([self._unedited(reading.width), self._whole_run(batch[0].hooks, reading.width)])
             else:
                 final = self._resumed(batch, min(batch[0].start, latest))[:, -reading.width :]
             scores = reading.score(self.model.ln_final(final).unflatten(0, (-1, len(self.inputs))))

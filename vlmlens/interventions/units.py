@@ -53,9 +53,7 @@ class Units:
                     "line up. Sweep named regions instead: where={'name': selector, ...}."
                 )
             axes["position"] = selected_columns(masks[0])[0].tolist()
-        return cls(
-            sites, chosen, len(axes.get("head", [0])), len(axes["position"]) if by_position else None, axes
-        )
+        return cls(sites, chosen, len(axes.get("head", [0])), len(axes["position"]) if by_position else None, axes)
 
     @property
     def count(self) -> int:
@@ -68,7 +66,7 @@ class Units:
             return list(enumerate(masks))
         return [(0, masks[0] & (masks[0].cumsum(1) == rank + 1)) for rank in range(self.positions)]
 
-    def shaped(self, scores: Float[Tensor, "row part layer head"]) -> Float[Tensor, "row *axes"]:
+    def shaped(self, scores: Float[Tensor, "row part layer head"]) -> Float[Tensor, "row ..."]:
         by_layer = scores.reshape(len(scores), -1, len(self.layers), self.heads).permute(0, 2, 3, 1)
         return by_layer.reshape(len(scores), *map(len, self.axes.values()))
 

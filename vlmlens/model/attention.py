@@ -62,9 +62,7 @@ class Attention(nn.Module):
         if span.visible is not None:
             scores = scores.masked_fill_(~span.visible, -torch.inf)
         elif length > 1:
-            scores = scores.masked_fill_(
-                torch.ones_like(scores[0, 0, 0], dtype=torch.bool).triu(1), -torch.inf
-            )
+            scores = scores.masked_fill_(torch.ones_like(scores[0, 0, 0], dtype=torch.bool).triu(1), -torch.inf)
 
         pattern = self.hook_pattern(self.hook_attn_scores(scores.flatten(0, 1)).softmax(-1))
         pattern = pattern.to(wide).reshape(*queries.shape[:-1], -1)

@@ -58,9 +58,7 @@ class Decoder(HookedRootModule):
     def setup(self) -> None:
         """Name the hook points. TransformerLens's version would also write on the adopted modules."""
         self.mod_dict = dict(self.named_modules())
-        self.hook_dict = {
-            name: point for name, point in self.mod_dict.items() if isinstance(point, HookPoint)
-        }
+        self.hook_dict = {name: point for name, point in self.mod_dict.items() if isinstance(point, HookPoint)}
         for name, point in self.hook_dict.items():
             point.name, point.cursor = name, self.cursor
 

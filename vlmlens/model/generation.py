@@ -17,9 +17,7 @@ Logits = Float[Tensor, "batch vocab"]
 Choose = Callable[[Logits], Int[Tensor, " batch"]]
 
 
-def chooser(
-    temperature: float = 0, top_k: int | None = None, top_p: float | None = None, seed: int = 0
-) -> Choose:
+def chooser(temperature: float = 0, top_k: int | None = None, top_p: float | None = None, seed: int = 0) -> Choose:
     """Greedy at temperature 0. The checkpoint's own sampling settings and penalties are never used."""
     if temperature < 0 or (temperature == 0 and (top_k is not None or top_p is not None)):
         raise ValueError("Sampling, with or without top_k and top_p, needs a temperature above 0.")

@@ -47,11 +47,7 @@ class Hookable(Decoder):
     ) -> Iterator[Self]:
         """Keep `fn(tensor, hook)` hooks on inside a `with` block. Afterwards only these are removed."""
         forward, backward = (
-            [
-                (self.hook_dict[name], hook)
-                for names, hook in hooks
-                for name in matching(names, self.hook_dict)
-            ]
+            [(self.hook_dict[name], hook) for names, hook in hooks for name in matching(names, self.hook_dict)]
             for hooks in (fwd_hooks, bwd_hooks)
         )
         if not reset_hooks_end:
@@ -85,10 +81,7 @@ class Hookable(Decoder):
         self.check_inputs(inputs)
         compiled = [*(hook for edit in self.edits for hook in edit.compile(self, inputs)), *extra]
         cursor, before = self.cursor, (self.cursor.inputs, self.cursor.columns)
-        hooks = [
-            (self.hook_dict[name], lambda x, hook, edit=edit: edit(x, cursor.columns))
-            for name, edit in compiled
-        ]
+        hooks = [(self.hook_dict[name], lambda x, hook, edit=edit: edit(x, cursor.columns)) for name, edit in compiled]
         cursor.inputs, cursor.columns = inputs, slice(0, inputs.shape[1])
         try:
             with attached(hooks, prepend=True):

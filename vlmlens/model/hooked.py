@@ -51,14 +51,8 @@ class HookedVLM(Hookable):
         """Adopt a loaded transformers or PEFT model. It shares its weights and is put in eval mode."""
         if hasattr(hf_model, "get_base_model"):
             peft = hf_model.active_peft_config
-            if (
-                peft.is_prompt_learning
-                or peft.is_adaption_prompt
-                or getattr(peft, "alora_invocation_tokens", None)
-            ):
-                raise UnsupportedModelError(
-                    f"{peft.peft_type} changes more than linear layers, as LoRA does."
-                )
+            if peft.is_prompt_learning or peft.is_adaption_prompt or getattr(peft, "alora_invocation_tokens", None):
+                raise UnsupportedModelError(f"{peft.peft_type} changes more than linear layers, as LoRA does.")
             hf_model = hf_model.get_base_model()
         return cls(hf_model, processor)
 
@@ -100,9 +94,7 @@ class HookedVLM(Hookable):
         """Run the vision tower once on each distinct image, and return inputs that keep its output."""
         self.check_inputs(inputs)
         if hooked := self.vision.hooked() + [str(edit) for edit in self.edits if edit.touches_tower]:
-            raise ValueError(
-                f"Encoding would pass over {hooked[0]} in the tower; run unencoded inputs instead."
-            )
+            raise ValueError(f"Encoding would pass over {hooked[0]} in the tower; run unencoded inputs instead.")
         return self.vision.encode(inputs, self.cfg.device, progress=True)
 
     def forward(self, inputs: Inputs) -> Logits:
@@ -195,9 +187,7 @@ class HookedVLM(Hookable):
         keeper = Keeper(inputs, None, device)
         with self.hooks([(names_to_cache(names_filter, self.hook_dict, inputs), keeper)]):
             generated = self._generate(inputs, max_new_tokens, True, choose=chooser(**sampling), stop=stop)
-        return generated.texts, Cache(
-            keeper.joined(), self, inputs.extended(generated.tokens[:, :-1].tolist())
-        )
+        return generated.texts, Cache(keeper.joined(), self, inputs.extended(generated.tokens[:, :-1].tolist()))
 
     def with_room(self, inputs: Inputs, max_new_tokens: int) -> Inputs:
         """`inputs` with blank generated columns, so that selectors are resolved once for all steps."""

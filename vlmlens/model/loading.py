@@ -46,9 +46,5 @@ def _check_options(processor: Any, options: Mapping[str, Any]) -> None:
     images = processor.image_processor
     known = {*images.valid_kwargs.__annotations__, "use_fast", "backend"}
     for key in options:
-        if key not in known and not any(
-            hasattr(part, key) for part in (processor, images, processor.tokenizer)
-        ):
-            raise TypeError(
-                f"{type(processor).__name__} has no option {key!r}. It has: {', '.join(sorted(known))}."
-            )
+        if key not in known and not any(hasattr(part, key) for part in (processor, images, processor.tokenizer)):
+            raise TypeError(f"{type(processor).__name__} has no option {key!r}. It has: {', '.join(sorted(known))}.")

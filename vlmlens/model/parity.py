@@ -52,9 +52,7 @@ def check_parity(model: HookedVLM) -> list[Comparison]:
             for layer, (name, residual) in enumerate(zip(names, residuals, strict=True)):
                 yield Comparison(case, f"layer {layer}", _error(cache[name], residual), tolerance)
             yield Comparison(case, "logits", _error(logits, expected), tolerance)
-            yield Comparison(
-                case, "logits in a batch", _error(together[row, -ids.shape[1] :], expected), tolerance
-            )
+            yield Comparison(case, "logits in a batch", _error(together[row, -ids.shape[1] :], expected), tolerance)
 
     return list(compare())
 

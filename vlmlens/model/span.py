@@ -41,11 +41,7 @@ class Embedded:
         if self.mask is not None or 0 < start < stop - 1:
             key = torch.arange(stop, device=self.cos.device)
             query = key[start:, None]
-            real = (
-                torch.ones_like(self.cos[:, :stop, 0, 0], dtype=torch.bool)
-                if self.mask is None
-                else self.mask
-            )
+            real = torch.ones_like(self.cos[:, :stop, 0, 0], dtype=torch.bool) if self.mask is None else self.mask
             # Padding sees itself, so that its softmax is defined.
             visible = ((key <= query) & real[:, None, :stop] | (key == query))[:, None]
         return Span(self.cos[:, columns], self.sin[:, columns], visible, self.deepstack[:, :, columns])

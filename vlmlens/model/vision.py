@@ -43,9 +43,7 @@ class Vision(nn.Module):
         """The features of all the batch's image tokens, in order."""
         if not (hooked := self.hooked()):
             features = [picture.features for picture in self.encode(inputs, device).pictures]
-            return (
-                torch.cat([part.to(device) for part in features if part is not None], 1) if features else None
-            )
+            return torch.cat([part.to(device) for part in features if part is not None], 1) if features else None
         if not runs_tower(inputs):
             cause = "these inputs are already encoded" if inputs.pictures else "there is no image"
             raise ValueError(
@@ -99,9 +97,7 @@ class Vision(nn.Module):
             kept = real.to(x.device)
             return flat.index_put((kept,), _through(point, flat[kept], counts)).view_as(x)
 
-        def before(
-            point: HookPoint, heads: int | None, _: nn.Module, args: tuple[Any, ...]
-        ) -> tuple[Any, ...]:
+        def before(point: HookPoint, heads: int | None, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
             return tap(point, args[0], heads), *args[1:]
 
         def after(point: HookPoint, _: nn.Module, args: Any, output: Tensor) -> Tensor:
@@ -111,16 +107,10 @@ class Vision(nn.Module):
         ours: Any
         with ExitStack() as stack:
             for ours, (block, projection) in zip(self.blocks, self.adapter.tower_blocks(), strict=True):
-                stack.enter_context(
-                    block.register_forward_pre_hook(partial(before, ours.hook_resid_pre, None))
-                )
-                stack.enter_context(
-                    projection.register_forward_pre_hook(partial(before, ours.attn.hook_z, heads))
-                )
+                stack.enter_context(block.register_forward_pre_hook(partial(before, ours.hook_resid_pre, None)))
+                stack.enter_context(projection.register_forward_pre_hook(partial(before, ours.attn.hook_z, heads)))
                 # First in line, because transformers collects hidden states with hooks of its own.
-                stack.enter_context(
-                    block.register_forward_hook(partial(after, ours.hook_resid_post), prepend=True)
-                )
+                stack.enter_context(block.register_forward_hook(partial(after, ours.hook_resid_post), prepend=True))
             yield
 
 

@@ -1,0 +1,1 @@
+"""Pictures whose objects know their boxes."""
