@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from jaxtyping import Float
-from scipy.stats import norm
+from scipy.stats import norm, t
 from torch import Tensor
 
 Groups = Sequence[Any] | Tensor
@@ -34,7 +34,8 @@ class Interval:
     def __repr__(self) -> str:
         if self.mean.ndim:
             return f"Interval({list(self.mean.shape)}, n = {self.n})"
-        return f"{self.mean:.3g} [{self.low:.3g}, {self.high:.3g}] (n = {self.n})"
+        bounds = "" if self.low.isnan() else f" [{_rounded(self.low)}, {_rounded(self.high)}]"
+        return f"{_rounded(self.mean)}{bounds} (n = {self.n})"
 
 
 def bootstrap(
@@ -49,7 +50,16 @@ def bootstrap(
     values = torch.as_tensor(values).double().cpu()
     weights = resampling_weights(len(values), groups, resamples, seed)
     means = weights @ values.reshape(len(values), -1) / weights.sum(1, keepdim=True)
-    return percentiles(values.mean(0), means.view(-1, *values.shape[1:]), len(values), level)
+    return percentiles(values.mean(0), means.view(-1, *values.shape[1:]), len(values), groups, level)
+
+
+def student(values: Float[Tensor, "trial ..."], *, level: float = 0.95) -> Interval:
+    """The mean over the first axis with Student's interval, for too few trials to bootstrap."""
+    values, count = torch.as_tensor(values).double().cpu(), len(values)
+    mean = values.mean(0)
+    error = ((values - mean).square().sum(0) / (count * (count - 1))).sqrt()
+    half = error * t.ppf((1 + _checked(level)) / 2, count - 1)
+    return Interval(mean.float(), (mean - half).float(), (mean + half).float(), count)
 
 
 def proportion(successes: Sequence[bool] | Tensor, *, groups: Groups | None = None, level: float = 0.95) -> Interval:
@@ -97,10 +107,17 @@ def resampling_weights(
     return torch.as_tensor(draws).double()[:, index]
 
 
-def percentiles(estimate: Tensor, resampled: Tensor, trials: int, level: float) -> Interval:
-    tail = (1 - _checked(level)) / 2
+def percentiles(estimate: Tensor, resampled: Tensor, trials: int, groups: Groups | None, level: float) -> Interval:
+    """A percentile interval. That is too narrow for few groups, so it is widened as Student's would be."""
+    tail, count = (1 - _checked(level)) / 2, len(group_index(trials, groups).unique())
+    widening = t.ppf(tail, count - 1) / norm.ppf(tail) * (count / max(1, count - 1)) ** 0.5
     low, high = resampled.double().nanquantile(torch.tensor([tail, 1 - tail], dtype=torch.double), dim=0)
+    low, high = (estimate + (bound - estimate) * widening for bound in (low, high))
     return Interval(estimate.float(), low.float(), high.float(), trials)
+
+
+def _rounded(value: Tensor) -> str:
+    return f"{value:.2g}" if 0 < abs(value) < 0.01 else f"{value:.2f}"
 
 
 def _checked(level: float) -> float:

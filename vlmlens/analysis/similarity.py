@@ -77,7 +77,7 @@ def rsa_interval(
     found = torch.stack([_weighted(x, torch.as_tensor(y), groups, weights) for x, y in views]).mean(0)
     if len(group_index(trials, groups).unique()) < 4:  # resamples would repeat the same few pairs
         found[1:] = torch.nan
-    return percentiles(found[0], found[1:], trials, level)
+    return percentiles(found[0], found[1:], trials, groups, level)
 
 
 def _pairs(trials: int, hypothesis: Similarities, groups: Groups | None) -> tuple[Tensor, Similarities]:

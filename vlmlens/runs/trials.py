@@ -42,7 +42,7 @@ def run_trials(folder: Path, stage: str, count: int, compute: Compute, batch: in
             values = compute(chunk)
             lists = {name: as_json(x) for name, x in values.items() if not isinstance(x, Tensor)}
             tensors = {name: x for name, x in values.items() if isinstance(x, Tensor)}
-            write_tensors(path, tensors, {"lists": json.dumps(lists)})
+            write_tensors(path, tensors, {"lists": json.dumps(lists), "order": json.dumps(list(tensors))})
             progress.update(min(len(chunk) * processes, count - progress.n))
     wait_for_all()
     return _joined(paths, count)
@@ -60,7 +60,8 @@ def _joined(paths: list[Path], count: int) -> dict[str, Any]:
             raise ValueError(f"{error} Delete it, and its trials will be run again.") from None
         for name, values in json.loads(notes["lists"]).items():
             joined.setdefault(name, []).extend(values)
-        for name, x in tensors.items():  # filled in place, so that the chunks are never all held twice
+        for name in json.loads(notes.get("order", "null")) or tensors:
+            x = tensors[name]  # copied into place, so that the chunks are never all held twice
             if name not in joined:
                 joined[name], filled[name] = torch.empty(count, *x.shape[1:], dtype=x.dtype), 0
             joined[name][filled[name] : filled[name] + len(x)] = x
