@@ -149,6 +149,9 @@ def without_splitting(processor: Any) -> Any:
     unsplit = copy.copy(processor)
     unsplit.image_processor = copy.copy(processor.image_processor)
     setattr(unsplit.image_processor, _SPLITTING, False)
+    # transformers also files loading options with the tokenizer, and lets those win.
+    unsplit.tokenizer = copy.copy(processor.tokenizer)
+    unsplit.tokenizer.init_kwargs = processor.tokenizer.init_kwargs | {_SPLITTING: False}
     return unsplit
 
 

@@ -101,7 +101,7 @@ class Hookable(Decoder):
                 f"The model takes what `model.prepare` returns, not {type(inputs).__name__}: "
                 "bare tokens or text would leave the images behind."
             )
-        if any(row.tokenizer is not self.tokenizer for row in inputs.rows):
+        if any(row.tokenizer.backend_tokenizer is not self.tokenizer.backend_tokenizer for row in inputs.rows):
             raise ValueError("These inputs were prepared by another model; call this model's `prepare`.")
 
     def raw_hooks(self) -> list[str]:

@@ -39,7 +39,9 @@ def held_out_r2(
     for own in (fold == number for number in range(folds)):
         errors[own] = (y[own] - columns[own].double() @ fitted(columns[~own], y[~own])).square().sum(1)
     weights, totals = resampling_weights(len(y), combination, 1000, seed), y.square().sum(1)
-    return percentiles(1 - errors.sum() / totals.sum(), 1 - (weights @ errors) / (weights @ totals), len(y), combination, 0.95)
+    return percentiles(
+        1 - errors.sum() / totals.sum(), 1 - (weights @ errors) / (weights @ totals), len(y), combination, 0.95
+    )
 
 
 def noise_ceiling(values: Values, factors: Factors) -> Float[Tensor, ""]:

@@ -1,0 +1,114 @@
+"""Each study's arithmetic, on a stand-in whose answer is known."""
+
+import pytest
+
+from tests.binding.data import write_coco
+from tests.binding.planted import Planted, PlantedListing
+from vlmlens import binding
+from vlmlens.binding.stimuli.layouts import distinct
+from vlmlens.binding.studies.coco import first_object
+from vlmlens.binding.studies.counting import read_count
+from vlmlens.binding.studies.entropy import ERRORS, error_kind
+from vlmlens.binding.studies.transfer import relation_question
+from vlmlens.binding.task import grid_trial
+
+
+@pytest.fixture
+def lab(model, monkeypatch):
+    monkeypatch.setattr(model.processor.image_processor, "size", {"shortest_edge": 32**2, "longest_edge": 128**2})
+    return Planted(model, monkeypatch)
+
+
+def rates(result, table, outcome):
+    return {row["condition"]: row[outcome]["mean"] for row in result.tables[table]}
+
+
+def test_rsa_and_pca_find_the_planted_layers(lab):
+    found = binding.rsa(lab, grid=2, trials=32)
+    assert found.headline == {"position_peak_layer": 1, "feature_peak_layer": 3}
+    assert found.arrays["2×2, delimiters, position.mean"].nan_to_num().argmax() == 2
+    assert found.arrays["2×2, last token, position, by head"].nan_to_num().argmax() == 2 * 4 + 1
+    assert rates(found, "Accuracy", "colour and shape") == {"2×2: no intervention": 1, "2×2: blank image": 0}
+    headline = binding.pca(lab, trials=36).headline
+    assert (headline["position_layer"], headline["position_separation"], headline["object_layer"]) == (1, 1, 3)
+
+
+def test_a_relative_code_is_called_relative(lab):
+    found = binding.relative(lab, circuit=lab.circuit(), trials=64)
+    assert (found.headline["relative_rate"], found.headline["absolute_rate"]) == (1, 0)
+    assert found.arrays["relative position.mean"][1] > 0.95 > 0.6 > found.arrays["absolute position.mean"][1]
+
+
+def test_steering_works_in_the_planted_heads_only(lab):
+    steered = rates(binding.steer(lab, circuit=lab.circuit(), trials=4), "Held-out trials", "steered colour and name")
+    assert {rate for name, rate in steered.items() if name.endswith((": intervention", "2 pictures"))} == {1}
+    assert (
+        steered["no intervention"]
+        == steered["blank image"]
+        == steered["Feature retrieval, paper's tokens: random heads"]
+        == 0
+    )
+
+
+def test_the_key_swap(lab):
+    found = binding.keys(lab, circuit=lab.circuit(), trials=8)
+    swapped = rates(found, "Held-out trials", "swapped colour")
+    assert (found.headline["swap_rate"], found.headline["swap_rate_trials"]) == (1, 8)
+    assert swapped["no intervention"] == swapped["random other layers"] == 0
+
+
+def test_transferred_ids_mend_every_answer(lab):
+    found = binding.transfer(lab, circuit=lab.circuit(), trials=16)
+    assert [found.headline[name] for name in ("accuracy", "accuracy_with_ids", "gain")] == [0, 1, 1]
+    assert rates(found, "Held-out questions", "correct")["another object's ID"] == 0
+    for question in (relation_question(0, n) for n in range(32)):
+        reference = next(item for item in question.scene.items if item.name in question.text)
+        step = tuple(a - b for a, b in zip(question.scene.items[question.target].centre, reference.centre, strict=True))
+        assert {(0, -112): "above", (0, 112): "below", (-112, 0): "left of", (112, 0): "right of"}[
+            step
+        ] in question.text
+
+
+def test_entropy_errors_and_their_repair(lab):
+    found = binding.entropy(lab, grid=2, trials=16)
+    assert (found.headline["accuracy_2x2_high"], found.headline["accuracy_2x2_low"]) == (1, 0.25)
+    assert rates(found, "Errors, as shares of all trials", ERRORS[0]) == {
+        "2×2, high entropy": 0,
+        "2×2, low entropy": 0.75,
+    }
+    headline = binding.repair(lab, circuit=lab.circuit(), trials=16).headline
+    assert [headline[name] for name in ("high_entropy", "low_entropy", "repaired", "improvement")] == [1, 0.25, 1, 0.75]
+
+
+def test_counting_needs_the_top_heads(lab):
+    correct = rates(binding.counting(lab, circuit=lab.circuit(), trials=6), "Counting", "correct")
+    assert correct["no intervention"] == correct["K = 3: bottom heads"] == correct["K = 3: random heads"] == 1
+    assert correct["K = 3: top heads"] == correct["blank image"] == 0
+
+
+def test_photographs_are_dropped_counted_and_repeated(model, monkeypatch, tmp_path):
+    lab = PlantedListing(model, monkeypatch)
+    found = binding.coco(lab, coco=write_coco(tmp_path), circuit=lab.circuit())
+    assert found.headline["dropped"] == {"no first object": 1, "the same object twice": 1}
+    assert (found.headline["repeat_rate_k2"], found.headline["repeat_rate_k2_trials"]) == (1, 9)
+    assert rates(found, "All splits", "repeats the first object")["K = 2: random heads"] == 0
+
+
+def test_what_the_model_writes_is_read():
+    trial = next(t for n in range(16) if (t := grid_trial(distinct(4), 2, 0, n)).answer.name == "red circle")
+    kinds = [
+        error_kind(text, trial)
+        for text in (" Red circle on a blue square", " blue square", " red star", " pink heart", " red, and a circle")
+    ]
+    assert kinds == [None, *ERRORS]
+    assert [read_count(text) for text in ("1. a 2. b\n**Answer:** 2.", "Answer: four", "5.", "1. red")] == [
+        2,
+        4,
+        5,
+        None,
+    ]
+    assert [first_object(text) for text in (" white sink, 2. a", " man riding a horse", " 3")] == [
+        "white sink",
+        "man",
+        None,
+    ]

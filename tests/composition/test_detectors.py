@@ -1,0 +1,120 @@
+"""Every detector recovers a planted answer, and finds nothing in its null control."""
+
+import pytest
+import torch
+
+from vlmlens import composition
+from vlmlens.composition.sampling import seeded
+from vlmlens.runs import Result
+
+
+def table(result, title):
+    return {
+        next(iter(row.values())): {k: v["mean"] for k, v in row.items() if isinstance(v, dict)}
+        for row in result.tables[title]
+    }
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    def run_study(name, *model):
+        study = composition.STUDIES[name].function
+        monkeypatch.setattr(f"{study.__module__}.WORLDS", 1, raising=False)
+        study(*model, trials=4 if model else 1, seed=3, out=tmp_path)
+        return Result.load(tmp_path / name)
+
+    return run_study
+
+
+def test_capacity(run):
+    found = run("capacity")
+    assert abs(found.headline["accuracy_Sum"] - 0.25) < 0.06 and found.headline["accuracy_OuterProduct"] > 0.99
+    assert (found.arrays["Slots, dimension.mean"].diff() > 0).all() and (
+        found.arrays["Slots, items.mean"].diff() < 0
+    ).all()
+    assert all(row["null control"]["mean"] < 0.06 for row in next(iter(found.tables.values())))
+
+
+def test_echo(run):
+    planted, null = table(run("echo"), "Means over worlds").values()
+    assert (
+        min(planted[name] for name in ("features recovered", "held-out atoms paired", "cosine with the true twins"))
+        > 0.85
+    )
+    assert (
+        null["held-out atoms paired"] == 0
+        and null["d arbitrary pairs, fitted"] > 0.99 > 0.3 > null["arbitrary pairs, held out"]
+    )
+
+
+def test_dark_matter(run):
+    found = run("dark-matter")
+    recovered, factoring = table(found, "Recovered from 6400 samples"), table(found, "Factoring")
+    for binding in ("tensor", "convolution", "binary"):
+        assert (
+            recovered[binding]["commoner half"] > 0.9 > recovered[binding]["rarer half"]
+            and factoring[binding]["found"] > 0.8
+        )
+    assert found.headline["recovered_id"] == found.headline["recovered_null"] == factoring["null"]["false claims"] == 0
+
+
+def test_toy_composition(run):
+    verdicts = run("toy-composition").headline["verdicts"]
+    assert all(found == source.split()[-1] for source, found in verdicts.items() if "planted" in source)
+    assert (verdicts["pairs, null"], verdicts["trees, null"], verdicts["pairs, linear autoencoder"]) == (
+        "none",
+        "none",
+        "slots",
+    )
+
+
+@pytest.mark.parametrize("family", ["llava"])
+def test_predict_control_has_its_closed_form(run, model):
+    found, length = run("predict-control", model), (1 + 0.25**2) ** 0.5
+    shares = [found.headline[f"share_{name}"] for name in ("any_token", "neutral_token", "null")]
+    assert (
+        shares == pytest.approx([1.25 / 2**0.5 / length, 0.25 / length, 1], abs=0.25)
+        and shares[1] < shares[0] < shares[2]
+    )
+    assert len(found.tables["In the model"]) == 2 * 4
+
+
+def test_differences(run, model):
+    found = run("differences", model)
+    scores = table(found, "Synthetic")
+    assert [scores[name]["relations recovered"] for name in ("differences", "tokens themselves", "null")] == [1, 0, 0]
+    assert scores["differences"]["tree edges found"] > 0.95 and abs(scores["null"]["tree distance ρ"]) < 0.15
+    assert len(found.tables["In the model"]) == 4
+
+
+@pytest.mark.parametrize("family", ["idefics3"])
+def test_id_subspace(run, model):
+    planted, null = table(found := run("id-subspace", model), "Synthetic").values()
+    assert min(planted.values()) > 0.95 and null == pytest.approx(dict.fromkeys(null, 0.25), abs=0.1)
+    assert len(found.tables["In the model"]) == 2
+
+
+def test_mechanism(run, model):
+    found = run("mechanism", model)
+    scores, models = table(found, "Synthetic"), found.headline["vectors"]
+    assert models == {"sum": 10, "slots": 28, "colour⊗shape": 19, "all pairs": 37}
+    for name in ("sum", "slots", "colour⊗shape"):
+        own = scores[f"planted {name}"]
+        assert (
+            max(models, key=own.get) == name
+            and own["noise ceiling"] - own[name] < 0.15
+            and own["shuffled labels"] < 0.05
+        )
+    assert scores["planted slots"]["colour across slots"] < 0.2 < 0.8 < scores["planted sum"]["colour across slots"]
+    assert max(scores["null"][name] for name in models) < 0
+
+
+@pytest.mark.parametrize("family", ["idefics2"])
+def test_without_places_the_synthetic_part_still_runs(run, model):
+    assert "perceiver latents" in run("id-subspace", model).findings[-1]
+
+
+def test_the_noise_ceiling_is_the_share_of_signal():
+    factors = torch.arange(4000)[:, None] % 200
+    values = torch.randn(200, 8, generator=seeded(0))[factors[:, 0]] + 2 * torch.randn(4000, 8, generator=seeded(1))
+    assert composition.detectors.noise_ceiling(values, factors) == pytest.approx(1 / 5, abs=0.02)

@@ -1,0 +1,86 @@
+import subprocess
+import sys
+
+import pytest
+
+from vlmlens import binding, cli, composition, extras
+from vlmlens.model import adapter
+from vlmlens_adapters import ADAPTERS
+
+
+@pytest.fixture
+def vlmlens(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def call(line):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["vlmlens", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return call
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "vlmlens", "--help"], capture_output=True, text=True, check=True
+    )
+    assert "report" in done.stdout and "torch" not in done.stderr and "numpy" not in done.stderr
+
+
+def test_list_names_every_study(vlmlens):
+    assert {line.split()[0] for line in vlmlens("list")[1].splitlines()} == {
+        "binding",
+        "composition",
+        *binding.STUDIES,
+        *composition.STUDIES,
+    }
+
+
+def test_run_then_redraw(vlmlens, checkpoint, tmp_path):
+    status, printed, _ = vlmlens(f"run keys --model {checkpoint('llava')} --trials 2 --out out")
+    assert status == 0 and "Report: out/keys/report.html" in printed
+    reports = {path: path.read_bytes() for path in tmp_path.glob("out/*/report.html")}
+    for path in reports:
+        path.unlink()
+    assert vlmlens("report out")[0] == 0 and len(reports) == 2  # the circuit was found first
+    assert all(path.read_bytes() == content for path, content in reports.items())
+
+
+def test_check_passes_and_fails(vlmlens, checkpoint, monkeypatch):
+    status, printed, _ = vlmlens(f"check {checkpoint('llava')}")
+    assert status == 0 and "layer 3" in printed
+
+    class Stretched(ADAPTERS["llava"]):
+        def positions(self, ids, images):
+            return 2 * super().positions(ids, images)
+
+    monkeypatch.setattr(adapter, "_registered", {"llava": Stretched})
+    status, printed, _ = vlmlens(f"check {checkpoint('llava')}")
+    assert status == 1 and "FAILED" in printed
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("run circut", "'circuit'"),
+        ("run circuit --trials 0", "--trials"),
+        ("run circuit --preset fast", "quick"),
+        ("run circuit --bogus", "--bogus"),
+        ("run circuit --coco .", "takes no --coco"),
+        ("run steer --scenes absent.json", "absent.json"),
+        ("run circuit --model . ", "config.json"),
+        ("run circuit --device tpu", "tpu"),
+        ("report .", "no results.json"),
+    ],
+)
+def test_a_mistake_gives_one_line(vlmlens, line, named):
+    status, _, errors = vlmlens(line)
+    assert status and len(errors.splitlines()) == 1 and named in errors
+
+
+def test_a_missing_extra_says_what_to_install(vlmlens, checkpoint, monkeypatch):
+    folder = checkpoint("smolvlm")
+    monkeypatch.setattr(extras, "find_spec", lambda module: None)
+    assert '".[smolvlm2]"' in vlmlens(f"check {folder}")[2]
