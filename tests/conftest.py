@@ -26,7 +26,7 @@ def load(checkpoint):
 
 @pytest.fixture(scope="session")
 def load_plain(checkpoint):
-    return cache(lambda family: Plain(checkpoint(family)))
+    return cache(lambda family: Plain.load(checkpoint(family)))
 
 
 @pytest.fixture

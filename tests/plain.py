@@ -21,9 +21,13 @@ def close(ours, theirs, atol=1e-4):
 
 
 class Plain:
-    def __init__(self, folder, dtype=torch.float32, **processor_options):
-        self.hf = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).requires_grad_(False)
-        self.processor = AutoProcessor.from_pretrained(folder, **processor_options)
+    @classmethod
+    def load(cls, folder, dtype=torch.float32, **processor_options):
+        hf = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).requires_grad_(False)
+        return cls(hf, AutoProcessor.from_pretrained(folder, **processor_options))
+
+    def __init__(self, hf, processor):
+        self.hf, self.processor = hf, processor
         self.layers = self.hf.get_decoder().layers
         self.d_head = self.layers[0].self_attn.head_dim
 

@@ -2,10 +2,10 @@ import subprocess
 import sys
 
 import pytest
+from vlmlens_adapters import ADAPTERS
 
 from vlmlens import binding, cli, composition, extras
 from vlmlens.model import adapter
-from vlmlens_adapters import ADAPTERS
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ def test_ids_residuals_and_logits_match_transformers(model, plain, images, prefi
 
 def test_bfloat16_errs_about_as_much_as_transformers(checkpoint, family, plain):
     exact = plain.logits(plain.encode([WIDE]))
-    theirs = Plain(checkpoint(family), torch.bfloat16).logits(plain.encode([WIDE]))
+    theirs = Plain.load(checkpoint(family), torch.bfloat16).logits(plain.encode([WIDE]))
     model = HookedVLM.from_pretrained(checkpoint(family), dtype=torch.bfloat16)
     ours, cache = model.run_with_cache(model.prepare(TEXT, WIDE, prefill=STEM))
     assert (ours - exact).norm() < 2 * (theirs - exact).norm()

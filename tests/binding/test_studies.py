@@ -30,7 +30,7 @@ def test_every_study_runs_and_reopens(model, family, tmp_path):
 def test_circuit_scores_are_equation_one(model, checkpoint, tmp_path):
     found, plain = (
         binding.circuit(model, trials=2, out=tmp_path),
-        Plain(checkpoint("idefics3"), do_image_splitting=False),
+        Plain.load(checkpoint("idefics3"), do_image_splitting=False),
     )
     trial = contexts(0, "fit", 1)
     clean, swapped, changed = (plain.encode([own.scene.draw()], prefill=trial.clean.stem) for own in trial)

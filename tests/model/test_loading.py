@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 from transformers import BitsAndBytesConfig
+from vlmlens_adapters import ADAPTERS
 
 from tests.plain import STEM, TEXT, Plain, close, picture
 from vlmlens import (
@@ -18,7 +19,6 @@ from vlmlens import (
     register_adapter,
 )
 from vlmlens.model import adapter
-from vlmlens_adapters import ADAPTERS
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -45,7 +45,7 @@ def agrees_with_its_own_modules(model, atol=1e-4):
 
 
 def test_weights_are_shared_and_the_original_is_untouched(checkpoint):
-    plain = Plain(checkpoint("qwen2_vl"))
+    plain = Plain.load(checkpoint("qwen2_vl"))
     before = plain.logits(plain.encode([picture(0)]))
     model = HookedVLM.from_hf(plain.hf, plain.processor)
     assert {p.data_ptr() for p in model.parameters()} == {p.data_ptr() for p in plain.hf.parameters()}
@@ -72,7 +72,7 @@ def test_a_device_map_with_offloaded_layers(checkpoint, tmp_path, home):
 def test_lora(checkpoint, load):
     from peft import LoraConfig, get_peft_model
 
-    plain = Plain(checkpoint("qwen2_vl"))
+    plain = Plain.load(checkpoint("qwen2_vl"))
     torch.manual_seed(0)
     tuned = get_peft_model(
         plain.hf, LoraConfig(target_modules=["q_proj", "o_proj", "down_proj"], init_lora_weights=False)
@@ -128,7 +128,7 @@ def test_processor_options_apply_or_raise(checkpoint):
 @pytest.mark.parametrize("family", ["idefics2", "idefics3"])
 def test_the_unsplit_view_equals_transformers_unsplit(checkpoint, family):
     model = HookedVLM.from_pretrained(checkpoint(family), processor_kwargs={"do_image_splitting": True})
-    plain, view = Plain(checkpoint(family), do_image_splitting=False), model.without_splitting()
+    plain, view = Plain.load(checkpoint(family), do_image_splitting=False), model.without_splitting()
     close(view(view.prepare(TEXT, picture(0), prefill=STEM)), plain.logits(plain.encode([picture(0)])))
     assert model.prepare(TEXT, picture(0)).shape[1] > view.prepare(TEXT, picture(0)).shape[1]
 

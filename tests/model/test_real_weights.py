@@ -8,7 +8,7 @@ from vlmlens.binding.stimuli.layouts import side_by_side
 
 def test_smolvlm_matches_transformers_and_reads_the_colour_in_layer_23():
     try:
-        plain = Plain("HuggingFaceTB/SmolVLM-256M-Instruct", do_image_splitting=False)
+        plain = Plain.load("HuggingFaceTB/SmolVLM-256M-Instruct", do_image_splitting=False)
     except OSError as error:
         pytest.skip(f"SmolVLM-256M cannot be fetched: {error}")
     model = HookedVLM.from_hf(plain.hf, plain.processor)

@@ -61,7 +61,7 @@ def grid_trial(kinds: Sequence[Kind], side: int, seed: int, index: int, places: 
 
 def read_answer(text: str, present: Sequence[Item]) -> tuple[str | None, str | None]:
     """The first colour and the first shape in the first object that `text` names."""
-    phrase = re.split(r"[.,;:\n]|\band\b", text.lower().strip(), maxsplit=1)[0]
+    phrase = re.split(r"[.,;\n]|\band\b", text.lower().strip(), maxsplit=1)[0]
     words = " ".join(_SYNONYMS.get(word, word) for word in re.findall(r"\w+", phrase))
 
     def first(known: Sequence[str]) -> str | None:

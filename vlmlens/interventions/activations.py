@@ -144,7 +144,7 @@ class ClassMeans:
     labels: tuple[Hashable, ...]
     means: Activations
 
-    def __getitem__(self, labels: Hashable | list[Hashable]) -> Activations:
+    def __getitem__(self, labels: Hashable | list[Any]) -> Activations:
         wanted = _plain(labels) if isinstance(labels, list) or hasattr(labels, "tolist") else [labels]
         if unknown := [label for label in wanted if label not in self.labels]:
             raise KeyError(f"There is no class {unknown[0]!r}; the classes are {list(self.labels)}.")

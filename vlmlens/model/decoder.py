@@ -37,7 +37,8 @@ class Decoder(HookedRootModule):
         self.setup()
         self.eval()
 
-        attention, (vision_heads, d_vision) = self.blocks[0].attn, self.adapter.tower_shape()
+        first: Any = self.blocks[0]
+        attention, (vision_heads, d_vision) = first.attn, self.adapter.tower_shape()
         self._cfg = Config(
             model_name=hf.config.name_or_path,
             family=hf.config.model_type,
@@ -46,7 +47,7 @@ class Decoder(HookedRootModule):
             n_key_value_heads=attention.n_kv_heads,
             d_head=attention.d_head,
             d_model=attention.q_proj.in_features,
-            d_mlp=self.blocks[0].mlp.down_proj.in_features,
+            d_mlp=first.mlp.down_proj.in_features,
             d_vocab=self.unembed.out_features,
             n_vision_layers=len(self.vision.blocks),
             n_vision_heads=vision_heads,

@@ -68,7 +68,15 @@ def stage_map(scores: Mapping[str, Float[Tensor, "layer head"]], *, title: str =
             marker={"color": color, "symbol": "square", "size": 14},
         )
     legend = {"orientation": "h", "y": 1.1, "itemclick": False, "itemdoubleclick": False}
-    return finished(figure, title, xaxis={"title": "layer", "dtick": 1 + values.shape[2] // 40}, yaxis={"title": "head", "dtick": 1 + values.shape[1] // 20}, legend=legend, showlegend=True, height=420)
+    return finished(
+        figure,
+        title,
+        xaxis={"title": "layer", "dtick": 1 + values.shape[2] // 40},
+        yaxis={"title": "head", "dtick": 1 + values.shape[1] // 20},
+        legend=legend,
+        showlegend=True,
+        height=420,
+    )
 
 
 def _images_grouped(values: np.ndarray, columns: list[int], inputs: Inputs) -> tuple[np.ndarray, list[str]]:

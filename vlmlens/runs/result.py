@@ -85,7 +85,7 @@ def as_interval(estimate: Mapping[str, Any]) -> Interval:
 
 def flat_headline(headline: Mapping[str, Any]) -> dict[str, Any]:
     """An estimate becomes a plain number, with `NAME_interval` and `NAME_trials` beside it."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in headline.items():
         if isinstance(value, Interval):
             flat |= {name: value.mean, f"{name}_interval": [value.low, value.high], f"{name}_trials": value.n}
@@ -95,7 +95,7 @@ def flat_headline(headline: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def flat_arrays(arrays: Mapping[str, Tensor | Interval]) -> dict[str, Tensor]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in arrays.items():
         if isinstance(value, Interval):
             flat |= {f"{name}.{part}": torch.as_tensor(getattr(value, part)) for part in (*_PARTS, "n")}

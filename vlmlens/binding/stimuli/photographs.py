@@ -33,7 +33,8 @@ def read_scenes(path: str | os.PathLike[str]) -> tuple[list[Photograph], dict[st
             kept.append(replace(photograph, items=tuple(items)))
     if len(kept) < 3:
         raise ValueError(
-            f"{path} has {len(kept)} usable pictures, and fitting, tuning and testing need one each. Dropped: {dict(dropped)}."
+            f"{path} has {len(kept)} usable pictures, and fitting, tuning and testing need one each. Dropped: "
+            f"{dict(dropped)}."
         )
     return kept, dict(dropped)
 

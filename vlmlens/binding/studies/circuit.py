@@ -161,7 +161,7 @@ def _together(
     lab: Lab, fresh: list[Contexts], chunk: range, top: dict[str, list[Head]], ks: list[int], seed: int
 ) -> dict[str, Any]:
     """What the model writes under each edit; and under "shift …", the score of equation 1."""
-    trials, edits, shifts = [fresh[index] for index in chunk], dict[str, Edit](), {}
+    trials, edits, shifts = [fresh[index] for index in chunk], dict[str, Edit](), dict[str, Tensor]()
     sites = [Site("z", where=_positions(trials, stage)) for stage in STAGES]
     inputs = [lab.inputs(own) for own in zip(*trials, strict=True)]
     clean, swapped, changed = (collect(lab.model, rows, sites) for rows in inputs)

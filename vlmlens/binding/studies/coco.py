@@ -9,7 +9,7 @@ from typing import Any, Unpack
 
 import plotly.graph_objects as go
 
-from vlmlens import HookedVLM, Site, at, collect
+from vlmlens import Edit, HookedVLM, Site, at, collect
 from vlmlens.binding.controls import (
     RANDOM_DIRECTION,
     RANDOM_HEADS,
@@ -31,7 +31,10 @@ from vlmlens.runs.study import NotApplicableError, Options, Study
 
 OPENING, SPLITS, TOKENS = "In this image there is 1. a", 3, 7
 _AFTER_THE_NOUN = r"and|or|in|on|with|at|of|by|to|for|from|near|next|under|behind|is|are|that|which|who"
-_PARTICIPLE = r"(?<=\w) (?:sitting|standing|lying|laying|walking|riding|holding|wearing|flying|grazing|playing|parked|placed|filled)"
+_PARTICIPLE = (
+    r"(?<=\w) (?:sitting|standing|lying|laying|walking|riding|holding|wearing|flying|grazing|playing|parked|placed|"
+    r"filled)"
+)
 
 
 def first_object(text: str) -> str | None:
@@ -109,7 +112,7 @@ def coco(
             def tested(
                 chunk: range, target: list[Listing] = target, mean: Any = mean, split: int = split
             ) -> dict[str, list[str]]:
-                own, edits = [target[n] for n in chunk], {}
+                own, edits = [target[n] for n in chunk], dict[str, Edit]()
                 stems = [second_item(listing.first) for listing in own]
                 inputs = lab.prepare([listing.scene for listing in own], REQUEST, stems)
                 change = mean - collect(lab.model, inputs, Site("z", where=at.last))
@@ -144,8 +147,10 @@ def coco(
             + "."
         ]
         findings += [
-            f"With K = {k} the model repeats its first object in {rates[f'K = {k}: {TREATED}']} of trials; with random heads in "
-            f"{rates[f'K = {k}: {RANDOM_HEADS}']}, and with a random direction in {rates[f'K = {k}: {RANDOM_DIRECTION}']}."
+            f"With K = {k} the model repeats its first object in {rates[f'K = {k}: {TREATED}']} of trials; with "
+            "random heads in "
+            f"{rates[f'K = {k}: {RANDOM_HEADS}']}, and with a random direction in "
+            f"{rates[f'K = {k}: {RANDOM_DIRECTION}']}."
             for k in ks
             if rates
         ] or ["That is too few to estimate an ID on some and test it on others."]

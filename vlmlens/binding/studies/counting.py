@@ -83,10 +83,8 @@ def counting(model: HookedVLM | Lab, *, circuit: Circuit | None = None, **option
                 lab.prepare([trials[n].scene for n in chunk], PROMPT),
                 lab.prepare([Scene(392)], PROMPT),
             )
-            noise, edits = (
-                noise_like(collect(lab.model, inputs, Site("z", where=at.last), pool=True), run.seed, chunk.start),
-                {},
-            )
+            noise = noise_like(collect(lab.model, inputs, Site("z", where=at.last), pool=True), run.seed, chunk.start)
+            edits: dict[str, Edit] = {}
             for k in ks:
                 sets = {
                     "top heads": order[:k],
@@ -111,7 +109,8 @@ def counting(model: HookedVLM | Lab, *, circuit: Circuit | None = None, **option
         return run.finish(
             headline={"accuracy": rates[NONE]} | {f"top_minus_bottom_k{k}": gap for k, gap in gaps.items()},
             findings=[
-                f"The model counts {rates[NONE]} of pictures correctly; its answer to a blank image would be right in {rates[BLANK]}.",
+                f"The model counts {rates[NONE]} of pictures correctly; its answer to a blank image would be "
+                f"right in {rates[BLANK]}.",
                 *(
                     f"K = {k}: accuracy is {rates[f'K = {k}: top heads'].mean:.2f} without the top heads and "
                     f"{rates[f'K = {k}: bottom heads'].mean:.2f} without the bottom ones, a difference of {gap}; "

@@ -7,6 +7,7 @@ from typing import Unpack
 import plotly.graph_objects as go
 
 from vlmlens import HookedVLM, plots
+from vlmlens.analysis import Interval
 from vlmlens.binding.controls import column, rate_bars, rate_table
 from vlmlens.binding.lab import BLANK, NONE, Lab
 from vlmlens.binding.representations import (
@@ -54,7 +55,8 @@ def entropy(model: HookedVLM | Lab, *, grid: int | None = None, **options: Unpac
     """
     lab, sizes = Lab.of(model, options), grid_sizes(grid)
     with Run(STUDY, lab.model, options, trials=COUNTS[sizes[0]], grids=sizes) as run:
-        accuracy, errors, curves, answers, examples, findings, headline = [], [], {}, {}, [], [], {}
+        accuracy, errors, examples, findings = [], [], [], []
+        curves, answers, headline = dict[str, Interval](), {}, {}
         for side, level in product(sizes, LEVELS):
             name, kinds = (
                 f"{side}×{side}, {level} entropy",

@@ -77,7 +77,8 @@ def keys(model: HookedVLM | Lab, *, circuit: Circuit | None = None, **options: U
         return run.finish(
             headline={"swap_rate": rates[TREATED], "layers": layers},
             findings=[
-                f"With the keys swapped in layers {', '.join(map(str, layers))}, the model gives the other object's colour in {rates[TREATED]} of trials.",
+                f"With the keys swapped in layers {', '.join(map(str, layers))}, the model gives the other "
+                f"object's colour in {rates[TREATED]} of trials.",
                 "Controls: "
                 + "; ".join(f"{name} {rates[name]}" for name in (NONE, OTHER_LAYERS, RANDOM_DIRECTION) if name in rates)
                 + ".",

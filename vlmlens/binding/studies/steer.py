@@ -101,7 +101,7 @@ def steer(
                 )
 
         def tuned(chunk: range) -> dict[str, torch.Tensor]:
-            trials, edits = [tune[n] for n in chunk], {}
+            trials, edits = [tune[n] for n in chunk], dict[tuple[str, str, int, float], Edit]()
             for stage, reach, k in product(STAGES, (PAPER, WIDE), ks):
                 own = list(parts(trials, stage, reach, k))
                 edits |= {(stage, reach, k, a): sum((add(*part, alpha=a) for part in own), Edit()) for a in alphas}
@@ -112,8 +112,8 @@ def steer(
         margins = run.stage("tune", len(tune), tuned, batch=4, given=[top, len(fit)])["margins"]
         best = {}
         for (s, stage), (r, reach) in product(enumerate(STAGES), enumerate((PAPER, WIDE))):
-            k, alpha = best_cell(margins[:, s, r])
-            best[stage, reach] = ks[k], alphas[alpha]
+            row, place = best_cell(margins[:, s, r])
+            best[stage, reach] = ks[row], alphas[place]
 
         def tested(chunk: range) -> dict[str, list[str]]:
             trials, edits = [test[n] for n in chunk], dict[str, Edit]()

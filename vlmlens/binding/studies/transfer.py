@@ -36,7 +36,10 @@ def relation_question(seed: int, index: int) -> Question:
     target, vertical = index % 4, bool(generator(seed, "relation", index).integers(2))
     relation = ("above", "below")[target // 2] if vertical else ("left of", "right of")[target % 2]
     reference = scene.items[target ^ (2 if vertical else 1)]
-    text = f"In this image, what is the color of the object that is directly {relation} the {reference.name}. Answer with the relevant color only."
+    text = (
+        f"In this image, what is the color of the object that is directly {relation} the {reference.name}. Answer "
+        "with the relevant color only."
+    )
     return Question(scene, text, target)
 
 

@@ -43,7 +43,7 @@ def capacity(**options: Unpack[Options]) -> Result:
     """
 
     def experiment(rng: Generator) -> dict[str, Tensor]:
-        found = {}
+        found: dict[str, Tensor] = {}
         for kind in KINDS:
             for varied, values in SWEEPS.items():
                 scores = torch.tensor([read_back(kind, *(CENTRE | {varied: x}).values(), rng) for x in values])  # type: ignore[call-arg, arg-type]

@@ -103,7 +103,8 @@ def dark_matter(**options: Unpack[Options]) -> Result:
         return run.finish(
             headline={f"recovered_{binding.lower()}": curve[-1] for binding, curve in curves.items()},
             findings=[
-                f"{binding}: {curve[0].mean:.2f} of bound features are recovered from {SIZES[0]} samples, and {curve[-1]} from {SIZES[-1]}."
+                f"{binding}: {curve[0].mean:.2f} of bound features are recovered from {SIZES[0]} samples, and "
+                f"{curve[-1]} from {SIZES[-1]}."
                 + (f" Factoring finds {factoring[f'{binding}: found']}." if binding in BINDINGS[:3] else "")
                 for binding, curve in curves.items()
             ],

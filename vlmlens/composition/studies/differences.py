@@ -29,7 +29,7 @@ _STEPS = [(1, 0), (-1, 0), (0, 1), (0, -1)]  # right, left, below, above
 
 def rank_correlations(tokens: Tensor, matrix: Tensor, distances: Tensor) -> Tensor:
     """For each context, Spearman's ρ between the probe's distances and the true ones."""
-    rows, columns = torch.triu_indices(*distances.shape[1:], 1)
+    rows, columns = torch.triu_indices(tokens.shape[1], tokens.shape[1], 1)
     pairs = zip(squared_distances(tokens, matrix)[:, rows, columns], distances[:, rows, columns], strict=True)
     return torch.tensor([spearmanr(ours, true).statistic for ours, true in pairs]).float()
 
@@ -78,16 +78,19 @@ def differences(model: HookedVLM | Lab | None = None, **options: Unpack[Options]
     shows what is there before the language model does anything. The nulls shuffle each picture's objects.
     """
     lab, omitted = optional_lab(model, options, places=True)
-    with Run(STUDY, lab and lab.model, options, trials=(18, 90)) as run:
+    with Run(STUDY, lab.model if lab else None, options, trials=(18, 90)) as run:
         planted, found = replicated(run, "worlds", WORLDS, difference_world), _in_the_model(run, lab) if lab else {}
         findings = [
             f"Synthetic: a dictionary finds {planted['differences: relations recovered']} of relations in differences, "
-            f"{planted['tokens themselves: relations recovered'].mean:.2f} in tokens, and {planted['null: relations recovered'].mean:.2f} in the null.",
-            f"Synthetic: the structural probe reaches ρ = {planted['differences: tree distance ρ']}; null, {planted['null: tree distance ρ']}.",
+            f"{planted['tokens themselves: relations recovered'].mean:.2f} in tokens, and "
+            f"{planted['null: relations recovered'].mean:.2f} in the null.",
+            f"Synthetic: the structural probe reaches ρ = {planted['differences: tree distance ρ']}; null, "
+            f"{planted['null: tree distance ρ']}.",
         ]
         table = as_table(found, "where")
         findings += [
-            f"Model, {row['where']}: relations named {row['relation named']} (null {row['relation named, null'].mean:.2f}); "
+            f"Model, {row['where']}: relations named {row['relation named']} (null "
+            f"{row['relation named, null'].mean:.2f}); "
             f"distance ρ = {row['distance ρ']} (null {row['distance ρ, null'].mean:.2f})."
             for row in table
         ]

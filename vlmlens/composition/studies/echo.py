@@ -66,7 +66,8 @@ def echo(**options: Unpack[Options]) -> Result:
             findings=[
                 f"The dictionary recovers {found[f'{PLANTED}: features recovered']} of the 2m features.",
                 f"The map found from it pairs {paired} of held-out atoms; in the null control, {null}.",
-                f"It carries features to their true twins with cosine {found[f'{PLANTED}: cosine with the true twins']}.",
+                "It carries features to their true twins with cosine "
+                f"{found[f'{PLANTED}: cosine with the true twins']}.",
             ],
             tables={"Means over worlds": as_table(found, "data")},
             arrays=found,

@@ -7,7 +7,7 @@ import plotly.graph_objects as go
 import torch
 from torch import Generator, Tensor
 
-from vlmlens import HookedVLM, Site, at, collect, edit_grid, logit_diff, patch, swap_subspace
+from vlmlens import Edit, HookedVLM, Site, at, collect, edit_grid, logit_diff, patch, swap_subspace
 from vlmlens.analysis import Interval, bootstrap, proportion
 from vlmlens.binding.lab import Lab
 from vlmlens.binding.stimuli.layouts import held_out_kinds, side_by_side
@@ -64,16 +64,20 @@ def id_subspace(model: HookedVLM | Lab | None = None, **options: Unpack[Options]
     one's. It stands beside a random subspace and the whole residual stream. A trial is one phrase in both pictures.
     """
     lab, omitted = optional_lab(model, options, places=True)
-    with Run(STUDY, lab and lab.model, options, trials=(24, 200)) as run:
+    with Run(STUDY, lab.model if lab else None, options, trials=(24, 200)) as run:
         planted, found = replicated(run, "worlds", WORLDS, id_world), _in_the_model(run, lab) if lab else {}
         table = as_table(found, "where")
         findings = [
-            f"Synthetic: {planted['planted: partners matched']} of held-out partners are matched, in a subspace that overlaps the true "
-            f"one by {planted['planted: overlap with the true subspace'].mean:.2f}; the null matches {planted['null: partners matched']}."
+            f"Synthetic: {planted['planted: partners matched']} of held-out partners are matched, in a subspace "
+            "that overlaps the true "
+            f"one by {planted['planted: overlap with the true subspace'].mean:.2f}; the null matches "
+            f"{planted['null: partners matched']}."
         ]
         findings += [
-            f"Model, {row['where']}: {row['matched']} matched (null {row['matched, null'].mean:.2f}). A swap in the subspace moves "
-            f"{row[SWAPS[0]]} logits; a random subspace, {row[SWAPS[1]].mean:.2f}; everything, {row[SWAPS[2]].mean:.2f}."
+            f"Model, {row['where']}: {row['matched']} matched (null {row['matched, null'].mean:.2f}). A swap in "
+            "the subspace moves "
+            f"{row[SWAPS[0]]} logits; a random subspace, {row[SWAPS[1]].mean:.2f}; everything, "
+            f"{row[SWAPS[2]].mean:.2f}."
             for row in table
         ]
         return run.finish(
@@ -111,7 +115,7 @@ def _in_the_model(run: Run, lab: Lab) -> dict[str, Interval]:
 
     def tested(chunk: range) -> dict[str, Tensor]:
         trials = [trial for n in chunk for trial in test[n]]
-        inputs, where, edits = lab.inputs(trials), _phrase(trials), {}
+        inputs, where, edits = lab.inputs(trials), _phrase(trials), dict[tuple[int, str], Edit]()
         source = collect(lab.model, inputs, Site("resid_pre", layers=layers, where=where))[
             [n ^ 1 for n in range(len(trials))]
         ]

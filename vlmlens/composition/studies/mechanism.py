@@ -88,22 +88,23 @@ def mechanism(model: HookedVLM | Lab | None = None, **options: Unpack[Options]) 
     intervals are over the four colours. Planted codes and noise check the method.
     """
     lab, omitted = optional_lab(model, options, places=True)
-    with Run(STUDY, lab and lab.model, options, trials=(128, 640)) as run:
+    with Run(STUDY, lab.model if lab else None, options, trials=(128, 640)) as run:
         planted = replicated(run, "worlds", WORLDS, mechanism_world)
         factors = factors_of(run.seed, max(128, -(-run.trials // 64) * 64))
         sizes = {name: int(torch.linalg.matrix_rank(design(factors, terms))) for name, terms in MODELS.items()}
-        findings = [
-            f"Synthetic, {row['code']}: the best model is {max(MODELS, key=lambda name: row[name].mean)}, with R² {max((row[name] for name in MODELS), key=lambda x: x.mean)}."
-            for row in as_table(planted, "code")
-        ]
-        curves, shown = _in_the_model(run, lab, factors) if lab else {}, {}
+        findings = []
+        for row in as_table(planted, "code"):
+            best = max((float(row[name].mean), name) for name in MODELS)[1]
+            findings.append(f"Synthetic, {row['code']}: the best model is {best}, with R² {row[best]}.")
+        curves, shown = _in_the_model(run, lab, factors) if lab else {}, dict[str, Interval]()
         for site, layer in product(SITES, spread_layers(lab, (0.25, 0.5, 0.72, 0.95)) if lab else []):
             own = {name.partition(": ")[2]: curve[layer] for name, curve in curves.items() if name.startswith(site)}
             shown |= {f"{site}, layer {layer}: {name}": x for name, x in own.items()}
             findings.append(
                 f"Model, {site}, layer {layer}: R² is {own['sum']} for the sum, "
                 + ", ".join(f"{own[name].mean:.2f} for {name}" for name in [*MODELS][1:])
-                + f"; ceiling {own[CEILING].mean:.2f}. A colour's cosine is {own[WITHIN].mean:.2f} within a slot and {own[ACROSS].mean:.2f} across."
+                + f"; ceiling {own[CEILING].mean:.2f}. A colour's cosine is {own[WITHIN].mean:.2f} within a slot "
+                f"and {own[ACROSS].mean:.2f} across."
             )
         return run.finish(
             headline={"vectors": sizes, "best_model": {site: _best(curves, site) for site in SITES if curves}},
@@ -137,7 +138,7 @@ def _in_the_model(run: Run, lab: Lab, factors: Tensor) -> dict[str, Interval]:
         found = collect(lab.model, lab.inputs(own), [Site("resid_pre", where=where) for where in places], pool=True)
         return {site: x.values[:, :, 0] for site, x in zip(SITES, found, strict=True)}
 
-    curves = {}
+    curves: dict[str, Interval] = {}
     for site, values in run.stage("record", len(trials), record, batch=32).items():
         layers = [compared(layer, factors, run.seed) for layer in values.unbind(1)]
         curves |= {f"{site}: {name}": Interval.stack([layer[name] for layer in layers]) for name in layers[0]}

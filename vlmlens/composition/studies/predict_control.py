@@ -55,7 +55,7 @@ def predict_control(model: HookedVLM | Lab | None = None, **options: Unpack[Opti
     side. The effect is the rise of the named colour's logit over the missing one's.
     """
     lab, omitted = optional_lab(model, options)
-    with Run(STUDY, lab and lab.model, options, trials=(32, 200)) as run:
+    with Run(STUDY, lab.model if lab else None, options, trials=(32, 200)) as run:
         planted = replicated(run, "worlds", WORLDS, control_world)
         shares = {setting: planted[f"{setting}: share of the best steering effect"] for setting in SETTINGS}
         findings = [
@@ -69,7 +69,8 @@ def predict_control(model: HookedVLM | Lab | None = None, **options: Unpack[Opti
                 for kind in DIRECTIONS
             }
             findings.append(
-                f"Model, {layer}: the probe predicts {own['probe'][0].mean:.2f} and steers by {own['probe'][1]} logits; "
+                f"Model, {layer}: the probe predicts {own['probe'][0].mean:.2f} and steers by {own['probe'][1]} "
+                "logits; "
                 f"the gradient predicts {own['gradient'][0].mean:.2f} and steers by {own['gradient'][1]}."
             )
         return run.finish(

@@ -1,0 +1,89 @@
+"""Times, memory and the machine's peak rate."""
+
+import statistics
+import threading
+import time
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import psutil
+import torch
+
+
+class Timing(NamedTuple):
+    median: float
+    low: float
+    high: float
+    runs: int
+
+    @classmethod
+    def of(cls, seconds):
+        return cls(statistics.median(seconds), min(seconds), max(seconds), len(seconds))
+
+    def __str__(self):
+        return f"{self.median:.4g} s ({self.low:.4g} to {self.high:.4g}, {self.runs} runs)"
+
+
+def clock():
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def timed(work):
+    start = clock()
+    result = work()
+    return clock() - start, result
+
+
+def race(methods, runs):
+    """Time methods in turns, after one warm-up, so that a drifting machine treats them alike."""
+    results = {name: work() for name, work in methods.items()}
+    rounds = [[timed(work)[0] for work in methods.values()] for _ in range(runs)]
+    return dict(zip(methods, map(Timing.of, zip(*rounds, strict=True)), strict=True)), results
+
+
+def show(name, timing, reference=None, note=""):
+    ratio = "" if reference is None else f"{timing.median / reference.median:.3g}× vlmlens's"
+    print(f"  {name:<46}{timing!s:<42}{ratio:<20}{note}", flush=True)
+
+
+def agree(name, theirs, ours, dtype):
+    error, limit = (
+        float((theirs.float().cpu() - ours.float().cpu()).abs().max()),
+        1e-3 if dtype == torch.float32 else 0.3,
+    )
+    if not error <= limit:
+        raise SystemExit(f"{name} differs from vlmlens by {error}")
+    return f"agrees within {error:.0e}"
+
+
+def peak_rate(device, dtype):
+    """The best FLOP/s of a large square product."""
+    side = 2048 if device == "cpu" else 8192
+    x = torch.randn(side, side, device=device, dtype=dtype)
+    return 2 * side**3 / min(timed(lambda: x @ x)[0] for _ in range(8))
+
+
+@contextmanager
+def memory_growth(device):
+    """Yields a list that ends up holding the most bytes in use above those at the start."""
+    peak = [0]
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        yield peak
+        peak[0] = torch.cuda.max_memory_allocated() - before
+        return
+    process, done = psutil.Process(), threading.Event()
+    before = process.memory_info().rss
+
+    def watch():
+        while not done.wait(0.02):
+            peak[0] = max(peak[0], process.memory_info().rss - before)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield peak
+    finally:
+        done.set()
