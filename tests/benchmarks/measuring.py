@@ -9,6 +9,8 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from vlmlens.model.kernels import projected
+
 
 class Timing(NamedTuple):
     median: float
@@ -45,7 +47,7 @@ def race(methods, runs):
 
 def show(name, timing, reference=None, note=""):
     ratio = "" if reference is None else f"{timing.median / reference.median:.3g}× vlmlens's"
-    print(f"  {name:<46}{timing!s:<42}{ratio:<20}{note}", flush=True)
+    print(f"  {name:<56}{timing!s:<42}{ratio:<20}{note}", flush=True)
 
 
 def agree(name, theirs, ours, dtype):
@@ -59,10 +61,12 @@ def agree(name, theirs, ours, dtype):
 
 
 def peak_rate(device, dtype):
-    """The best FLOP/s of a large square product."""
+    """The best FLOP/s of a large square product, by torch's default kernel or by the one that vlmlens picks."""
     side = 2048 if device == "cpu" else 8192
     x = torch.randn(side, side, device=device, dtype=dtype)
-    return 2 * side**3 / min(timed(lambda: x @ x)[0] for _ in range(8))
+    linear = torch.nn.Linear(side, side, bias=False, device=device, dtype=dtype)
+    kernels = lambda: linear(x), lambda: projected(linear, x)
+    return 2 * side**3 / min(timed(kernel)[0] for kernel in kernels * 8)
 
 
 @contextmanager

@@ -177,3 +177,53 @@ def test_random_prompts_collect_the_same_packed_or_alone(model):
     expected = model.run_with_cache(model.encode(inputs), names_filter="blocks.3.attn.hook_q")[1]["q", 3][:, -1]
     for memory in (None, 1):
         close(vl.collect(model, inputs, Site("q", layers=3, where=at.last), memory=memory).values[:, 0, 0], expected)
+
+
+@pytest.mark.parametrize("reshaping", [False, True])
+def test_a_normalising_sae_on_heads_keeps_its_error(model, plain, runs, reshaping):
+    from sae_lens import StandardSAE, StandardSAEConfig
+
+    torch.manual_seed(0)
+    shape = {"d_in": 64, "d_sae": 96, "reshape_activations": "hook_z" if reshaping else "none"}
+    sae = StandardSAE(StandardSAEConfig(**shape, normalize_activations="constant_norm_rescale")).requires_grad_(False)
+    sae.cfg.metadata.hook_name = "blocks.1.attn.hook_z"
+    site = Site("z", layers=1)
+
+    def rebuilt(z):
+        z.copy_(sae(z if reshaping else z.flatten(2)).view_as(z))
+
+    assert sae.hook_z_reshaping_mode == reshaping
+    close(edited(model, runs[0], vl.splice_sae(site, sae)), plain.logits(runs[2], ("z", 1, rebuilt)))
+    close(edited(model, runs[0], vl.splice_sae(site, sae, keep_error=True)), plain.logits(runs[2]))
+
+
+def test_means_already_taken_are_not_averaged_again(model):
+    data, site = model.prepare(["A red square", "A blue circle"]), Site("resid_pre", layers=1, where=[-8, -7])
+    found = vl.collect(model, data, site)
+    for mean in (found.mean(by_token=True), found.class_means(["a", "b"])[["b", "a"]]):
+        close(edited(model, data, vl.ablate(site, mean=mean)), edited(model, data, vl.patch(site, mean)))
+    close(edited(model, data, vl.ablate(site, mean=found)), edited(model, data, vl.patch(site, found.mean())))
+
+
+@pytest.mark.parametrize("activation", ["embed", "resid_pre"])
+def test_a_whole_tensor_stays_aligned_under_answers_of_different_lengths(model, activation):
+    base, source = (
+        model.prepare([f"A {c} square", f"And then a {c} square"], prefill="It is") for c in ("red", "blue")
+    )
+    site, cache = Site(activation, layers=0, where=at.text("square").shift(-1)), model.run_with_cache(source)[1]
+    for answers in (["a red square", "red"], ["red", "a red square"]):
+        edits = {"cache": vl.patch(site, cache), "tensor": vl.patch(site, cache[site.hook_name(0)])}
+        scores = vl.edit_grid(model, base, edits, metric=vl.answer_logprob(answers)).scores
+        assert scores.abs().min() > 1e-3
+        close(scores[:, 1], scores[:, 0])
+
+
+def test_a_generation_can_be_patched_from_another(model):
+    base, source = (model.prepare(TEXT, picture(n), prefill=STEM) for n in (1, 2))
+    texts, cache = model.generate_with_cache(source, max_new_tokens=4)
+    site = Site("resid_post", layers=-1, where=at.last | at.generated)
+    with model.edited(vl.patch(site, cache)):
+        assert model.generate(base, max_new_tokens=4) == texts
+    with model.edited(vl.ablate(Site("resid_post", layers=-1, where=at.generated[-1]))):
+        final = model.generate_with_cache(base, max_new_tokens=4)[1]["resid_post", -1][0]
+    assert final[-2].any() and not final[-1].any()

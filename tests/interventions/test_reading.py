@@ -92,3 +92,15 @@ def test_qk_and_ov_circuits(model, pair):
     x = cache["blocks.1.ln1.hook_normalized"][0] * block.ln1.w
     close(x @ block.attn.QK.AB[3] @ x.T, cache["q", 1][0, :, 3] @ cache["k", 1][0, :, 1].T)
     close(cache["pattern", 1][0, 3] @ x @ block.attn.OV.AB[3], cache["result", 1][0, :, 3])
+
+
+def test_logit_attribution_reads_the_final_token_like_the_metrics(model):
+    inputs = model.prepare(TEXT).extended([[7, 9]])
+    close(vl.logit_attribution(model, inputs, 11).logit, model(inputs)[:, -1, 11])
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl"])
+def test_logit_attribution_refuses_an_edit_that_writes_past_the_heads(model):
+    edit = vl.add(vl.Site("deepstack", layers=0), torch.ones(model.cfg.d_model))
+    with model.edited(edit), pytest.raises(ValueError, match="hook_deepstack"):
+        vl.logit_attribution(model, model.prepare(TEXT), 11)

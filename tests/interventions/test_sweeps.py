@@ -7,11 +7,13 @@ from tests.plain import STEM, TEXT, close, copying, picture
 from vlmlens import (
     HookedVLM,
     Site,
+    Sweep,
     ablate,
     ablation_sweep,
     add,
     answer_logprob,
     at,
+    attribution_sweep,
     evaluate,
     kl_divergence,
     logit_diff,
@@ -179,16 +181,17 @@ def test_path_patching_equals_two_plain_runs(model, plain, pair, encodings, kind
 def test_kl_margin_recovery_and_a_users_function(model, plain, pair, encodings):
     (base, source), red = encodings[1], plain.token("red")
     clean = plain.logits(base)[0, -1].log_softmax(-1)
+    gap = plain.lead(source) - plain.lead(base)  # recovery is compared in logits, as a small gap magnifies rounding
     measures = [
-        (kl_divergence(), lambda x: (clean.exp() * (clean - x.log_softmax(-1))).sum()),
-        (logit_margin("red"), lambda x: x[red] - x[torch.arange(len(x)) != red].max()),
-        (recovery(METRIC), lambda x: (x[red] - x[plain.token("blue")]) / (plain.lead(source) - plain.lead(base))),
-        (lambda logits: logits[[0, 1], -1, [5, 9]], lambda x: x[9]),
+        (kl_divergence(), 1, lambda x: (clean.exp() * (clean - x.log_softmax(-1))).sum()),
+        (logit_margin("red"), 1, lambda x: x[red] - x[torch.arange(len(x)) != red].max()),
+        (recovery(METRIC), gap, lambda x: x[red] - x[plain.token("blue")]),
+        (lambda logits: logits[[0, 1], -1, [5, 9]], 1, lambda x: x[9]),
     ]
-    for metric, measure in measures:
+    for metric, unit, measure in measures:
         sweep = patch_sweep(model, *pair, "attn_out", where=at.last, metric=metric, memory=1)
         score = lambda encoding, *hooks, measure=measure: measure(plain.logits(encoding, *hooks)[0, -1])  # noqa: E731
-        close(sweep.scores[1], looped(plain, base, plain.record(source, "attn_out"), "attn_out", -1, score), 3e-4)
+        close(sweep.scores[1] * unit, looped(plain, base, plain.record(source, "attn_out"), "attn_out", -1, score))
 
 
 def test_a_whole_answer_of_several_tokens(model, plain, pair):
@@ -218,3 +221,28 @@ def test_results_rank_and_tabulate(model, pair):
         close(evaluate(model, pair[0], METRIC), sweep.baseline + sweep.scores[:, 1, 2])
     with pytest.raises(ValueError, match="heads 0 to 1"), model.edited(ablate(Site("k", heads=[(0, 2)]))):
         model(pair[0])
+
+
+def test_position_labels_are_indices_that_where_takes(model):
+    base, source = (model.prepare([f"A {c} square", f"And then a {c} square"]) for c in ("red", "blue"))
+    options = {"metric": logit_diff("red", "blue"), "layers": 0}
+    sweep = patch_sweep(
+        model, base, source, "resid_pre", where=at.text("square").shift(-1), by_position=True, **options
+    )
+    alone = patch_sweep(model, base[0], source[0], "resid_pre", where=sweep.axes["position"], **options)
+    assert alone.scores.abs() > 1e-3
+    close(alone.scores[0], sweep.scores[0, :, 0])
+
+
+def test_attribution_by_position_leaves_out_the_answers_own_tokens(model):
+    base, source = (model.prepare(f"A {c} square", prefill="It is") for c in ("red", "blue"))
+    options = {"metric": answer_logprob("a red square"), "by_position": True}
+    whole, prompt = (attribution_sweep(model, base, source, "mlp_out", where=w, **options) for w in (at.all, at.prompt))
+    close(whole.scores, prompt.scores)
+
+
+def test_undefined_scores_are_not_ranked():
+    sweep = Sweep(torch.tensor([[1.0, torch.nan]]), {"layer": [0, 1]}, torch.zeros(1), "overflowed")
+    assert "NaN" in repr(sweep)
+    with pytest.raises(ValueError, match="1 of the means are NaN"):
+        sweep.top(1)

@@ -19,6 +19,7 @@ from vlmlens import (
     register_adapter,
 )
 from vlmlens.model import adapter
+from vlmlens.model.identity import digests
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -84,14 +85,15 @@ def test_lora(checkpoint, load):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 def test_four_bit(checkpoint, device):
-    config = BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=["model.visual", "lm_head", "mlp"]
-    )
+    skipped = ["model.visual", "lm_head", "down_proj"]  # the kernels need input widths in multiples of 64
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=skipped)
     model = HookedVLM.from_pretrained(
         checkpoint("qwen2_vl"), quantization_config=config, device_map=device, dtype=torch.float32
     )
     assert type(model.blocks[0].attn.o_proj).__name__ == "Linear4bit"
+    before = digests(model)
     agrees_with_its_own_modules(model, 0.05)
+    assert digests(model) == before
 
 
 @pytest.mark.parametrize(
@@ -157,3 +159,18 @@ def test_the_tiny_checkpoints_show_a_planted_mistake(checkpoint, mistake):
     model = HookedVLM.from_pretrained(checkpoint("qwen3_vl"))
     mistake(model.blocks[1])
     assert max(comparison.error for comparison in check_parity(model)) > 0.01
+
+
+def test_an_adapter_added_after_adoption_is_not_passed_over(checkpoint):
+    from peft import LoraConfig, get_peft_model
+
+    model = HookedVLM.from_pretrained(checkpoint("qwen2_vl"))
+    get_peft_model(model.original_model, LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(ValueError, match="q_proj was replaced"):
+        model(model.prepare(TEXT))
+
+
+def test_features_from_another_tower_are_refused(checkpoint, model):
+    other = HookedVLM.from_hf(Plain.load(checkpoint("qwen2_vl", 1)).hf, model.processor)
+    with pytest.raises(ValueError, match="encoded by another model"):
+        other(model.encode(model.prepare(TEXT, picture(1))))

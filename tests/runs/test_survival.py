@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.plain import close
-from vlmlens import binding
+from vlmlens import HookedVLM, binding
 from vlmlens.binding.studies import circuit
 from vlmlens.runs import Result
 
@@ -143,3 +143,18 @@ def test_a_damaged_file_names_itself(model, tmp_path, name):
     with pytest.raises(ValueError, match=f"{path} is damaged"):
         Result.load(tmp_path / "circuit")
         binding.circuit(model, trials=1, out=tmp_path)
+
+
+@pytest.mark.parametrize("cause", ["weights", "processor"])
+def test_a_fine_tune_or_another_processor_does_not_inherit_results(model, checkpoint, tmp_path, cause):
+    binding.circuit(model, trials=2, out=tmp_path)
+    other = HookedVLM.from_pretrained(checkpoint("qwen2_vl"))
+    binding.circuit(other, trials=2, out=tmp_path)
+    if cause == "weights":
+        other.blocks[1].attn.W_O[2] *= 1.1
+    else:
+        other.processor.image_processor.image_mean = [0.1, 0.2, 0.3]
+    with pytest.raises(ValueError, match=f"made with {cause}"):
+        binding.circuit(other, trials=2, out=tmp_path)
+    with pytest.raises(ValueError, match=f"differs from this one in its {cause}"):
+        binding.keys(other, trials=2, out=tmp_path)

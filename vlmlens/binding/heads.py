@@ -52,4 +52,6 @@ class Circuit(Result):
 
 
 def ranked(scores: Float[Tensor, "layer head"]) -> list[Head]:
+    if scores.isnan().any():
+        raise ValueError("Some heads' scores are NaN, so there is no ranking. If the run overflowed, widen its dtype.")
     return [divmod(index, scores.shape[1]) for index in scores.flatten().argsort(descending=True, stable=True).tolist()]

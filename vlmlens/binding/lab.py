@@ -48,10 +48,9 @@ class Lab:
         drawn = {scene: scene.draw() for scene in set(scenes)}
         texts = [text] * len(scenes) if isinstance(text, str) else text
         inputs = self.model.prepare(texts, [drawn[scene] for scene in scenes], prefill=prefill)
-        rows = [
-            replace(row, pictures=tuple(replace(p, features=self._features.get(p.key)) for p in row.pictures))
-            for row in inputs.rows
-        ]
+        hf = self.model.original_model
+        known = {p.key: replace(p, features=self._features.get(p.key), encoder=hf) for p in inputs.pictures}
+        rows = [replace(row, pictures=tuple(known[p.key] for p in row.pictures)) for row in inputs.rows]
         inputs = self.model.encode(Inputs.of(rows))
         self._features |= {p.key: p.features.cpu() for p in inputs.pictures if p.features is not None}
         return inputs

@@ -22,6 +22,7 @@ class Picture:
     patch_boxes: Float[Tensor, "patch 4"]
     processor: Any  # repeats this image's preprocessing without redoing it
     features: Float[Tensor, "stream token d_model"] | None = None
+    encoder: Any = None  # the transformers model that made the features
 
     def __repr__(self) -> str:
         state = "" if self.features is None else ", encoded"

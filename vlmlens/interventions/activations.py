@@ -26,6 +26,8 @@ class Activations:
     counts: Int[Tensor, " row"] | None
     """Each row's number of tokens. None for a mean over tokens, which fits any number of them."""
     model: ModelIdentity
+    averaged: bool = False
+    """Whether the rows are means over a data set."""
 
     def pooled(self) -> Self:
         """Each row's mean over its tokens."""
@@ -40,7 +42,7 @@ class Activations:
         if rows.counts is not None and len(rows.counts.unique()) > 1:
             raise ValueError("A mean by token needs the same number of tokens in every row.")
         counts = None if rows.counts is None else rows.counts[:1]
-        return replace(rows, values=rows.values.float().mean(0, keepdim=True), counts=counts)
+        return replace(rows, values=rows.values.float().mean(0, keepdim=True), counts=counts, averaged=True)
 
     def class_means(self, labels: Sequence[Hashable], *, by_token: bool = False) -> "ClassMeans":
         """A mean for each distinct label, given one label a row."""
@@ -177,6 +179,7 @@ def _save(path: str | os.PathLike[str], kept: Activations, labels: Sequence[Hash
         "activation": kept.activation,
         "layers": kept.layers,
         "model": asdict(kept.model),
+        "averaged": kept.averaged,
         "labels": labels,
     }
     counts = {} if kept.counts is None else {"counts": kept.counts}
@@ -189,4 +192,5 @@ def _load(path: str | os.PathLike[str]) -> tuple[Activations, list[Any] | None]:
         raise ValueError(f"{path} holds no activations.")
     about = json.loads(notes["activations"])
     model, layers = ModelIdentity(**about["model"]), tuple(about["layers"])
-    return Activations(tensors["values"], about["activation"], layers, tensors.get("counts"), model), about["labels"]
+    kept = Activations(tensors["values"], about["activation"], layers, tensors.get("counts"), model, about["averaged"])
+    return kept, about["labels"]

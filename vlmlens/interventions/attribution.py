@@ -96,7 +96,7 @@ def _estimate(
         change = theirs.values.transpose(1, 2).float() - values[rows, columns]
         effect = (change * gradients[rows, columns]).sum(-1)  # row, token, layer, and head if there is one
         effect[~mask.gather(1, columns)] = 0
-        parts.append(effect if units.positions else effect.sum(1, keepdim=True))
+        parts.append(effect[:, : units.positions] if units.positions else effect.sum(1, keepdim=True))
     return torch.cat(parts, dim=1), baseline
 
 

@@ -34,10 +34,16 @@ def patch(site: Site, source: Operand, *, source_where: Where | None = None) -> 
 
 
 def ablate(site: Site, *, mean: Data | Activations | None = None) -> Edit:
-    """Set the site to zero, or to its mean over the rows and selected tokens of a data set."""
+    """Set the site to zero, or to its mean over the rows and selected tokens of a data set.
+
+    Means that are already taken, by token or by class, are used as they are.
+    """
     if mean is None:
         return _edit("ablate", site, torch.zeros_like)
-    value = mean.mean() if isinstance(mean, Activations) else Run(mean, site, Activations.mean, pool=True)
+    if isinstance(mean, Activations):
+        value: Held = mean if mean.averaged else mean.mean()
+    else:
+        value = Run(mean, site, Activations.mean, pool=True)
     return _edit("ablate", site, lambda x, value: value, value)
 
 
@@ -107,10 +113,13 @@ def splice_sae(
     """
 
     def rule(x: Tensor) -> Tensor:
-        flat = x.flatten(-2) if site.has_heads else x
-        codes = sae.encode(flat.to(sae.device, sae.dtype))
-        rebuilt = sae.decode(edit_features(codes.clone()) if edit_features else codes).to(x)
-        return (rebuilt + flat - sae.decode(codes).to(x) if keep_error else rebuilt).view_as(x)
+        flat = x.flatten(-2) if site.has_heads and not getattr(sae, "hook_z_reshaping_mode", False) else x
+
+        def rebuilt(edit: Callable[[Tensor], Tensor] | None) -> Tensor:
+            codes = sae.encode(flat.to(sae.device, sae.dtype))  # each decode uses up the norms that encode keeps
+            return sae.decode(edit(codes) if edit else codes).to(x).view_as(x)
+
+        return rebuilt(edit_features) + (x - rebuilt(None) if keep_error else 0)
 
     return _edit("splice_sae", site, rule)
 

@@ -81,7 +81,7 @@ def generate_grid(
     whole = model.with_room(model.encoded_if_possible(inputs), max_new_tokens)
     chunks = list(whole.chunks(rows_that_fit(cfg, whole.shape[1], budget) * 3))  # no source rows, and no taps
     for rows in tqdm(chunks, "Generating", delay=5, leave=False):
-        end = rows.shape[1] - max_new_tokens
+        end = rows.shape[1] - (max_new_tokens - 1)
         waiting = [(label, _branch(model, rows, edit, end - 1)) for label, edit in resumable.items()]
         start = min(branch.start for _, branch in waiting)
         trunk = Trunk(model, rows, [start], budget)

@@ -18,6 +18,7 @@ from vlmlens.interventions.sites import Site
 from vlmlens.model.hookable import Hookable
 
 _TOKENS_AT_ONCE = 256  # each holds a whole vocabulary of logits
+_PAST_THE_HEADS = ("hook_resid", "hook_attn_out", "hook_result", "hook_deepstack", "ln_final")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,7 +57,9 @@ def logit_lens(
     site = Site("resid_post", layers=layers, where=where)
     residuals, mask = collect(model, inputs, site), site.select(inputs)
     flat = residuals.values.flatten(0, 2).nan_to_num()
-    tops = [model.unembed(model.ln_final(x[None]))[0].float().softmax(-1).topk(k) for x in flat.split(_TOKENS_AT_ONCE)]
+    tops = [
+        model.all_logits(model.ln_final(x[None]))[0].float().softmax(-1).topk(k) for x in flat.split(_TOKENS_AT_ONCE)
+    ]
     probabilities, tokens = (torch.cat(x).view(*residuals.values.shape[:3], k).cpu() for x in zip(*tops, strict=True))
     columns = selected_columns(mask)
     absent = ~mask.gather(1, columns)
@@ -97,11 +100,11 @@ def logit_attribution(
     model.check_inputs(inputs)
     edited = [name for edit in model.edits for name, _ in edit.compile(model, inputs)]
     for name in edited + model.raw_hooks():
-        if any(part in name for part in ("hook_resid", "attn_out", "hook_result", "ln_final")) and "vision" not in name:
+        if any(part in name for part in _PAST_THE_HEADS) and "vision" not in name:
             raise ValueError(f"A hook or edit on {name} could write past the heads, so the parts would not sum.")
     names = ("z", "mlp_out", "embed", "resid_post")
     z, mlps, embed, residual = (
-        x.values[:, :, 0].float() for x in collect(model, inputs, [Site(n, where=at.last) for n in names])
+        x.values[:, :, 0].float() for x in collect(model, inputs, [Site(n, where=at.all[-1]) for n in names])
     )
     direction: Any = 0
     bias: Any = 0

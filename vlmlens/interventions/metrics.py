@@ -76,7 +76,7 @@ def logit_margin(answer: Answers) -> Metric:
         tokens = first_tokens(model, inputs, answer).to(model.cfg.device)
 
         def score(normed: Normed) -> Scores:
-            logits = model.unembed(normed[:, :, -1]).float()
+            logits = model.all_logits(normed[:, :, -1]).float()
             own = tokens.to(logits.device).expand(len(logits), -1)[..., None]
             return logits.gather(-1, own)[..., 0] - logits.scatter(-1, own, -torch.inf).amax(-1)
 
@@ -93,7 +93,7 @@ def answer_logprob(answer: str | Sequence[str]) -> Metric:
         targets = left_padded([torch.tensor(tokens) for tokens in answers], -1).to(model.cfg.device)
 
         def score(normed: Normed) -> Scores:
-            logprobs = model.unembed(normed).float().log_softmax(-1).to(targets.device)
+            logprobs = model.all_logits(normed).float().log_softmax(-1).to(targets.device)
             own = logprobs.take_along_dim(targets.clamp(min=0)[None, :, :, None], dim=-1)[..., 0]
             return own.where(targets >= 0, 0).sum(-1)
 
@@ -107,7 +107,7 @@ def kl_divergence() -> Metric:
 
     def bind(model: Hookable, inputs: Inputs, source: Inputs | None) -> Reading:
         def score(normed: Normed) -> Scores:
-            logprobs = model.unembed(normed[:, :, -1]).float().log_softmax(-1)
+            logprobs = model.all_logits(normed[:, :, -1]).float().log_softmax(-1)
             return (logprobs[0].exp() * (logprobs[0] - logprobs)).sum(-1)
 
         return Reading(score)
@@ -145,7 +145,7 @@ def as_metric(metric: MetricLike) -> Metric:
 
     def bind(model: Hookable, inputs: Inputs, source: Inputs | None) -> Reading:
         def score(normed: Normed) -> Scores:
-            scores = torch.stack([torch.as_tensor(metric(logits)) for logits in model.unembed(normed).float()])
+            scores = torch.stack([torch.as_tensor(metric(logits)) for logits in model.all_logits(normed).float()])
             if scores[0].numel() != len(inputs):
                 raise ValueError(
                     f"A metric returns one number for each of the {len(inputs)} rows, not {list(scores.shape[1:])}."

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from vlmlens.inputs.batch import Inputs, selected_columns
+from vlmlens.inputs.batch import Inputs, left_padded, selected_columns
 from vlmlens.interventions.activations import Activations, ClassMeans
 from vlmlens.interventions.collecting import Data, collect
 from vlmlens.interventions.sites import Site
@@ -118,13 +118,13 @@ def _from_tensor(values: Tensor, site: Site, inputs: Inputs, mask: Bool[Tensor, 
         return values[:, None]
     if values.shape[1] == 1 or (mask.sum(1) == values.shape[1]).all():
         return values
-    prompt = mask.shape[1] - (len(inputs.rows[0]) - inputs.rows[0].n_prompt) * (site.in_blocks)
-    if (
-        len(inputs) == inputs.total
-        and values.shape[1] in (prompt, mask.shape[1])
-        and not mask[:, values.shape[1] :].any()
-    ):
-        return _selected(values, mask[:, : values.shape[1]])  # a whole run's tensor
+    whole = mask
+    if not site.activation.startswith("vision."):
+        # Tokens after the prompt, such as an answer's, shift the padding that a run of the prompt had.
+        prompt = left_padded([own[-len(row) :][: row.n_prompt] for own, row in zip(mask, inputs.rows, strict=True)], 0)
+        whole = prompt if prompt.shape[1] == values.shape[1] else mask
+    if len(inputs) == inputs.total and whole.shape[1] == values.shape[1] and whole.sum() == mask.sum():
+        return _selected(values, whole)  # a whole run's tensor
     raise ValueError(
         f"The tensor has {values.shape[1]} tokens, but {site.where} selects {mask.sum(1).unique().tolist()} of "
         f"{mask.shape[1]}. Give one token, or those selected, or pass the cache itself."

@@ -44,6 +44,8 @@ class Sweep:
         ranked = {"largest": self.mean, "smallest": -self.mean, "absolute": self.mean.abs()}
         if by not in ranked or not 0 < k <= self.mean.numel():
             raise ValueError(f"`by` is one of {list(ranked)}, and k from 1 to {self.mean.numel()}; not {by!r}, {k}.")
+        if undefined := int(self.mean.isnan().sum()):
+            raise ValueError(f"{undefined} of the means are NaN, so there is no ranking. Did the run overflow?")
         labels = list(product(*self.axes.values()))
         order = ranked[by].flatten().argsort(descending=True, stable=True)[:k].tolist()
         return [labels[index] if len(self.axes) > 1 else labels[index][0] for index in order]
@@ -58,6 +60,6 @@ class Sweep:
 
     def __repr__(self) -> str:
         shape = " × ".join(f"{len(labels)} {name}" for name, labels in self.axes.items())
-        (best,) = self.top(1, by="absolute")
         value = self.mean.flatten()[self.mean.abs().argmax()]
-        return f"Sweep({self.title}; {len(self.scores)} row × {shape}; strongest {best}: {value:+.3g})"
+        best = "has NaN" if value.isnan() else f"strongest {self.top(1, by='absolute')[0]}: {value:+.3g}"
+        return f"Sweep({self.title}; {len(self.scores)} row × {shape}; {best})"

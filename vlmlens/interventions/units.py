@@ -52,7 +52,7 @@ class Units:
                     f"{sites[0].where} selects {counts.tolist()} tokens in different rows, so positions do not "
                     "line up. Sweep named regions instead: where={'name': selector, ...}."
                 )
-            axes["position"] = selected_columns(masks[0])[0].tolist()
+            axes["position"] = selected_columns(sites[0].select(inputs.chunk([0])))[0].tolist()  # without padding
         return cls(sites, chosen, len(axes.get("head", [0])), len(axes["position"]) if by_position else None, axes)
 
     @property

@@ -16,6 +16,8 @@ class UnsupportedModelError(ValueError):
 class Adapter(ImageLayout, Protocol):
     """One model family. Subclass `vlmlens_adapters.BaseAdapter`, which has defaults for most of this."""
 
+    hf: Any
+    """The transformers model."""
     decoder_types: tuple[str, ...]
     """The `text_config.model_type`s known to be pre-norm, SiLU-gated, rotate-half decoders."""
     extra: tuple[str, str] | None

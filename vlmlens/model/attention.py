@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformer_lens import FactoredMatrix
 
 from vlmlens.model.hook_points import HookPoint
+from vlmlens.model.kernels import projected
 from vlmlens.model.span import KeysOrValues, Past, Span
 from vlmlens.model.weights import bias, matrix
 
@@ -34,7 +35,7 @@ class Attention(nn.Module):
     def forward(
         self, x: Float[Tensor, "batch pos d_model"], span: Span, past: Past
     ) -> Float[Tensor, "batch pos d_model"]:
-        q, k, v = (p(x).unflatten(-1, (-1, self.d_head)) for p in (self.q_proj, self.k_proj, self.v_proj))
+        q, k, v = (projected(p, x).unflatten(-1, (-1, self.d_head)) for p in (self.q_proj, self.k_proj, self.v_proj))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         q = self.hook_rot_q(_rotate(self.hook_q(q), span))
@@ -47,7 +48,7 @@ class Attention(nn.Module):
         if self.hook_result.active:
             result = einsum(z, self.W_O, "batch pos head d, head d d_model -> batch pos head d_model")
             return self.hook_result(result).sum(2) + self.b_O
-        return self.o_proj(z.flatten(2))
+        return projected(self.o_proj, z.flatten(2))
 
     def _spelled_out(self, q: Heads, k: KeysOrValues, v: KeysOrValues, span: Span, past: Past) -> Heads:
         """Attention in float32. All variants' queries meet the shared keys in one product, uncopied."""

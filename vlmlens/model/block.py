@@ -10,6 +10,7 @@ from torch.nn.functional import silu
 
 from vlmlens.model.attention import Attention
 from vlmlens.model.hook_points import HookPoint
+from vlmlens.model.kernels import projected
 from vlmlens.model.span import Past, Span
 from vlmlens.model.weights import bias, device_of, matrix
 
@@ -64,17 +65,13 @@ class Norm(nn.Module):
 class MLP(nn.Module):
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj, self.down_proj = (
-            layer.mlp.gate_proj,
-            layer.mlp.up_proj,
-            layer.mlp.down_proj,
-        )
+        self.gate_proj, self.up_proj, self.down_proj = layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj
         self._dtype = lambda: layer.input_layernorm.weight.dtype  # projections may store integers
         self.hook_pre, self.hook_pre_linear, self.hook_post = HookPoint(), HookPoint(), HookPoint()
 
     def forward(self, x: Residual) -> Residual:
-        gated = silu(self.hook_pre(self.gate_proj(x))) * self.hook_pre_linear(self.up_proj(x))
-        return self.down_proj(self.hook_post(gated))
+        gated = silu(self.hook_pre(projected(self.gate_proj, x))) * self.hook_pre_linear(projected(self.up_proj, x))
+        return projected(self.down_proj, self.hook_post(gated))
 
     @property
     def W_gate(self) -> Float[Tensor, "d_model d_mlp"]:

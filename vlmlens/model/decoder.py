@@ -14,6 +14,7 @@ from vlmlens.model.adapter import adapter_for
 from vlmlens.model.block import Block, Norm, Residual
 from vlmlens.model.config import Config, check_supported
 from vlmlens.model.hook_points import Cursor, HookPoint
+from vlmlens.model.kernels import projected
 from vlmlens.model.span import Embedded, Past, Span
 from vlmlens.model.vision import Vision
 from vlmlens.model.weights import bias, device_of, is_plain, matrix
@@ -33,6 +34,7 @@ class Decoder(HookedRootModule):
         )
         self.ln_final, self.unembed = Norm(language.norm), hf.get_output_embeddings()
         self.original_model = hf
+        self._adopted = [(parent, *named) for parent in (hf, *language.modules()) for named in parent.named_children()]
         self.cursor = Cursor()
         self.setup()
         self.eval()
@@ -62,6 +64,15 @@ class Decoder(HookedRootModule):
         self.hook_dict = {name: point for name, point in self.mod_dict.items() if isinstance(point, HookPoint)}
         for name, point in self.hook_dict.items():
             point.name, point.cursor = name, self.cursor
+
+    def check_adopted(self) -> None:
+        """PEFT swaps modules in the transformers model, while the blocks would go on calling the old ones."""
+        for parent, name, child in self._adopted:
+            if parent._modules.get(name) is not child:
+                raise ValueError(
+                    f"The transformers model's {name} was replaced after it was adopted, as when an adapter is "
+                    "added or merged. Call HookedVLM.from_hf on it again."
+                )
 
     @property
     def cfg(self) -> Config:
@@ -93,6 +104,9 @@ class Decoder(HookedRootModule):
             x = block(x, span, pasts[layer] if pasts else Past())
         return x
 
+    def all_logits(self, normed: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
+        return projected(self.unembed, normed)
+
     def logits_of(
         self, normed: Float[Tensor, "*variant batch d_model"], tokens: Int[Tensor, "batch token"]
     ) -> Float[Tensor, "*variant batch token"]:
@@ -100,7 +114,7 @@ class Decoder(HookedRootModule):
         normed = normed.to(device_of(self.unembed))
         tokens = tokens.to(normed.device)
         if not is_plain(self.unembed):
-            return self.unembed(normed).gather(-1, tokens.expand(*normed.shape[:-1], -1)).float()
+            return self.all_logits(normed).gather(-1, tokens.expand(*normed.shape[:-1], -1)).float()
         logits = torch.einsum("...bd,btd->...bt", normed.float(), self.unembed.weight[tokens].float())
         return logits if self.unembed.bias is None else logits + self.unembed.bias[tokens]
 

@@ -61,13 +61,12 @@ def continue_from(
     enders = _end_tokens(model)
     written: list[list[int]] = [[] for _ in x]
     running, steps = set(range(len(x))), []
-    for end in tqdm(
-        range(columns.stop, embedded.cos.shape[1]), "Generating", disable=not progress, delay=5, leave=False
-    ):
+    ends = range(columns.stop, embedded.cos.shape[1] + 1)
+    for end in tqdm(ends, "Generating", disable=not progress, delay=5, leave=False):
         model.cursor.columns = columns
         # The copy keeps an in-place hook from editing what later steps reuse.
         final = model.ln_final(model.run_blocks(x.clone(), embedded.span(columns), pasts))
-        steps.append(choose(model.unembed(final[:, -1])))
+        steps.append(choose(model.all_logits(final[:, -1])))
         for row, token in enumerate(steps[-1].tolist()):
             if row in running and token not in enders:
                 written[row].append(token)

@@ -79,6 +79,7 @@ class Hookable(Decoder):
     def running(self, inputs: Inputs, extra: Iterable[tuple[str, ColumnHook]] = ()) -> Iterator[None]:
         """Point the cursor at `inputs`, with the open edits and then `extra` ahead of all other hooks."""
         self.check_inputs(inputs)
+        self.check_adopted()
         compiled = [*(hook for edit in self.edits for hook in edit.compile(self, inputs)), *extra]
         cursor, before = self.cursor, (self.cursor.inputs, self.cursor.columns)
         hooks = [(self.hook_dict[name], lambda x, hook, edit=edit: edit(x, cursor.columns)) for name, edit in compiled]
@@ -103,6 +104,8 @@ class Hookable(Decoder):
             )
         if any(row.tokenizer.backend_tokenizer is not self.tokenizer.backend_tokenizer for row in inputs.rows):
             raise ValueError("These inputs were prepared by another model; call this model's `prepare`.")
+        if any(p.features is not None and p.encoder is not self.original_model for p in inputs.pictures):
+            raise ValueError("These inputs were encoded by another model; call this model's `prepare` and `encode`.")
 
     def raw_hooks(self) -> list[str]:
         """Where forward hooks are attached, through TransformerLens or through torch."""

@@ -101,7 +101,7 @@ class HookedVLM(Hookable):
         """Logits at every position."""
         with self.running(inputs):
             embedded = self.embed_inputs(inputs)
-            return self.unembed(self.ln_final(self.run_blocks(embedded.embeddings, embedded.span())))
+            return self.all_logits(self.ln_final(self.run_blocks(embedded.embeddings, embedded.span())))
 
     def run_with_hooks(
         self,
@@ -190,12 +190,15 @@ class HookedVLM(Hookable):
         return generated.texts, Cache(keeper.joined(), self, inputs.extended(generated.tokens[:, :-1].tolist()))
 
     def with_room(self, inputs: Inputs, max_new_tokens: int) -> Inputs:
-        """`inputs` with blank generated columns, so that selectors are resolved once for all steps."""
+        """`inputs` with blank generated columns, so that selectors are resolved once for all steps.
+
+        The last new token is never fed back, so it has no column.
+        """
         self.check_inputs(inputs)
         if max_new_tokens < 1:
             raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
         self.prompter.check_length(inputs.shape[1] + max_new_tokens)
-        return inputs.extended([[0] * max_new_tokens] * len(inputs))
+        return inputs.extended([[0] * (max_new_tokens - 1)] * len(inputs))
 
     @torch.no_grad()
     def _generate(

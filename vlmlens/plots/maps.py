@@ -34,7 +34,7 @@ def sweep_map(sweep: Sweep, *, inputs: Inputs | None = None, title: str = "") ->
     if len(axes) == 1:
         values, axes = values[:, None], axes | {"": [""]}
     if inputs is not None and "position" in axes:
-        values, axes["position"] = _images_grouped(values, axes["position"], inputs)
+        values, axes["position"] = _images_grouped(values, axes["position"], inputs[0])
     return _heatmap(values, axes, title or sweep.title)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vlmlens.analysis.intervals import Interval
 from vlmlens.model.decoder import Decoder
-from vlmlens.model.identity import ModelIdentity
+from vlmlens.model.identity import ModelIdentity, digests
 from vlmlens.runs.folder import TRIALS, claimed
 from vlmlens.runs.processes import is_main, rank_and_count, wait_for_all
 from vlmlens.runs.report import write_report
@@ -57,7 +57,7 @@ class Run:
             "settings": as_json({"trials": self.trials, "seed": self.seed, **settings}),
         }
         if model:
-            self.claim["settings"]["split_images"] = options.get("split_images", False)
+            self.claim["settings"] |= {"split_images": options.get("split_images", False), **digests(model)}
 
     def count(self, quick: int, paper: int) -> int:
         return self.options.get("trials") or (paper if self.paper else quick)

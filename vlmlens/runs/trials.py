@@ -60,7 +60,7 @@ def _joined(paths: list[Path], count: int) -> dict[str, Any]:
             raise ValueError(f"{error} Delete it, and its trials will be run again.") from None
         for name, values in json.loads(notes["lists"]).items():
             joined.setdefault(name, []).extend(values)
-        for name in json.loads(notes.get("order", "null")) or tensors:
+        for name in json.loads(notes["order"]):
             x = tensors[name]  # copied into place, so that the chunks are never all held twice
             if name not in joined:
                 joined[name], filled[name] = torch.empty(count, *x.shape[1:], dtype=x.dtype), 0

@@ -21,6 +21,7 @@ from vlmlens.binding.task import ACCURACY, Trial, names
 from vlmlens.inputs.selectors import Selector
 from vlmlens.interventions.metrics import Metric
 from vlmlens.interventions.sites import Head
+from vlmlens.model.identity import digests
 from vlmlens.runs.result import RESULTS, Result, Table
 from vlmlens.runs.run import Run
 from vlmlens.runs.study import Options, Study
@@ -126,6 +127,12 @@ def known_circuit(lab: Lab, given: Circuit | None, options: Options) -> Circuit:
     out = options.get("out")
     if given is None and out is not None and (folder := Path(out, "circuit").expanduser()).joinpath(RESULTS).exists():
         given = Circuit.load(folder)
+        given.check(lab.model)
+        if other := [name for name, own in digests(lab.model).items() if given.settings.get(name) != own]:
+            raise ValueError(
+                f"The circuit in {folder} was found with a model that differs from this one in its {other[0]}. "
+                "Choose another --out, or pass it as `circuit` to use it all the same."
+            )
     if given is None:
         trials = options.get("trials")
         own: Options = {

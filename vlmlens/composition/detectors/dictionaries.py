@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from jaxtyping import Bool, Float
+from sklearn.cluster import kmeans_plusplus
 from sklearn.decomposition import MiniBatchDictionaryLearning
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
@@ -32,7 +33,10 @@ def learn_dictionary(
     scale = x.square().sum(1).mean().sqrt().clamp(min=1e-12)
     x, batch = x / scale, min(_BATCH, len(x))
     order = torch.randint(len(x), (steps, batch), generator=torch.Generator().manual_seed(seed))
-    start = normalize(x[order.flatten()[torch.arange(size) % order.numel()]] + 1e-3, dim=1)
+    # Atoms start spread out, since a feature that none starts near is often never found.
+    start, _ = kmeans_plusplus(
+        normalize(x + 1e-3, dim=1).numpy().repeat(-(-size // len(x)), 0), size, random_state=seed
+    )
     options = {
         "fit_algorithm": "cd",
         "transform_algorithm": "lasso_cd",
@@ -40,7 +44,7 @@ def learn_dictionary(
         "transform_max_iter": 50,
     }
     learner = MiniBatchDictionaryLearning(
-        size, alpha=sparsity, dict_init=start.numpy(), batch_size=batch, random_state=seed, **options
+        size, alpha=sparsity, dict_init=start, batch_size=batch, random_state=seed, **options
     )
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         for rows in order:
