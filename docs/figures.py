@@ -1,0 +1,47 @@
+"""python -m docs.figures RESULTS [PAGE ...]: redraw the manual's pictures on real weights. Needs Chromium."""
+
+import contextlib
+import re
+import shutil
+import sys
+import tempfile
+from itertools import count
+from pathlib import Path
+from unittest.mock import patch
+
+import plotly.graph_objects as go
+from playwright.sync_api import sync_playwright
+
+from vlmlens import binding, composition
+from vlmlens.runs import Result
+
+DOCS = Path(__file__).parent.absolute()
+FROM_STUDIES = {"circuit": 0, "rsa": 0, "keys": 0, "mechanism": 1}  # each study's figure, by its number
+
+
+def save(figure, name):
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.set_content(figure.to_html(default_width="820px", config={"displayModeBar": False}))
+        page.wait_for_selector(".subplot", state="attached")
+        page.wait_for_timeout(500)
+        page.locator(".js-plotly-plot").screenshot(path=DOCS / "images" / f"{name}.png")
+
+
+def from_tutorial(path):
+    numbers, namespace = count(1), {}
+    show = patch.object(go.Figure, "show", lambda figure: save(figure, f"{path.stem}-{next(numbers)}"))
+    with show, tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        for code in re.findall(r"```python\n(.*?)```", path.read_text(), re.S):
+            exec(code, namespace)
+
+
+if __name__ == "__main__":
+    results, *pages = sys.argv[1:]
+    for study, number in FROM_STUDIES.items():
+        if not pages or study in pages:
+            figures = (binding.STUDIES | composition.STUDIES)[study].figures(Result.load(Path(results, study)))
+            save(list(figures)[number], study)
+    for path in sorted(DOCS.glob("tutorials/*.md")):
+        if not pages or path.stem in pages:
+            from_tutorial(path)

@@ -1,0 +1,51 @@
+"""The public names and signatures. Lines may be added to api.txt, or gain optional keywords; none may go."""
+
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import typer
+
+from vlmlens import cli
+from vlmlens.runs import Options
+
+PACKAGES = [
+    "",
+    ".inputs.at",
+    ".analysis",
+    ".plots",
+    ".runs",
+    ".binding",
+    ".composition",
+    ".composition.mechanisms",
+    ".composition.detectors",
+]
+
+# Members that only the package's own layers call. The manual hides the same ones.
+HIDDEN = re.compile(re.search(r'filters: \["!(.*)"\]', (Path(__file__).parents[1] / "mkdocs.yml").read_text())[1])
+
+
+def spelled(name, value):
+    if not callable(value) or (inspect.isclass(value) and not inspect.isfunction(value.__init__)):
+        return name
+    signature = inspect.signature(value)
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+    return f"{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}"
+
+
+def public():
+    for package in [*(f"vlmlens{name}" for name in PACKAGES), "vlmlens_adapters"]:
+        module = importlib.import_module(package)
+        for name in module.__all__:
+            yield spelled(f"{package}.{name}", value := getattr(module, name))
+            ours = [base for base in getattr(value, "__mro__", ()) if base.__module__.startswith("vlmlens")]
+            for member in sorted({member for base in ours for member in vars(base) if not HIDDEN.search(member)}):
+                yield spelled(f"{package}.{name}.{member}", getattr(value, member))
+    yield from (f"study option {name}" for name in Options.__annotations__)
+    for name, command in typer.main.get_command(cli.app).commands.items():
+        yield from (f"vlmlens {name} {parameter.opts[0]}" for parameter in command.params)
+
+
+def test_the_public_api_is_as_pinned():
+    assert list(public()) == (Path(__file__).parent / "api.txt").read_text().splitlines()

@@ -1,0 +1,60 @@
+"""Everything that the manual shows is run, on tiny checkpoints."""
+
+import json
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import nbformat
+import plotly.graph_objects as go
+import pytest
+from nbclient import NotebookClient
+
+from tests.plain import picture
+from vlmlens import cli
+from vlmlens.model import adapter, hooked
+
+ROOT = Path(__file__).parents[1]
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))] if "```" in page.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_every_code_block(page, checkpoint, tmp_path, monkeypatch):
+    shown, namespace, load = [], {}, hooked.load
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(hooked, "load", lambda name, *options: load(checkpoint("idefics3"), *options))
+    monkeypatch.setattr(adapter, "_registered", {})
+    monkeypatch.setattr(go.Figure, "show", lambda figure: shown.append(figure.to_json()))
+    for name in ("blue", "green"):
+        picture(len(name)).save(f"{name}.png")
+
+    for language, code in re.findall(r"```(\w*)\n(.*?)```", page.read_text(), re.S):
+        assert language in ("python", "bash", "json", "text")
+        if language == "python":
+            exec(compile(code, str(page), "exec"), namespace)
+        elif language == "json":
+            json.loads(code)
+        for line in code.splitlines() if language == "bash" else ():
+            program, *arguments = line.partition("#")[0].split()
+            if program == "make":
+                assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text()
+            else:
+                assert program == "vlmlens" and not cli.app(arguments, standalone_mode=False)
+    assert len(shown) == page.read_text().count(".show()")
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "llava", "idefics2"])
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda script: script.stem)
+def test_every_example(script, family, checkpoint, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [script.name, "--model", checkpoint(family)])
+    runpy.run_path(str(script), run_name="__main__")
+    assert len(capsys.readouterr().out.splitlines()) >= 4
+
+
+def test_the_notebook_shows_its_figures(checkpoint, monkeypatch):
+    monkeypatch.setenv("MODEL", checkpoint("llava"))
+    notebook = NotebookClient(nbformat.read(ROOT / "examples" / "tour.ipynb", 4), timeout=600).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("application/vnd.plotly.v1+json" in output.get("data", {}) for output in outputs) == 3
