@@ -11,7 +11,6 @@ import plotly.graph_objects as go
 import pytest
 from nbclient import NotebookClient
 
-from tests.plain import picture
 from vlmlens import cli
 from vlmlens.model import adapter, hooked
 
@@ -26,8 +25,6 @@ def test_every_code_block(page, checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(hooked, "load", lambda name, *options: load(checkpoint("idefics3"), *options))
     monkeypatch.setattr(adapter, "_registered", {})
     monkeypatch.setattr(go.Figure, "show", lambda figure: shown.append(figure.to_json()))
-    for name in ("blue", "green"):
-        picture(len(name)).save(f"{name}.png")
 
     for language, code in re.findall(r"```(\w*)\n(.*?)```", page.read_text(), re.S):
         assert language in ("python", "bash", "json", "text")

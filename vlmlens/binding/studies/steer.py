@@ -15,6 +15,7 @@ from vlmlens.binding.controls import (
     TREATED,
     column,
     controlled,
+    rate,
     rate_bars,
     rate_table,
 )
@@ -24,7 +25,7 @@ from vlmlens.binding.pairs import pair_source
 from vlmlens.binding.studies.circuit import known_circuit
 from vlmlens.binding.task import Trial, names
 from vlmlens.inputs.selectors import Selector
-from vlmlens.runs.result import Result
+from vlmlens.runs.result import Result, Table
 from vlmlens.runs.run import Run
 from vlmlens.runs.study import Options, Study
 
@@ -53,7 +54,7 @@ def steer(
     top K heads. IDs are estimated on one set of pictures, α and K chosen on a second, and rates measured on a
     third. The paper's tokens are the named object's words and delimiter for retrieval heads, and the last token
     for the others. To tell a weak model from a weak method, each edit is also tuned on all four tokens, and
-    repeated with IDs from only two pictures.
+    repeated with IDs from only two pictures; and rates are given for each side.
 
     Args:
         model: The model, or a `Lab`.
@@ -151,6 +152,7 @@ def steer(
             findings=findings,
             tables={
                 "Held-out trials": table,
+                "Steered colour, by the named object's side": _by_side(said, test),
                 "Chosen on the tuning trials": [
                     {"heads": STAGES[s], "tokens": r, "K": k, "α": a} for (s, r), (k, a) in best.items()
                 ],
@@ -169,6 +171,16 @@ def best_cell(margins: torch.Tensor) -> tuple[int, int]:
         cells, key=lambda c: (int((margins[:, c[0], c[1]] > 0).sum()), float(margins[:, c[0], c[1]].median()))
     )
     return k, alpha
+
+
+def _by_side(said: dict[str, list[str]], test: list[Trial]) -> Table:
+    """Trials name the left and the right object in turn. A model's preference for a side shows here."""
+    hit = OUTCOMES["steered colour"]
+    return [
+        {"condition": name} | {side: rate(texts[n::2], test[n::2], hit) for n, side in enumerate(("left", "right"))}
+        for name, texts in said.items()
+        if name.endswith(f": {TREATED}")
+    ]
 
 
 def _where(trials: list[Trial], role: str) -> Selector:

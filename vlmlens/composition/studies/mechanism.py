@@ -95,7 +95,8 @@ def mechanism(model: HookedVLM | Lab | None = None, **options: Unpack[Options]) 
         findings = []
         for row in as_table(planted, "code"):
             best = max((float(row[name].mean), name) for name in MODELS)[1]
-            findings.append(f"Synthetic, {row['code']}: the best model is {best}, with R² {row[best]}.")
+            verdict = f"the best model is {best}" if row[best].mean > 0 else "no model predicts it"
+            findings.append(f"Synthetic, {row['code']}: {verdict} (R² {row[best]}).")
         curves, shown = _in_the_model(run, lab, factors) if lab else {}, dict[str, Interval]()
         for site, layer in product(SITES, spread_layers(lab, (0.25, 0.5, 0.72, 0.95)) if lab else []):
             own = {name.partition(": ")[2]: curve[layer] for name, curve in curves.items() if name.startswith(site)}
