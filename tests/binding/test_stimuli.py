@@ -10,7 +10,7 @@ from vlmlens.binding.stimuli.annotations import read_annotations
 from vlmlens.binding.stimuli.layouts import PARTS, cells, distinct, held_out_kinds, on_grid
 from vlmlens.binding.stimuli.photographs import read_scenes
 from vlmlens.binding.stimuli.shapes import COLORS
-from vlmlens.binding.task import grid_trial
+from vlmlens.binding.task import Trial, grid_trial
 
 
 def test_shapes_fill_their_boxes_and_have_soft_edges():
@@ -88,3 +88,10 @@ def test_cut_outs_of_real_photographs_take_their_tint(shared):
         tint, chroma = np.array(COLORS[trial.answer.color]), patch - patch.mean(1, keepdims=True)
         along = chroma @ (tint - tint.mean()) / np.linalg.norm(tint - tint.mean())
         assert (along > 50).mean() > 0.25
+
+
+def test_every_answer_can_follow_the_prompts_closing_article():
+    kinds = [*distinct(9), *(kind for n in range(100) for kind in held_out_kinds(0, "fit", n, count=3))]
+    assert not [color for color, _ in kinds if color[0] in "aeiou"]
+    scene = on_grid([("orange", "cross"), ("red", "star")], cells(2)[:2], 2)
+    assert Trial(scene, (0,), 1).stem == "In this image there is an orange cross and a"

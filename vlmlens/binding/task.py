@@ -14,7 +14,7 @@ from vlmlens.runs.result import example
 
 REQUEST = "Describe the image."
 _SYNONYMS = {"plus": "cross", "grey": "gray"}
-_OTHER_COLORS = ("white", "gray", "gold", "silver", "cyan", "teal", "violet", "magenta")
+_OTHER_COLORS = ("white", "gold", "silver", "cyan", "teal", "violet", "magenta")
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ class Trial:
     def stem(self) -> str:
         """The opening of the model's own turn. In the user's turn, small models do not continue it."""
         joint = " and a" if len(self.described) == len(self.scene.items) - 1 else ", a"
-        return "In this image there is " + ", ".join(f"a {item.name}" for item in self.named) + joint
+        phrases = (f"{'an' if item.name[0] in 'aeiou' else 'a'} {item.name}" for item in self.named)
+        return "In this image there is " + ", ".join(phrases) + joint
 
     @property
     def delimiters(self) -> Selector:

@@ -20,7 +20,7 @@ def generator(seed: int, purpose: str, index: int) -> np.random.Generator:
 
 def distinct(count: int) -> list[Kind]:
     """High feature entropy: no two objects share a colour or a shape."""
-    return list(zip(COLORS, SHAPES, strict=True))[:count]
+    return list(zip(COLORS, SHAPES, strict=False))[:count]
 
 
 def conjunctions(side: int, *, skip: int = 0) -> list[Kind]:
@@ -29,7 +29,7 @@ def conjunctions(side: int, *, skip: int = 0) -> list[Kind]:
 
 
 def random_kinds(rng: np.random.Generator, count: int) -> list[Kind]:
-    """Objects that share no feature, from the paper's six colours and six shapes."""
+    """Objects that share no feature, from six colours and the paper's six shapes."""
     colors, shapes = (rng.permutation(list(names)[:6])[:count].tolist() for names in (COLORS, SHAPES))
     return list(zip(colors, shapes, strict=True))
 

@@ -6,17 +6,18 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from PIL import Image, ImageDraw
 
-# The first six pairs are the paper's.
+# Scenes draw on the first nine. Orange comes last, because a prompt that ends in "a" rules it out as an answer.
 COLORS = {
     "red": (230, 0, 0),
     "green": (0, 160, 0),
     "blue": (0, 0, 235),
     "purple": (128, 0, 160),
     "yellow": (250, 225, 0),
-    "orange": (255, 140, 0),
     "black": (0, 0, 0),
+    "gray": (135, 135, 135),
     "pink": (255, 150, 200),
     "brown": (125, 70, 20),
+    "orange": (255, 140, 0),
 }
 _SUPERSAMPLING = 4
 

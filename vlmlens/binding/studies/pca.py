@@ -18,6 +18,7 @@ from vlmlens.runs.result import Result
 from vlmlens.runs.run import Run
 from vlmlens.runs.study import Options, Study
 
+_KINDS = [*distinct(5), ("orange", "cross")]  # the paper's
 _PLACES = {
     f"{row} {column}": (x, y)
     for y, row in enumerate(("top", "middle", "bottom"))
@@ -32,11 +33,12 @@ def pca(model: HookedVLM | Lab, **options: Unpack[Options]) -> Result:
     missing object's position, or by the object itself. To put a number on what the eye sees, each trial is
     assigned to the class whose centre in that plane, among the other pictures' trials, is nearest. Chance is
     one in six. The best layer is picked on the same trials, which flatters its figure a little. Accuracy is
-    measured on the first 36 trials.
+    measured on the first 36 trials. The paper's objects include an orange one, which the prompt's closing "a"
+    speaks against.
     """
     lab = Lab.of(model, options)
     with Run(STUDY, lab.model, options, trials=(72, 7200)) as run:
-        trials = [grid_trial(distinct(6), 3, run.seed, n, list(_PLACES.values())) for n in range(run.trials)]
+        trials = [grid_trial(_KINDS, 3, run.seed, n, list(_PLACES.values())) for n in range(run.trials)]
         coordinates = components_by_layer(recorded(run, lab, "record", trials)["resid_pre"][:, :, 0])
         labels = {
             "position": [list(_PLACES)[t.target] for t in trials],
