@@ -25,7 +25,7 @@ PARTS = {
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
 parser.add_argument("--device", default="cpu")
-parser.add_argument("--default-kernel", action="store_true", help="vlmlens multiplies as its peers do on a CPU")
+parser.add_argument("--default-kernel", action="store_true", help="vlmlens multiplies as its peers do on AMD")
 options = parser.parse_args()
 if unknown := set(options.parts) - set(PARTS):
     parser.error(f"there is no part {unknown.pop()}")

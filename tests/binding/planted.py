@@ -52,7 +52,7 @@ class Planted(Lab):
         if "directly" in text:
             return next(item for item in scene.items if item.name in text)
         if "color of the" in text:
-            return next(item for item in scene.items if item.shape in text)
+            return next(item for item in scene.items if f"the {item.shape}" in text)
         left = [item for item in scene.items if item.name not in text]
         if len({item.color for item in scene.items}) < len(scene.items):
             return scene.items[0]  # shared features leave it stuck on the first cell

@@ -3,7 +3,13 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from tests.plain import close
+from vlmlens.model import kernels
 from vlmlens.model.kernels import projected
+
+
+@pytest.fixture(autouse=True)
+def as_on_amd(monkeypatch):
+    monkeypatch.setattr(kernels, "_AMD", True)
 
 
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="the other kernel is for x86 CPUs")

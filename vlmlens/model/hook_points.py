@@ -39,7 +39,10 @@ class HookPoint(hook_points.HookPoint):
 
     @property
     def active(self) -> bool:
-        return bool(self._forward_hooks or self._forward_pre_hooks or self._backward_hooks)
+        return bool(self._forward_hooks or self._forward_pre_hooks or self._backward_hooks or self._backward_pre_hooks)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return super().__call__(x) if self.active else x  # a module call costs as much as a small product
 
     def layer(self) -> int:
         """The block's number, in the decoder or the tower."""

@@ -1,6 +1,7 @@
-"""The kernel behind large float32 linear layers on an x86 CPU."""
+"""The kernel behind large float32 linear layers on an AMD CPU."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 _MIN_ROWS, _MIN_WEIGHTS = 8, 2**16  # below these, torch's own choice is as fast
+_AMD = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "").startswith("AMD")
 
 
-class FastLinear(TorchFunctionMode):
+class _OneDNN(TorchFunctionMode):
     """Inside this, linear layers use oneDNN, as `torch.compile` does; torch's default, MKL, is slow on AMD.
 
     The modules are still called, so their hooks and adapters apply. `torch.backends.mkldnn.enabled` is the switch.
@@ -24,18 +26,27 @@ class FastLinear(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+def fast_linears() -> AbstractContextManager[Any]:
+    return _OneDNN() if _AMD else nullcontext()
+
+
 def projected(linear: nn.Module, x: Tensor) -> Tensor:
-    with FastLinear():
+    if not (_AMD and _is_large(x)):  # the mode itself costs time, which shows in generation
         return linear(x)
+    with _OneDNN():
+        return linear(x)
+
+
+def _is_large(x: Tensor) -> bool:
+    return x.is_cpu and x.numel() >= _MIN_ROWS * x.shape[-1]
 
 
 def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
-        x.is_cpu
+        _is_large(x)
         and x.dtype == weight.dtype == torch.float32
         and type(weight) is nn.Parameter
         and weight.numel() >= _MIN_WEIGHTS
-        and x.numel() >= _MIN_ROWS * x.shape[-1]
         and not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias)))
         and not torch.is_autocast_enabled("cpu")
         and torch.backends.mkl.is_available()

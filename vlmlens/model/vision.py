@@ -15,7 +15,7 @@ from vlmlens.inputs.batch import Inputs, left_padded
 from vlmlens.inputs.rows import Picture
 from vlmlens.model.adapter import Adapter
 from vlmlens.model.hook_points import HookPoint
-from vlmlens.model.kernels import FastLinear
+from vlmlens.model.kernels import fast_linears
 
 Features = Float[Tensor, "stream token d_model"]
 
@@ -53,7 +53,7 @@ class Vision(nn.Module):
             )
         pixels = self._pixels(inputs.pictures, device)
         pixels["pixel_values"].requires_grad_(torch.is_grad_enabled())
-        with self._tapped(inputs, self.adapter.real_patches(pixels)), FastLinear():
+        with self._tapped(inputs, self.adapter.real_patches(pixels)), fast_linears():
             streams = self.adapter.embed(pixels).to(device)
         counts = [int((row.image_index >= 0).sum()) for row in inputs.rows]
         return torch.cat([_through(self.hook_projected, streams[0], counts)[None], streams[1:]])
@@ -75,7 +75,7 @@ class Vision(nn.Module):
         size = 1 if device.type == "cpu" else max(1, _GPU_PATCHES // largest)
         for start in tqdm(range(0, len(todo), size), "Encoding", disable=not progress, delay=5, leave=False):
             group = todo[start : start + size]
-            with FastLinear():
+            with fast_linears():
                 features = self.adapter.embed(self._pixels(group, device))
             parts = features.split([len(picture.token_boxes) for picture in group], dim=1)
             for picture, part in zip(group, parts, strict=True):
