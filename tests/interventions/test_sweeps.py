@@ -61,6 +61,35 @@ def test_a_sweep_equals_a_loop_of_torch_hooks(model, plain, pair, encodings, act
     assert sweep.scores.abs().max() > 1e-3
 
 
+def test_the_source_can_be_read_at_other_positions(model, plain):
+    texts = "What is the red star?", "Describe the image. What is the blue circle?"
+    base, source = (model.prepare(text, picture(1), prefill=STEM) for text in texts)
+    here, there = at.text("star"), at.text("circle")
+    ours, theirs = (plain.encode([picture(1)], text) for text in texts)
+    moved = [x.clone() for x in plain.record(ours, "z")]
+    for own, x in zip(moved, plain.record(theirs, "z"), strict=True):
+        own[base.select(here)] = x[source.select(there)]
+    expected = looped(plain, ours, moved, "z", base.select(here)[0], plain.lead)
+    assert expected.abs().max() > 1e-3
+
+    options = {"where": here, "source_where": there, "metric": METRIC}
+    close(patch_sweep(model, base, source, "z", **options).scores[0], expected)
+    estimate = attribution_sweep(model, base, source, "z", rescore=1, **options)
+    close(estimate.exact.scores[0, 0], expected[estimate.top(1, by="absolute")[0]])
+    regions = {"where": {"last": at.last, "word": here}, "source_where": {"word": there}, "metric": METRIC}
+    close(patch_sweep(model, base, source, "z", **regions).scores[0, ..., 1], expected)
+    with pytest.raises(ValueError, match=r"In the source.*source_where"):
+        patch_sweep(model, base, source, "z", where=here, metric=METRIC)
+    with pytest.raises(ValueError, match="form of `where`"):
+        patch_sweep(model, base, source, "z", **regions | {"source_where": {"other": there}})
+
+
+@pytest.mark.parametrize(("name", "advice"), [("blocks.0.attn.hook_z", "nearest is 'z'"), ("pattern", "knock_out")])
+def test_a_hook_name_given_as_a_site_gets_advice(name, advice):
+    with pytest.raises(ValueError, match=advice):
+        Site(name)
+
+
 @pytest.mark.parametrize("memory", [1, 2_000_000])
 def test_the_memory_budget_changes_nothing(model, pair, memory):
     options = {"where": at.each([at.all, at.text("red")]), "metric": logit_diff(["red", "green"], ["blue", "red"])}

@@ -16,6 +16,7 @@ def test_an_overlay_puts_each_value_on_its_cell(model, panels):
     inputs = model.prepare([TEXT * 9, TEXT], [picture(0, (400, 400)), picture(1, (190, 100))])
     figure = plots.overlay(inputs, inputs.select(at.box(100, 30, 102, 32))[1], row=1)
     assert len(figure.data) == panels
+    assert plots.overlay(inputs, inputs.select(at.box(100, 30, 102, 32)), row=1).to_json() == figure.to_json()
     cells = inputs.boxes[1][inputs.select(at.box(100, 30, 102, 32))[1]]
     for trace in figure.data:
         assert trace.z[trace.y.searchsorted(31) - 1, trace.x.searchsorted(101) - 1] == 1

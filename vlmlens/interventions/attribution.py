@@ -34,6 +34,7 @@ def attribution_sweep(
     *,
     metric: MetricLike,
     where: Regions = at.all,
+    source_where: Regions | None = None,
     layers: int | Iterable[int] | None = None,
     by_position: bool = False,
     steps: int | None = None,
@@ -46,8 +47,8 @@ def attribution_sweep(
     base's and the source's. `rescore` patches that many of the strongest candidates for real, as `.exact`.
     """
     check_sweepable(model, base, source)
-    units, chosen = Units.of(model, base, activation, where, layers, by_position), as_metric(metric)
-    check_pairs(units.sites, base, source)
+    units, chosen = Units.of(model, base, activation, where, layers, by_position, source_where), as_metric(metric)
+    check_pairs(units, base, source)
     in_tower = activation.startswith("vision.")
     if chosen.relative:
         raise ValueError(f"{chosen} is flat at the base run, so its gradient says nothing; use patch_sweep.")
@@ -90,7 +91,7 @@ def _estimate(
             gradients += _backward(model, base, names, reading, source, (step + 0.5) / steps)[1] / steps
 
     parts, rows = [], torch.arange(len(base))[:, None]
-    for site, theirs in zip(units.sites, collect(model, source, units.sites), strict=True):
+    for site, theirs in zip(units.sites, collect(model, source, units.source_sites), strict=True):
         mask = site.select(base)
         columns = selected_columns(mask)
         change = theirs.values.transpose(1, 2).float() - values[rows, columns]
@@ -132,7 +133,7 @@ def _backward(
 
 
 def _patches(model: Hookable, source: Inputs, units: Units, labels: list) -> dict[object, Edit]:
-    recorded, edits = collect(model, source, units.sites), {}
+    recorded, edits = collect(model, source, units.source_sites), {}
     for label in labels:
         cell = dict(zip(units.axes, label if len(units.axes) > 1 else [label], strict=True))
         region = units.axes["region"].index(cell["region"]) if "region" in cell else 0

@@ -26,6 +26,7 @@ def path_sweep(
     *,
     metric: MetricLike,
     where: Where = at.all,
+    source_where: Where | None = None,
     memory: int | None = None,
 ) -> Sweep:
     """Score the path from each earlier head's output at `where` to `receiver`, as `[row, layer, head]`.
@@ -37,8 +38,8 @@ def path_sweep(
     receivers = receiver.heads_by_layer(model)
     if receiver.activation not in ("q", "k", "v") or not max(receivers):
         raise ValueError(f"The receiver is a site on 'q', 'k' or 'v' after layer 0, not {receiver}.")
-    units = Units.of(model, base, "z", where, range(max(receivers)), by_position=False)
-    check_pairs(units.sites, base, source)
+    units = Units.of(model, base, "z", where, range(max(receivers)), by_position=False, source_where=source_where)
+    check_pairs(units, base, source)
     sender, chosen, device = units.sites[0], as_metric(metric), model.cfg.device
 
     # A branch holds an unedited variant, then the first run of each sender, then the second run of each.

@@ -46,7 +46,10 @@ class Site:
 
     def __post_init__(self) -> None:
         if self.activation not in HOOKS:
-            nearest = difflib.get_close_matches(str(self.activation), HOOKS, n=1, cutoff=0)[0]
+            meant = str(self.activation).rpartition("hook_")[2]
+            if meant in ("pattern", "attn_scores"):
+                raise ValueError("Attention maps are no site: read them with `run_with_cache`, cut with `knock_out`.")
+            nearest = difflib.get_close_matches(meant, HOOKS, n=1, cutoff=0)[0]
             raise ValueError(
                 f"There is no activation {self.activation!r}; the nearest is {nearest!r}. All: {', '.join(HOOKS)}."
             )

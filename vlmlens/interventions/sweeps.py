@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from vlmlens.inputs import at
-from vlmlens.inputs.batch import Inputs, selected_columns
+from vlmlens.inputs.batch import Inputs, left_padded, selected_columns
+from vlmlens.inputs.selectors import SelectionError
 from vlmlens.interventions.activations import Activations
 from vlmlens.interventions.changes import Rewrite, rewriter
 from vlmlens.interventions.collecting import Data
@@ -18,7 +19,7 @@ from vlmlens.interventions.recording import Tap
 from vlmlens.interventions.results import Sweep
 from vlmlens.interventions.scoring import score_branches
 from vlmlens.interventions.sites import Site
-from vlmlens.interventions.trunk import Branch, Trunk, check_sweepable, joined
+from vlmlens.interventions.trunk import Branch, Trunk, check_sweepable
 from vlmlens.interventions.units import Regions, Units, first_column
 from vlmlens.model.hookable import ColumnHook, Hookable
 
@@ -31,6 +32,7 @@ def patch_sweep(
     *,
     metric: MetricLike,
     where: Regions = at.all,
+    source_where: Regions | None = None,
     layers: int | Iterable[int] | None = None,
     by_position: bool = False,
     memory: int | None = None,
@@ -45,6 +47,7 @@ def patch_sweep(
         metric: Such as `logit_diff(...)`, or a function from the last position's logits,
             `[row, 1, vocab]`, to one number a row.
         where: The positions to patch together, or a dict of named regions to patch in turn.
+        source_where: Other positions to read in the source, as when the two differ in the very word.
         layers: Only these layers.
         by_position: Patch each selected position by itself.
         memory: Bytes to spend on activations. By default, a share of what is free.
@@ -53,8 +56,8 @@ def patch_sweep(
         Scores of shape `[row, layer]`, then `head` if the activation has heads, then `region` or `position`.
     """
     check_sweepable(model, base, source)
-    units = Units.of(model, base, activation, where, layers, by_position)
-    check_pairs(units.sites, base, source)
+    units = Units.of(model, base, activation, where, layers, by_position, source_where)
+    check_pairs(units, base, source)
     return _sweep(model, base, source, units, metric, None, memory)
 
 
@@ -80,9 +83,13 @@ def ablation_sweep(
     return _sweep(model, base, None, units, metric, lambda rows: [dict(e.compile(model, rows)) for e in edits], memory)
 
 
-def check_pairs(sites: list[Site], base: Inputs, source: Inputs) -> None:
-    for site in sites:
-        check_counts(site, base, site.select(base).sum(1), site.select(paired(base, source)).sum(1))
+def check_pairs(units: Units, base: Inputs, source: Inputs) -> None:
+    for site, there in zip(units.sites, units.source_sites, strict=True):
+        try:
+            theirs = there.select(paired(base, source))
+        except SelectionError as error:
+            raise SelectionError(f"In the source, {error} `source_where` can select other positions there.") from None
+        check_counts(site, base, site.select(base).sum(1), theirs.sum(1))
 
 
 def patching_trunk(
@@ -92,8 +99,10 @@ def patching_trunk(
 
     A patch adds source minus base, both from that run, so a run patched with itself stays as it is.
     """
-    both = joined(base, source)
-    columns = [selected_columns(site.select(both)) for site in units.sites]
+    columns = [
+        selected_columns(left_padded([*site.select(base), *there.select(source)], False))
+        for site, there in zip(units.sites, units.source_sites, strict=True)
+    ]
     taps = [
         Tap(site.hook_name(layer), own)
         for site, own in zip(units.sites, columns, strict=True)

@@ -18,7 +18,7 @@ from vlmlens.plots.style import color_scale, finished, layer_slider, numbers, te
 
 def overlay(
     inputs: Inputs,
-    values: Float[Tensor, " pos"],
+    values: Float[Tensor, "*batch pos"],
     *,
     row: int = 0,
     image: int = 0,
@@ -28,10 +28,11 @@ def overlay(
     """Show one value a position, such as a row of attention, over one of a row's images.
 
     `values` covers the batch's position axis or just this image's tokens; with `patches`, the tower's
-    axis or this image's patches. Tiles and a thumbnail each get a panel.
+    axis or this image's patches. It may have a row axis in front. Tiles and a thumbnail each get a panel.
     """
     picture, columns, boxes = _located(inputs, row, image, patches)
     width, own = (inputs.patch_boxes if patches else inputs.tokens).shape[1], numbers(values)
+    own = own[row] if own.shape == (len(inputs), width) else own
     if own.shape not in ((width,), (len(columns),)):
         raise ValueError(
             f"Give {width} values, one a position, or {len(columns)} for this image; not {list(own.shape)}."
