@@ -47,6 +47,20 @@ def test_echo(run):
     )
 
 
+def test_copies_of_an_atom_do_not_link_it_to_strangers():
+    x, y = torch.randn(2, 5, 200, generator=seeded(0)).sign()
+    left, right = torch.cat([torch.cartesian_prod(torch.arange(4), torch.arange(4)), torch.full((3, 2), 4)]).T
+    expected = ((left[:, None] == left) | (right[:, None] == right)).fill_diagonal_(False)
+    assert composition.detectors.shared_factors(x[left] * y[right]).equal(expected)
+
+
+def test_a_blend_of_primitives_is_no_primitive():
+    basis = torch.eye(4)
+    pairs = [(basis[a], basis[b]) for a in (0, 1) for b in (2, 3)] + [(basis[0] + basis[1], basis[2])]
+    left, right = composition.detectors.outer_factors(torch.stack([torch.outer(*pair) for pair in pairs]))
+    assert torch.cat([left, right]).abs().allclose(basis, atol=1e-5)
+
+
 def test_dark_matter(run):
     found = run("dark-matter")
     recovered, factoring = table(found, "Recovered from 6400 samples"), table(found, "Factoring")
@@ -55,6 +69,7 @@ def test_dark_matter(run):
             recovered[binding]["commoner half"] > 0.9 > recovered[binding]["rarer half"]
             and factoring[binding]["found"] > 0.8
         )
+        assert factoring[binding]["false claims"] < 30
     assert found.headline["recovered_id"] == found.headline["recovered_null"] == factoring["null"]["false claims"] == 0
 
 

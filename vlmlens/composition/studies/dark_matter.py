@@ -105,7 +105,12 @@ def dark_matter(**options: Unpack[Options]) -> Result:
             findings=[
                 f"{binding}: {curve[0].mean:.2f} of bound features are recovered from {SIZES[0]} samples, and "
                 f"{curve[-1]} from {SIZES[-1]}."
-                + (f" Factoring finds {factoring[f'{binding}: found']}." if binding in BINDINGS[:3] else "")
+                + (
+                    f" Factoring finds {factoring[f'{binding}: found']}, with "
+                    f"{factoring[f'{binding}: false claims'].mean:.1f} false claims a world."
+                    if binding in BINDINGS[:3]
+                    else ""
+                )
                 for binding, curve in curves.items()
             ],
             tables={
