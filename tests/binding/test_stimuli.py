@@ -50,6 +50,11 @@ def test_scenes_are_read_ordered_and_their_drops_counted(tmp_path):
     assert kept[0].items[1].box == (110, 10, 190, 90)
 
 
+def test_a_colour_is_the_same_however_its_accent_is_stored(tmp_path):
+    folder = write_coco(tmp_path, lambda c: c["annotations"][0].update(attributes={"color": "Cafe\u0301"}))
+    assert read_scenes(folder)[0][0].items[0].color == "caf\u00e9"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_as_windows_saves_them(tmp_path, encoding):
     file = write_coco(tmp_path) / "annotations" / "instances_val2017.json"

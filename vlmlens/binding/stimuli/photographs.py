@@ -1,6 +1,7 @@
 """Two-object photographic scenes: the user's own, or tinted cut-outs pasted on photographs."""
 
 import os
+import unicodedata
 import warnings
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -43,9 +44,10 @@ def _color(annotation: Annotation) -> str:
     for holder in (annotation.entry.get("attributes"), annotation.entry):
         for key, value in holder.items() if isinstance(holder, dict) else ():
             if key.strip().lower() in ("color", "colour"):
-                if not (isinstance(value, str) and value.replace(" ", "").replace("-", "").isalpha()):
+                word = unicodedata.normalize("NFKC", value) if isinstance(value, str) else ""
+                if not word.replace(" ", "").replace("-", "").isalpha():
                     raise ValueError(f"{annotation.label} has the colour {value!r}; it must be a word, such as 'red'.")
-                return " ".join(value.lower().split())
+                return " ".join(word.lower().split())
     raise ValueError(f'{annotation.label} has no colour; add "attributes": {{"color": "red"}}.')
 
 
