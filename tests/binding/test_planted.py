@@ -5,6 +5,7 @@ import pytest
 from tests.binding.data import write_coco
 from tests.binding.planted import Planted, PlantedListing
 from vlmlens import binding
+from vlmlens.binding.controls import gain
 from vlmlens.binding.stimuli.layouts import distinct
 from vlmlens.binding.studies.coco import first_object
 from vlmlens.binding.studies.counting import read_count
@@ -112,3 +113,10 @@ def test_what_the_model_writes_is_read():
         "man",
         None,
     ]
+
+
+def test_no_change_in_any_trial_is_not_certainty():
+    trials = [grid_trial(distinct(4), 2, 0, 4 * n) for n in range(4)]
+    found = gain(["red"] * 4, ["red"] * 4, trials, lambda text, trial: True)
+    wilson = 1.96**2 / (4 + 1.96**2)
+    assert [float(x) for x in (found.low, found.mean, found.high)] == pytest.approx([-wilson, 0, wilson], abs=1e-3)

@@ -72,7 +72,12 @@ def gain(
 ) -> Interval:
     """The change in `rate` from `before`, paired by trial."""
     changes = [float(hit(new, t)) - hit(old, t) for new, old, t in zip(texts, before, trials, strict=True)]
-    return bootstrap(torch.tensor(changes), groups=groups_of([trial.scene for trial in trials]))
+    groups = groups_of([trial.scene for trial in trials])
+    if len(set(changes)) > 1:
+        return bootstrap(torch.tensor(changes), groups=groups)
+    # A bootstrap of equal values has no width, so bound the share of trials that might differ.
+    same, unseen = torch.tensor(changes[0]), proportion([False] * len(changes), groups=groups).high
+    return Interval(same, same - unseen * (1 + same), same + unseen * (1 - same), len(changes))
 
 
 def rate_table(
