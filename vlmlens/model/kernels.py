@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 _MIN_ROWS, _MIN_WEIGHTS = 8, 2**16  # below these, torch's own choice is as fast
-_AMD = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "").startswith("AMD")
+_AMD = hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get("cpu_name", "").startswith("AMD")
 
 
 class _OneDNN(TorchFunctionMode):
