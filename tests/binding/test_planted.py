@@ -115,8 +115,9 @@ def test_what_the_model_writes_is_read():
     ]
 
 
-def test_no_change_in_any_trial_is_not_certainty():
-    trials = [grid_trial(distinct(4), 2, 0, 4 * n) for n in range(4)]
-    found = gain(["red"] * 4, ["red"] * 4, trials, lambda text, trial: True)
+@pytest.mark.parametrize("after", ["10111111", "01111111"], ids=["unchanged", "changes cancel"])
+def test_no_change_in_any_picture_is_not_certainty(after):
+    trials = [grid_trial(distinct(4), 2, 0, 4 * (n // 2)) for n in range(8)]
+    found = gain(after, "10111111", trials, lambda text, trial: text == "1")
     wilson = 1.96**2 / (4 + 1.96**2)
     assert [float(x) for x in (found.low, found.mean, found.high)] == pytest.approx([-wilson, 0, wilson], abs=1e-3)

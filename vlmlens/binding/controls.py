@@ -73,10 +73,11 @@ def gain(
     """The change in `rate` from `before`, paired by trial."""
     changes = [float(hit(new, t)) - hit(old, t) for new, old, t in zip(texts, before, trials, strict=True)]
     groups = groups_of([trial.scene for trial in trials])
-    if len(set(changes)) > 1:
-        return bootstrap(torch.tensor(changes), groups=groups)
-    # A bootstrap of equal values has no width, so bound the share of trials that might differ.
-    same, unseen = torch.tensor(changes[0]), proportion([False] * len(changes), groups=groups).high
+    found = bootstrap(torch.tensor(changes), groups=groups)
+    if found.high - found.low > 1e-6:
+        return found
+    # When every picture changed alike a bootstrap has no width, so bound the share that might differ.
+    same, unseen = found.mean, proportion([False] * len(changes), groups=groups).high
     return Interval(same, same - unseen * (1 + same), same + unseen * (1 - same), len(changes))
 
 
