@@ -5,15 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vlmlens import analysis, plots
-    from vlmlens.inputs import at
-    from vlmlens.inputs.batch import Inputs
-    from vlmlens.inputs.images import load_image
-    from vlmlens.inputs.selectors import SelectionError, Selector
-    from vlmlens.interventions.activations import Activations, ClassMeans
-    from vlmlens.interventions.attribution import attribution_sweep
-    from vlmlens.interventions.changes import Edit
-    from vlmlens.interventions.collecting import collect
-    from vlmlens.interventions.edits import (
+    from vlmlens.activations.collecting import collect
+    from vlmlens.activations.sites import Site
+    from vlmlens.activations.values import Activations, ClassMeans
+    from vlmlens.edits.changes import Edit
+    from vlmlens.edits.verbs import (
         ablate,
         add,
         knock_out,
@@ -26,9 +22,15 @@ if TYPE_CHECKING:
         swap_subspace,
         transform,
     )
-    from vlmlens.interventions.grids import edit_grid, generate_grid
-    from vlmlens.interventions.lens import logit_attribution, logit_lens
-    from vlmlens.interventions.metrics import (
+    from vlmlens.inputs import at
+    from vlmlens.inputs.batch import Inputs
+    from vlmlens.inputs.images import load_image
+    from vlmlens.inputs.selectors import SelectionError, Selector
+    from vlmlens.model.adapter import UnsupportedModelError, register_adapter
+    from vlmlens.model.hooked import HookedVLM
+    from vlmlens.model.parity import check_parity
+    from vlmlens.readout.lens import logit_attribution, logit_lens
+    from vlmlens.readout.metrics import (
         answer_logprob,
         evaluate,
         kl_divergence,
@@ -36,13 +38,11 @@ if TYPE_CHECKING:
         logit_margin,
         recovery,
     )
-    from vlmlens.interventions.paths import path_sweep
-    from vlmlens.interventions.results import Sweep
-    from vlmlens.interventions.sites import Site
-    from vlmlens.interventions.sweeps import ablation_sweep, patch_sweep
-    from vlmlens.model.adapter import UnsupportedModelError, register_adapter
-    from vlmlens.model.hooked import HookedVLM
-    from vlmlens.model.parity import check_parity
+    from vlmlens.sweeps.attribution import attribution_sweep
+    from vlmlens.sweeps.grids import edit_grid, generate_grid
+    from vlmlens.sweeps.patching import ablation_sweep, patch_sweep
+    from vlmlens.sweeps.paths import path_sweep
+    from vlmlens.sweeps.results import Sweep
 
 # Names load on first use, since torch and transformers take seconds that `vlmlens --help` should not.
 _MODULES = {"analysis": "analysis", "at": "inputs.at", "plots": "plots"}
@@ -50,19 +50,19 @@ _HOMES = {
     "inputs.batch": "Inputs",
     "inputs.images": "load_image",
     "inputs.selectors": "SelectionError Selector",
-    "interventions.activations": "Activations ClassMeans",
-    "interventions.attribution": "attribution_sweep",
-    "interventions.changes": "Edit",
-    "interventions.collecting": "collect",
-    "interventions.edits": "ablate add knock_out move patch project_out remove_subspace resample splice_sae "
+    "activations.values": "Activations ClassMeans",
+    "sweeps.attribution": "attribution_sweep",
+    "edits.changes": "Edit",
+    "activations.collecting": "collect",
+    "edits.verbs": "ablate add knock_out move patch project_out remove_subspace resample splice_sae "
     "swap_subspace transform",
-    "interventions.grids": "edit_grid generate_grid",
-    "interventions.lens": "logit_attribution logit_lens",
-    "interventions.metrics": "answer_logprob evaluate kl_divergence logit_diff logit_margin recovery",
-    "interventions.paths": "path_sweep",
-    "interventions.results": "Sweep",
-    "interventions.sites": "Site",
-    "interventions.sweeps": "ablation_sweep patch_sweep",
+    "sweeps.grids": "edit_grid generate_grid",
+    "readout.lens": "logit_attribution logit_lens",
+    "readout.metrics": "answer_logprob evaluate kl_divergence logit_diff logit_margin recovery",
+    "sweeps.paths": "path_sweep",
+    "sweeps.results": "Sweep",
+    "activations.sites": "Site",
+    "sweeps.patching": "ablation_sweep patch_sweep",
     "model.adapter": "UnsupportedModelError register_adapter",
     "model.hooked": "HookedVLM",
     "model.parity": "check_parity",

@@ -10,7 +10,7 @@ from tests.benchmarks.peers import Peers
 from tests.benchmarks.subjects import SCENES, SMALL, small, wide
 from tests.plain import STEM, TEXT
 from vlmlens import HookedVLM, Inputs, at, logit_diff, patch_sweep
-from vlmlens.interventions.trunk import Trunk
+from vlmlens.sweeps.trunk import Trunk
 
 
 def swept(model, base, source, **options):

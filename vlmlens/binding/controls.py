@@ -8,12 +8,12 @@ from typing import Any
 import plotly.graph_objects as go
 import torch
 
+from vlmlens.activations.sites import Head, Site
+from vlmlens.activations.values import Activations
 from vlmlens.analysis.intervals import Interval, bootstrap, proportion
 from vlmlens.binding.stimuli.layouts import generator
-from vlmlens.interventions.activations import Activations
-from vlmlens.interventions.changes import Edit
-from vlmlens.interventions.edits import add, patch
-from vlmlens.interventions.sites import Head, Site
+from vlmlens.edits.changes import Edit
+from vlmlens.edits.verbs import add, patch
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.plots.charts import bars
 from vlmlens.runs.result import Table, as_interval

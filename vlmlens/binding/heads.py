@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vlmlens.interventions.sites import Head
+from vlmlens.activations.sites import Head
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.identity import ModelIdentity
 from vlmlens.runs.result import Result

@@ -7,15 +7,15 @@ from typing import TypeVar
 from jaxtyping import Float
 from torch import Tensor
 
+from vlmlens.activations.values import Activations
 from vlmlens.binding.stimuli.shapes import Scene, Stimulus
 from vlmlens.binding.task import REQUEST, Question, Trial
+from vlmlens.edits.changes import Edit
 from vlmlens.inputs.batch import Inputs
-from vlmlens.interventions.activations import Activations
-from vlmlens.interventions.changes import Edit
-from vlmlens.interventions.grids import generate_grid
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.identity import ModelIdentity
 from vlmlens.runs.study import NotApplicableError, Options
+from vlmlens.sweeps.grids import generate_grid
 
 Label = TypeVar("Label", bound=Hashable)
 

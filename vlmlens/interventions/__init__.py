@@ -1,1 +1,1 @@
-"""Sites, edits, metrics, sweeps and attribution. Nothing here knows a task or a family."""
+"""Keeps the released import path `vlmlens.interventions.lens` working. Nothing new belongs here."""

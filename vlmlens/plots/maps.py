@@ -10,8 +10,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmlens.inputs.batch import Inputs
-from vlmlens.interventions.results import Sweep
 from vlmlens.plots.style import COLORS, color_scale, finished, numbers, text
+from vlmlens.sweeps.results import Sweep
 
 
 def head_map(scores: Float[Tensor, "layer head"] | Sweep, *, title: str = "") -> go.Figure:

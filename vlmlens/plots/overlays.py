@@ -12,8 +12,8 @@ from torch import Tensor
 
 from vlmlens.inputs.batch import Inputs
 from vlmlens.inputs.regions import picture_of
-from vlmlens.interventions.lens import Lens
 from vlmlens.plots.style import color_scale, finished, layer_slider, numbers, text
+from vlmlens.readout.lens import Lens
 
 
 def overlay(

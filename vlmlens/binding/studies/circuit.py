@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmlens import Edit, HookedVLM, Site, at, collect, edit_grid, logit_diff, patch_sweep, plots
+from vlmlens.activations.sites import Head
 from vlmlens.analysis import bootstrap
 from vlmlens.binding.controls import RANDOM_HEADS, TREATED, column, controlled, rate_bars, rate_table
 from vlmlens.binding.heads import STAGES, Circuit, ranked
@@ -19,9 +20,8 @@ from vlmlens.binding.stimuli.layouts import held_out_kinds, side_by_side
 from vlmlens.binding.stimuli.shapes import Item, Stimulus
 from vlmlens.binding.task import ACCURACY, Trial, names
 from vlmlens.inputs.selectors import Selector
-from vlmlens.interventions.metrics import Metric
-from vlmlens.interventions.sites import Head
 from vlmlens.model.identity import digests
+from vlmlens.readout.metrics import Metric
 from vlmlens.runs.result import RESULTS, Result, Table
 from vlmlens.runs.run import Run
 from vlmlens.runs.study import Options, Study

@@ -16,7 +16,7 @@ from vlmlens.binding.pairs import pair_source
 from vlmlens.binding.task import Trial
 from vlmlens.composition.replicates import as_table, optional_lab, replicated, spread_layers, table_bars
 from vlmlens.composition.sampling import orthogonal, seeded, unit_vectors
-from vlmlens.interventions.metrics import first_tokens
+from vlmlens.readout.metrics import first_tokens
 from vlmlens.runs.result import Result
 from vlmlens.runs.run import Run
 from vlmlens.runs.study import Options, Study

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from vlmlens.interventions.sites import Head
+from vlmlens.activations.sites import Head
 from vlmlens.model.identity import ModelIdentity
 from vlmlens.storage import read_tensors, write_tensors
 

@@ -15,13 +15,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vlmlens.activations.budget import past_bytes, working_bytes
+from vlmlens.activations.recording import Tap, record
 from vlmlens.inputs.batch import Inputs
-from vlmlens.interventions.budget import past_bytes, working_bytes
-from vlmlens.interventions.metrics import Reading
-from vlmlens.interventions.recording import Tap, record
 from vlmlens.model.config import Config
 from vlmlens.model.hookable import ColumnHook, Hookable
 from vlmlens.model.span import Past
+from vlmlens.readout.metrics import Reading
 
 
 @dataclass(frozen=True)

@@ -6,22 +6,22 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from vlmlens.activations.collecting import Data
+from vlmlens.activations.recording import Tap
+from vlmlens.activations.sites import Site
+from vlmlens.activations.values import Activations
+from vlmlens.edits.changes import Rewrite, rewriter
+from vlmlens.edits.operands import check_counts
+from vlmlens.edits.verbs import ablate
 from vlmlens.inputs import at
 from vlmlens.inputs.batch import Inputs, left_padded, selected_columns
 from vlmlens.inputs.selectors import SelectionError
-from vlmlens.interventions.activations import Activations
-from vlmlens.interventions.changes import Rewrite, rewriter
-from vlmlens.interventions.collecting import Data
-from vlmlens.interventions.edits import ablate
-from vlmlens.interventions.metrics import MetricLike, as_metric, paired
-from vlmlens.interventions.operands import check_counts
-from vlmlens.interventions.recording import Tap
-from vlmlens.interventions.results import Sweep
-from vlmlens.interventions.scoring import score_branches
-from vlmlens.interventions.sites import Site
-from vlmlens.interventions.trunk import Branch, Trunk, check_sweepable
-from vlmlens.interventions.units import Regions, Units, first_column
 from vlmlens.model.hookable import ColumnHook, Hookable
+from vlmlens.readout.metrics import MetricLike, as_metric, paired
+from vlmlens.sweeps.cells import Regions, Units, first_column
+from vlmlens.sweeps.results import Sweep
+from vlmlens.sweeps.scoring import score_branches
+from vlmlens.sweeps.trunk import Branch, Trunk, check_sweepable
 
 
 def patch_sweep(

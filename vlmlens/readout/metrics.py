@@ -7,11 +7,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vlmlens.activations.collecting import collect
+from vlmlens.activations.sites import Site
 from vlmlens.inputs import at
 from vlmlens.inputs.answers import Answer, answer_tokens
 from vlmlens.inputs.batch import Inputs, left_padded
-from vlmlens.interventions.collecting import collect
-from vlmlens.interventions.sites import Site
 from vlmlens.model.hookable import Hookable
 
 Answers = Answer | Sequence[Answer] | Tensor

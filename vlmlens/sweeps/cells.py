@@ -8,9 +8,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vlmlens.activations.sites import Site
 from vlmlens.inputs.batch import Inputs, selected_columns
 from vlmlens.inputs.selectors import Where
-from vlmlens.interventions.sites import Site
 from vlmlens.model.hookable import Hookable
 
 Regions = Where | Mapping[str, Where]

@@ -13,13 +13,13 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from vlmlens.activations.collecting import Data
+from vlmlens.activations.sites import Head, Site
+from vlmlens.activations.values import Activations
+from vlmlens.edits.changes import Edit, KnockOut, Rewrite
+from vlmlens.edits.operands import Drawn, Held, Operand, Run, held
 from vlmlens.inputs.batch import Inputs
 from vlmlens.inputs.selectors import Where, as_selector
-from vlmlens.interventions.activations import Activations
-from vlmlens.interventions.changes import Edit, KnockOut, Rewrite
-from vlmlens.interventions.collecting import Data
-from vlmlens.interventions.operands import Drawn, Held, Operand, Run, held
-from vlmlens.interventions.sites import Head, Site
 
 Strength = float | Sequence[float] | Tensor
 Basis = Float[Tensor, "direction feature"]

@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from vlmlens.activations.packing import Pack, packs, tree_mask
 from vlmlens.inputs.batch import Inputs, left_padded
-from vlmlens.interventions.packing import Pack, packs, tree_mask
 from vlmlens.model.hook_points import HookPoint, attached, axis_of
 from vlmlens.model.hookable import Hookable
 

@@ -9,10 +9,10 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
+from vlmlens.activations.sites import Site
+from vlmlens.edits.operands import Held, fetch, lined_up
 from vlmlens.inputs.batch import Inputs
 from vlmlens.inputs.selectors import Where
-from vlmlens.interventions.operands import Held, fetch, lined_up
-from vlmlens.interventions.sites import Site
 from vlmlens.model.hookable import ColumnHook, Hookable
 
 Hooks = Iterator[tuple[str, ColumnHook]]

@@ -8,11 +8,11 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from vlmlens.activations.budget import memory_budget
 from vlmlens.inputs.batch import Inputs
-from vlmlens.interventions.budget import memory_budget
-from vlmlens.interventions.metrics import Metric, paired
-from vlmlens.interventions.trunk import Branch, Trunk, check_sweepable, joined, rows_that_fit
 from vlmlens.model.hookable import Hookable
+from vlmlens.readout.metrics import Metric, paired
+from vlmlens.sweeps.trunk import Branch, Trunk, check_sweepable, joined, rows_that_fit
 
 # Given some base rows, their sources, the latest column to start at, the budget and a variant's extra bytes.
 Plan = Callable[[Inputs, Inputs | None, int, int, int], tuple[Trunk, Sequence[Branch]]]

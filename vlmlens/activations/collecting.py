@@ -6,12 +6,12 @@ from typing import overload
 import torch
 from tqdm.auto import tqdm
 
+from vlmlens.activations.budget import memory_budget, working_bytes
+from vlmlens.activations.packing import Pack, packs
+from vlmlens.activations.recording import Tap, can_pack, record
+from vlmlens.activations.sites import Site
+from vlmlens.activations.values import Activations
 from vlmlens.inputs.batch import Inputs, selected_columns
-from vlmlens.interventions.activations import Activations
-from vlmlens.interventions.budget import memory_budget, working_bytes
-from vlmlens.interventions.packing import Pack, packs
-from vlmlens.interventions.recording import Tap, can_pack, record
-from vlmlens.interventions.sites import Site
 from vlmlens.model.hookable import Hookable
 from vlmlens.model.identity import ModelIdentity
 

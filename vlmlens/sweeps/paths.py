@@ -5,17 +5,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from vlmlens.activations.sites import Site
 from vlmlens.inputs import at
 from vlmlens.inputs.batch import Inputs
 from vlmlens.inputs.selectors import Where
-from vlmlens.interventions.metrics import MetricLike, as_metric
-from vlmlens.interventions.results import Sweep
-from vlmlens.interventions.scoring import score_branches
-from vlmlens.interventions.sites import Site
-from vlmlens.interventions.sweeps import check_pairs, one_head_each, patching_trunk
-from vlmlens.interventions.trunk import Branch, Trunk, check_sweepable
-from vlmlens.interventions.units import Units, first_column
 from vlmlens.model.hookable import ColumnHook, Hookable
+from vlmlens.readout.metrics import MetricLike, as_metric
+from vlmlens.sweeps.cells import Units, first_column
+from vlmlens.sweeps.patching import check_pairs, one_head_each, patching_trunk
+from vlmlens.sweeps.results import Sweep
+from vlmlens.sweeps.scoring import score_branches
+from vlmlens.sweeps.trunk import Branch, Trunk, check_sweepable
 
 
 def path_sweep(

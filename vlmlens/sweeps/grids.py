@@ -7,17 +7,17 @@ from typing import Any, TypeVar
 import torch
 from tqdm.auto import tqdm
 
+from vlmlens.activations.budget import memory_budget, past_bytes
+from vlmlens.edits.changes import Edit
 from vlmlens.inputs.batch import Inputs
-from vlmlens.interventions.budget import memory_budget, past_bytes
-from vlmlens.interventions.changes import Edit
-from vlmlens.interventions.metrics import MetricLike, as_metric
-from vlmlens.interventions.results import Sweep
-from vlmlens.interventions.scoring import score_branches
-from vlmlens.interventions.trunk import Branch, Trunk, check_sweepable, rows_that_fit, variant_hooks
-from vlmlens.interventions.units import first_column
 from vlmlens.model.generation import chooser, continue_from
 from vlmlens.model.hookable import Hookable
 from vlmlens.model.hooked import HookedVLM
+from vlmlens.readout.metrics import MetricLike, as_metric
+from vlmlens.sweeps.cells import first_column
+from vlmlens.sweeps.results import Sweep
+from vlmlens.sweeps.scoring import score_branches
+from vlmlens.sweeps.trunk import Branch, Trunk, check_sweepable, rows_that_fit, variant_hooks
 
 Label = TypeVar("Label", bound=Hashable)
 

@@ -7,10 +7,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from vlmlens.activations.collecting import Data, collect
+from vlmlens.activations.sites import Site
+from vlmlens.activations.values import Activations, ClassMeans
 from vlmlens.inputs.batch import Inputs, left_padded, selected_columns
-from vlmlens.interventions.activations import Activations, ClassMeans
-from vlmlens.interventions.collecting import Data, collect
-from vlmlens.interventions.sites import Site
 from vlmlens.model.cache import Cache
 from vlmlens.model.hookable import Hookable
 from vlmlens.model.identity import ModelIdentity

@@ -8,22 +8,22 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from vlmlens.activations.budget import memory_budget, working_bytes
+from vlmlens.activations.collecting import collect
+from vlmlens.activations.sites import Site
+from vlmlens.edits.changes import Edit
+from vlmlens.edits.verbs import patch
 from vlmlens.inputs import at
 from vlmlens.inputs.batch import Inputs, selected_columns
 from vlmlens.inputs.selectors import as_selector
-from vlmlens.interventions.budget import memory_budget, working_bytes
-from vlmlens.interventions.changes import Edit
-from vlmlens.interventions.collecting import collect
-from vlmlens.interventions.edits import patch
-from vlmlens.interventions.grids import edit_grid
-from vlmlens.interventions.metrics import MetricLike, Reading, as_metric
-from vlmlens.interventions.results import Sweep
-from vlmlens.interventions.scoring import ready
-from vlmlens.interventions.sites import Site
-from vlmlens.interventions.sweeps import check_pairs
-from vlmlens.interventions.trunk import check_sweepable
-from vlmlens.interventions.units import Regions, Units
 from vlmlens.model.hookable import Hookable
+from vlmlens.readout.metrics import MetricLike, Reading, as_metric
+from vlmlens.sweeps.cells import Regions, Units
+from vlmlens.sweeps.grids import edit_grid
+from vlmlens.sweeps.patching import check_pairs
+from vlmlens.sweeps.results import Sweep
+from vlmlens.sweeps.scoring import ready
+from vlmlens.sweeps.trunk import check_sweepable
 
 
 def attribution_sweep(

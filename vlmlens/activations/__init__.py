@@ -1,0 +1,1 @@
+"""Sites, and the values recorded at them."""

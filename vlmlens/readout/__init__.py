@@ -1,0 +1,1 @@
+"""Reading a run: metrics and lenses."""

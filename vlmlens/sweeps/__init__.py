@@ -1,0 +1,1 @@
+"""Many edits of the same rows, sharing the work that none of them changes."""
