@@ -10,6 +10,16 @@ from jaxtyping import Float
 from scipy.stats import norm, t
 from torch import Tensor
 
+from vlmlens.conversion import (
+    default_device_set_aside,
+    doubles,
+    integer,
+    is_column,
+    number,
+    plain,
+    tensor,
+)
+
 Groups = Sequence[Any] | Tensor
 
 
@@ -29,6 +39,8 @@ class Interval:
         return cls(mean, low, high, parts[0].n)
 
     def __getitem__(self, index: Any) -> "Interval":
+        if is_column(index) and not isinstance(index, tuple):
+            index = tensor(index).cpu()
         return Interval(self.mean[index], self.low[index], self.high[index], self.n)
 
     def __repr__(self) -> str:
@@ -38,6 +50,7 @@ class Interval:
         return f"{_rounded(self.mean)}{bounds} (n = {self.n})"
 
 
+@default_device_set_aside
 def bootstrap(
     values: Float[Tensor, "trial ..."],
     *,
@@ -47,31 +60,35 @@ def bootstrap(
     seed: int = 0,
 ) -> Interval:
     """The mean over the first axis, with a percentile interval. Trials in one group are resampled together."""
-    values = torch.as_tensor(values).double().cpu()
+    values = doubles(values)
     weights = resampling_weights(len(values), groups, resamples, seed)
     means = weights @ values.reshape(len(values), -1) / weights.sum(1, keepdim=True)
     return percentiles(values.mean(0), means.view(-1, *values.shape[1:]), len(values), groups, level)
 
 
+@default_device_set_aside
 def student(values: Float[Tensor, "trial ..."], *, level: float = 0.95) -> Interval:
     """The mean over the first axis with Student's interval, for too few trials to bootstrap."""
-    values, count = torch.as_tensor(values).double().cpu(), len(values)
+    values = doubles(values)
+    count = len(values)
     mean = values.mean(0)
     error = ((values - mean).square().sum(0) / (count * (count - 1))).sqrt()
     half = error * t.ppf((1 + _checked(level)) / 2, count - 1)
     return Interval(mean.float(), (mean - half).float(), (mean + half).float(), count)
 
 
+@default_device_set_aside
 def proportion(successes: Sequence[bool] | Tensor, *, groups: Groups | None = None, level: float = 0.95) -> Interval:
     """A rate with Wilson's interval.
 
     Trials that share a group, such as an image, are not independent. The count is then divided by the
     design effect that the groups show; at a rate of 0 or 1, which shows none, each group counts once.
     """
-    hits = torch.as_tensor(successes).double().cpu().flatten()
+    hits = doubles(successes).flatten()
     if not ((hits == 0) | (hits == 1)).all():
         raise ValueError("A proportion needs values that are true or false; use `bootstrap` for others.")
-    count, rate = float(len(hits)), hits.mean()
+    count = float(len(hits))
+    rate = hits.mean()
     if groups is not None and count:
         index = group_index(len(hits), groups)
         clusters = int(index.max()) + 1
@@ -92,7 +109,7 @@ def group_index(trials: int, groups: Groups | None) -> Tensor:
         return torch.arange(trials)
     if len(groups) != trials:
         raise ValueError(f"There are {len(groups)} group labels for {trials} trials.")
-    return torch.as_tensor(np.unique(np.asarray(groups), axis=0, return_inverse=True)[1]).flatten()
+    return torch.as_tensor(np.unique(np.asarray(plain(groups)), axis=0, return_inverse=True)[1]).flatten()
 
 
 def resampling_weights(
@@ -103,13 +120,15 @@ def resampling_weights(
     count = len(index.unique())
     if count < 2:
         return torch.full((1, trials), torch.nan, dtype=torch.double)
-    draws = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), resamples)
+    rng = np.random.default_rng(integer(seed, "The seed"))
+    draws = rng.multinomial(count, np.full(count, 1 / count), integer(resamples, "`resamples`", minimum=1))
     return torch.as_tensor(draws).double()[:, index]
 
 
 def percentiles(estimate: Tensor, resampled: Tensor, trials: int, groups: Groups | None, level: float) -> Interval:
     """A percentile interval. That is too narrow for few groups, so it is widened as Student's would be."""
-    tail, count = (1 - _checked(level)) / 2, len(group_index(trials, groups).unique())
+    tail = (1 - _checked(level)) / 2
+    count = len(group_index(trials, groups).unique())
     widening = t.ppf(tail, count - 1) / norm.ppf(tail) * (count / max(1, count - 1)) ** 0.5
     low, high = resampled.double().nanquantile(torch.tensor([tail, 1 - tail], dtype=torch.double), dim=0)
     low, high = (estimate + (bound - estimate) * widening for bound in (low, high))
@@ -121,6 +140,7 @@ def _rounded(value: Tensor) -> str:
 
 
 def _checked(level: float) -> float:
+    level = number(level, "`level`")
     if not 0 < level < 1:
         raise ValueError(f"`level` lies between 0 and 1, such as 0.95; not {level}.")
     return level

@@ -14,6 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 from vlmlens.analysis.intervals import Groups, Interval, group_index, proportion
+from vlmlens.conversion import default_device_set_aside, doubles, integer, number, plain
 
 
 class Components(NamedTuple):
@@ -24,11 +25,12 @@ class Components(NamedTuple):
     explained: Float[Tensor, " component"]
 
 
+@default_device_set_aside
 def pca(vectors: Float[Tensor, "trial feature"], *, components: int = 2) -> Components:
     """The leading principal components."""
-    fit = PCA(components, random_state=0)
+    fit = PCA(integer(components, "`components`", minimum=1), random_state=0)
     with np.errstate(invalid="ignore"):  # identical trials have no variance to share out
-        coordinates = fit.fit_transform(vectors.double().numpy(force=True))
+        coordinates = fit.fit_transform(doubles(vectors).numpy(force=True))
     parts = coordinates, fit.components_, fit.explained_variance_ratio_
     return Components(*(torch.tensor(part.copy()).float() for part in parts))
 
@@ -43,6 +45,7 @@ class Probe(NamedTuple):
     """One a class; for two classes, the one that points to the second."""
 
 
+@default_device_set_aside
 def probe(
     vectors: Float[Tensor, "trial feature"],
     labels: Sequence[Any] | Tensor,
@@ -53,10 +56,13 @@ def probe(
     seed: int = 0,
 ) -> Probe:
     """Cross-validated logistic regression on standardised features. No group is split between folds."""
-    x, y = vectors.double().numpy(force=True), np.asarray(labels)
+    x = doubles(vectors).numpy(force=True)
+    y = np.asarray(plain(labels))
     index = group_index(len(x), groups).numpy()
-    pipeline = make_pipeline(StandardScaler(), LogisticRegression(C=1 / regularization, max_iter=1000))
-    splits = StratifiedGroupKFold(folds, shuffle=True, random_state=seed)
+    pipeline = make_pipeline(
+        StandardScaler(), LogisticRegression(C=1 / number(regularization, "`regularization`"), max_iter=1000)
+    )
+    splits = StratifiedGroupKFold(integer(folds, "`folds`"), shuffle=True, random_state=integer(seed, "The seed"))
     correct = torch.as_tensor(cross_val_predict(pipeline, x, y, groups=index, cv=splits) == y)
     scaler, classifier = pipeline.fit(x, y)
     directions = torch.tensor(classifier.coef_ / scaler.scale_).float()

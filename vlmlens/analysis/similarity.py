@@ -3,35 +3,43 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 from vlmlens.analysis.intervals import Groups, Interval, group_index, percentiles, resampling_weights
+from vlmlens.conversion import default_device_set_aside, doubles, plain, takes_numbers, tensor
 
 Similarities = Float[Tensor, "trial trial"]
 
+_ENTRIES_AT_ONCE = 2**22
 
+
+@default_device_set_aside
 def cosine_rsm(vectors: Float[Tensor, "trial feature"]) -> Similarities:
     """The cosine similarity of each pair of trials."""
-    unit = normalize(vectors.double(), dim=-1)
+    unit = normalize(doubles(vectors), dim=-1)
     return unit @ unit.T
 
 
+@default_device_set_aside
 def distance_rsm(coordinates: Float[Tensor, "trial axis"]) -> Similarities:
     """One minus each pair's distance as a share of the largest."""
-    points = torch.as_tensor(coordinates).double().reshape(len(coordinates), -1)
+    points = doubles(coordinates).reshape(len(coordinates), -1)
     distances = torch.cdist(points, points, compute_mode="donot_use_mm_for_euclid_dist")
     return 1 - distances / distances.max()
 
 
+@default_device_set_aside
 def match_rsm(*labels: Sequence[Any] | Tensor) -> Similarities:
     """The share of the given kinds of label, such as colour and shape, on which each pair agrees."""
     indices = [group_index(len(labels[0]), kind) for kind in labels]
     return torch.stack([index[:, None] == index for index in indices]).double().mean(0)
 
 
+@takes_numbers("vectors")
 def rsa(
     vectors: Float[Tensor, "trial *unit feature"], hypothesis: Similarities, *, groups: Groups | None = None
 ) -> Float[Tensor, "*unit"]:
@@ -42,11 +50,11 @@ def rsa(
     """
     index, y = _pairs(len(vectors), hypothesis, groups)
     sizes = index.bincount()
-    pairs, found = len(index) ** 2 - sizes.square().sum(), []
+    pairs = len(index) ** 2 - sizes.square().sum()
+    found = []
+    units = vectors.reshape(len(index), -1, vectors.shape[-1])
     # Sums over pairs come from the features' own products, so no unit's similarity matrix is ever built.
-    for chunk in vectors.reshape(len(index), -1, vectors.shape[-1]).split(
-        max(1, 2**22 // len(index) // vectors.shape[-1]), dim=1
-    ):
+    for chunk in units.split(max(1, _ENTRIES_AT_ONCE // units[:, 0].numel()), dim=1):
         u = normalize(chunk.double().cpu(), dim=-1)
         by_group = u.new_zeros(len(sizes), *u.shape[1:]).index_add(0, index, u)
         x_sum = u.sum(0).square().sum(-1) - by_group.square().sum((0, 2))
@@ -57,6 +65,7 @@ def rsa(
     return torch.cat(found).view(vectors.shape[1:-1]).float()
 
 
+@default_device_set_aside
 def rsa_interval(
     vectors: Float[Tensor, "trial *unit feature"] | Sequence[Tensor],
     hypothesis: Similarities | Sequence[Similarities],
@@ -70,11 +79,13 @@ def rsa_interval(
 
     Given lists, such as one entry for each token of the same trials, it is the mean of their correlations.
     """
-    views = [(vectors, hypothesis)] if isinstance(vectors, Tensor) else list(zip(vectors, hypothesis, strict=True))
+    is_several = isinstance(hypothesis, list | tuple) and np.ndim(plain(hypothesis[0][0])) == 1
+    pairs = zip(vectors, hypothesis, strict=True) if is_several else [(vectors, hypothesis)]
+    views = [(tensor(x).cpu(), doubles(y)) for x, y in pairs]
     trials = len(views[0][0])
     weights = resampling_weights(trials, groups, resamples, seed)
     weights = torch.cat([torch.ones_like(weights[:1]), weights])
-    found = torch.stack([_weighted(x, torch.as_tensor(y), groups, weights) for x, y in views]).mean(0)
+    found = torch.stack([_weighted(x, y, groups, weights) for x, y in views]).mean(0)
     if len(group_index(trials, groups).unique()) < 4:  # resamples would repeat the same few pairs
         found[1:] = torch.nan
     return percentiles(found[0], found[1:], trials, groups, level)
@@ -82,9 +93,10 @@ def rsa_interval(
 
 def _pairs(trials: int, hypothesis: Similarities, groups: Groups | None) -> tuple[Tensor, Similarities]:
     """Each trial's group, and the hypothesis centred on the pairs that count and zero on the rest."""
-    if hypothesis.shape != (trials, trials):
-        raise ValueError(f"The hypothesis is {list(hypothesis.shape)}, but there are {trials} trials.")
-    index, y = group_index(trials, groups), hypothesis.double().cpu()
+    y = doubles(hypothesis)
+    if y.shape != (trials, trials):
+        raise ValueError(f"The hypothesis is {list(y.shape)}, but there are {trials} trials.")
+    index = group_index(trials, groups)
     counted = index[:, None] != index
     return index, (y - y[counted].mean()).where(counted, 0)
 
@@ -112,7 +124,8 @@ def _weighted(
         return ((drawn @ between) * drawn).sum(1)
 
     pairs = total(torch.ones_like(y))
-    y_mean, found = total(y) / pairs, []
+    found = []
+    y_mean = total(y) / pairs
     y_variance = total(y * y) / pairs - y_mean**2
     for unit in vectors.reshape(len(index), -1, vectors.shape[-1]).unbind(1):
         x = cosine_rsm(unit).cpu()

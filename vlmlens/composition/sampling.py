@@ -5,9 +5,11 @@ from jaxtyping import Float
 from torch import Generator, Tensor
 from torch.nn.functional import normalize
 
+from vlmlens.conversion import integer
+
 
 def seeded(seed: int) -> Generator:
-    return Generator().manual_seed(seed)
+    return Generator().manual_seed(integer(seed, "The seed"))
 
 
 def draw_seed(rng: Generator) -> int:

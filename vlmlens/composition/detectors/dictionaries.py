@@ -12,6 +12,8 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from vlmlens.conversion import integer, takes_numbers
+
 _BATCH = 128
 
 
@@ -22,6 +24,7 @@ class Dictionary(NamedTuple):
     codes: Float[Tensor, "sample atom"]
 
 
+@takes_numbers("samples")
 def learn_dictionary(
     samples: Float[Tensor, "sample d"], size: int, *, sparsity: float = 0.15, steps: int = 150, seed: int = 0
 ) -> Dictionary:
@@ -29,7 +32,9 @@ def learn_dictionary(
 
     `sparsity` is the L1 penalty as a share of the samples' typical length. `steps` counts minibatches.
     """
-    x = samples.double().cpu()
+    size = integer(size, "A dictionary's size", minimum=1)
+    seed = integer(seed, "The seed")
+    x = samples.detach().double()
     scale = x.square().sum(1).mean().sqrt().clamp(min=1e-12)
     x, batch = x / scale, min(_BATCH, len(x))
     order = torch.randint(len(x), (steps, batch), generator=torch.Generator().manual_seed(seed))
@@ -58,6 +63,7 @@ def learn_dictionary(
     return Dictionary(atoms[kept], torch.zeros_like(codes).index_add(1, first, codes)[:, kept])
 
 
+@takes_numbers("features", "atoms")
 def recovered(
     features: Float[Tensor, "feature d"], atoms: Float[Tensor, "atom d"], *, cosine: float = 0.9
 ) -> Bool[Tensor, " feature"]:

@@ -5,9 +5,12 @@ from jaxtyping import Bool, Complex, Float
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from vlmlens.conversion import takes_numbers
+
 _ALIKE = 0.8  # the cosine above which two atoms, or two quotients, are the same
 
 
+@takes_numbers("atoms")
 def outer_factors(
     atoms: Float[Tensor, "atom rows columns"], *, purity: float = 0.9
 ) -> tuple[Float[Tensor, "left rows"], Float[Tensor, "right columns"]]:
@@ -26,6 +29,7 @@ def outer_factors(
     return recurring(left, right), recurring(right, left)
 
 
+@takes_numbers("atoms")
 def shared_factors(atoms: Complex[Tensor, "atom d"], *, repeats: int = 3) -> Bool[Tensor, "atom atom"]:
     """Which atoms share a factor, where binding multiplies entry by entry: ±1 for XOR, spectra for convolution.
 

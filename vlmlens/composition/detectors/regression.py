@@ -9,11 +9,13 @@ from torch.nn.functional import cosine_similarity, one_hot
 
 from vlmlens.analysis.intervals import Interval, group_index, percentiles, resampling_weights
 from vlmlens.composition.sampling import seeded
+from vlmlens.conversion import takes_numbers
 
 Factors = Int[Tensor, "trial factor"]
 Values = Float[Tensor, "trial d"]
 
 
+@takes_numbers("factors")
 def design(factors: Factors, terms: Sequence[Sequence[int]]) -> Float[Tensor, "trial column"]:
     """A free vector for each combination of levels in each term: `[[0], [1]]` is a sum, `[[0, 1]]` a product."""
     return torch.cat([one_hot(group_index(len(factors), factors[:, list(term)])) for term in terms], dim=1).double()
@@ -25,6 +27,7 @@ def fitted(columns: Tensor, values: Values) -> Float[Tensor, "column d"]:
     return torch.linalg.solve(x.T @ x + 1e-3 * torch.eye(x.shape[1]), x.T @ values.double())
 
 
+@takes_numbers("values", "columns", "factors")
 def held_out_r2(
     values: Values, columns: Float[Tensor, "trial column"], factors: Factors, *, folds: int = 8, seed: int = 0
 ) -> Interval:
@@ -44,6 +47,7 @@ def held_out_r2(
     )
 
 
+@takes_numbers("values", "factors")
 def noise_ceiling(values: Values, factors: Factors) -> Float[Tensor, ""]:
     """The most that any function of `factors` could explain, judged from repeats of each combination."""
     members = one_hot(group_index(len(factors), factors)).double()
@@ -54,6 +58,7 @@ def noise_ceiling(values: Values, factors: Factors) -> Float[Tensor, ""]:
     return (1 - within / y.var(0).sum()).float()
 
 
+@takes_numbers("values", "feature", "slot", "half")
 def slot_similarity(
     values: Values, feature: Int[Tensor, " trial"], slot: Int[Tensor, " trial"], half: Int[Tensor, " trial"]
 ) -> tuple[Float[Tensor, " feature"], Float[Tensor, " feature"]]:

@@ -5,10 +5,12 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from vlmlens.composition.sampling import seeded
+from vlmlens.conversion import takes_numbers
 
 Tokens = Float[Tensor, "context token d"]
 
 
+@takes_numbers("first", "second")
 def agreement_map(first: Tokens, second: Tokens, rank: int, *, shrinkage: float = 0.1) -> Float[Tensor, "rank d"]:
     """The map under which `first[c, i]` and `second[c, i]` agree best, relative to how the tokens vary.
 
@@ -26,10 +28,14 @@ def agreement_map(first: Tokens, second: Tokens, rank: int, *, shrinkage: float 
     return (directions[:, -rank:].flip(1).T @ whitener @ basis).float()
 
 
+@takes_numbers("first", "second", "id_map")
 def match_rate(first: Tokens, second: Tokens, id_map: Float[Tensor, "rank d"]) -> Bool[Tensor, "context token"]:
     """Whether, under the map, each token of `first` is nearest to its own partner within its context."""
     x, y = (_standard(side) @ id_map.T for side in (first, second))
-    return torch.cdist(x, y).argmin(-1) == torch.arange(first.shape[1])
+    distances = torch.cdist(x, y)
+    if not distances.isfinite().all():
+        raise ValueError("Some tokens are NaN or infinite, so they have no nearest partner.")
+    return distances.argmin(-1) == torch.arange(first.shape[1])
 
 
 def _standard(tokens: Tokens) -> Tokens:
@@ -38,6 +44,7 @@ def _standard(tokens: Tokens) -> Tokens:
 
 
 @torch.enable_grad()
+@takes_numbers("tokens", "distances")
 def structural_probe(
     tokens: Tokens, distances: Float[Tensor, "context token token"], rank: int, *, steps: int = 300, seed: int = 0
 ) -> Float[Tensor, "rank d"]:

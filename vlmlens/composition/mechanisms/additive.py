@@ -5,6 +5,7 @@ from torch import Generator, Tensor
 
 from vlmlens.composition.mechanisms.base import Items, Mechanism
 from vlmlens.composition.sampling import orthogonal
+from vlmlens.conversion import takes_numbers
 
 
 class Sum(Mechanism):
@@ -13,6 +14,7 @@ class Sum(Mechanism):
     def _bind(self, items: Items) -> Tensor:
         return items.sum(-2)
 
+    @takes_numbers("code")
     def read(self, code: Tensor) -> Items:
         return code[..., None, :].expand(*code.shape[:-1], self.items, -1)
 
@@ -27,6 +29,7 @@ class Slots(Mechanism):
     def _bind(self, items: Items) -> Tensor:
         return torch.einsum("kij,...kj->...i", self.matrices.to(items), items)
 
+    @takes_numbers("code")
     def read(self, code: Tensor) -> Items:
         return torch.einsum("kij,...i->...kj", self.matrices.to(code), code)
 

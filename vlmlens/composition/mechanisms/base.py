@@ -6,6 +6,7 @@ from jaxtyping import Float
 from torch import Generator, Tensor
 
 from vlmlens.composition.sampling import seeded
+from vlmlens.conversion import integer, takes_numbers
 
 Items = Float[Tensor, "*batch item d"]
 
@@ -16,9 +17,12 @@ class Mechanism(ABC):
     def __init__(self, d: int, items: int, *, seed: int = 0) -> None:
         if d < 2 or items < 1:
             raise ValueError(f"A mechanism needs d of 2 or more and at least 1 item, not {d} and {items}.")
-        self.d, self.items, self.seed = d, items, seed
+        self.d = integer(d, "d")
+        self.items = integer(items, "`items`")
+        self.seed = integer(seed, "The seed")
         self._draw(seeded(seed))
 
+    @takes_numbers("items")
     def bind(self, items: Items) -> Tensor:
         """The code for each list of a batch: one vector, or for a multi-token mechanism `[token, d]`."""
         if items.shape[-2:] != (self.items, self.d):

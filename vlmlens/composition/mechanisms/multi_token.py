@@ -9,6 +9,7 @@ from torch import Generator, Tensor
 
 from vlmlens.composition.mechanisms.base import Items, Mechanism
 from vlmlens.composition.sampling import orthogonal, seeded, unit_vectors
+from vlmlens.conversion import takes_numbers
 
 
 class MultiToken(Mechanism):
@@ -30,6 +31,7 @@ class RelationalEmbedding(MultiToken):
     def _bind(self, items: Items) -> Tensor:
         return torch.cat([self._related(items), items[..., self.order, :]], dim=-2)
 
+    @takes_numbers("code")
     def read(self, code: Tensor) -> Items:
         holders, tokens = code.chunk(2, dim=-2)
         return _chosen(tokens, torch.cdist(holders, self._related(tokens)).argmin(-1))
@@ -46,6 +48,7 @@ class Pointers(MultiToken):
         holders = self.roles + self.positions[self.order.argsort()] @ self.matrix.T
         return torch.cat([holders.to(items).expand_as(items), items[..., self.order, :] + self.positions.to(items)], -2)
 
+    @takes_numbers("code")
     def read(self, code: Tensor) -> Items:
         (holders, tokens), positions = code.chunk(2, dim=-2), self.positions.to(code)
         return _chosen(tokens - positions, (holders @ self.matrix.to(code) @ positions.T).argmax(-1))
@@ -70,6 +73,7 @@ class SharedIds(MultiToken):
             [self._content(self.roles.to(items)) + ids, (self._content(items) + ids)[..., self.order, :]], -2
         )
 
+    @takes_numbers("code")
     def read(self, code: Tensor) -> Items:
         holders, tokens = (code @ self.id_map.to(code).T).chunk(2, dim=-2)
         return _chosen(self._content(code[..., self.items :, :]), torch.cdist(holders, tokens).argmin(-1))
