@@ -21,7 +21,7 @@ plugins:
             show_source: false
             show_bases: false
             separate_signature: true
-            filters: ["!^_|^(all_logits|check_adopted|check_inputs|chunk|compile|embed_inputs|encoded_if_possible|fetched|heads_by_layer|in_blocks|logits_of|prompter|require_places|row_indices|run_blocks|running|setup|touches_tower|with_room)$"]
+            filters: ["!^_|^(appended|features_of|keep_features|in_row|measures_ends|needs_all_rows|reading_for|reading_on_plain_model|relative|tapped|whole_vocabulary|check_inputs|chunk|compile|encoded_if_possible|fetched|full_widths|heads_by_layer|in_blocks|kind|listed_as|longest_answer|matched|of_run|paired|prompter|require_places|row_indices|selector|setup|touches_tower|widths|with_rows|written_ranks)$"]
             members_order: source
             docstring_options: {warn_unknown_params: false}
 nav:

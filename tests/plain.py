@@ -96,7 +96,13 @@ class Plain:
 
     def generate(self, encoding, count):
         ids = self.hf.generate(**encoding, max_new_tokens=count, do_sample=False)[0, encoding["input_ids"].shape[1] :]
-        return self.processor.tokenizer.decode(ids, skip_special_tokens=True)
+        return self.text(ids.tolist())
+
+    def text(self, ids):
+        """What these tokens add to a text that is already begun, so with any leading space."""
+        start = [self.token("red")]
+        decode = partial(self.processor.tokenizer.decode, skip_special_tokens=True)
+        return decode(start + ids).removeprefix(decode(start))
 
 
 def copying(source, index):

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import typer
 
+import vlmlens
 from vlmlens import cli
 from vlmlens.runs import Options
 
+PINNED = Path(__file__).parent / "api.txt"
 PACKAGES = [
     "",
     ".inputs.at",
@@ -48,4 +50,17 @@ def public():
 
 
 def test_the_public_api_is_as_pinned():
-    assert list(public()) == (Path(__file__).parent / "api.txt").read_text().splitlines()
+    """`python -m tests.test_api` rewrites the file; its diff must then only add lines and options."""
+    assert list(public()) == PINNED.read_text().splitlines()
+
+
+def test_the_import_paths_in_the_released_manual_still_work():
+    from vlmlens.interventions import lens
+    from vlmlens.model.adapter import Adapter
+
+    assert (lens.Lens, lens.DirectEffects) == (vlmlens.Lens, vlmlens.DirectEffects)
+    assert hasattr(Adapter, "tower_blocks")
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in public()))

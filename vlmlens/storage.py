@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
@@ -13,6 +13,15 @@ from torch import Tensor
 FORMAT_VERSION = 1
 
 PathLike = str | os.PathLike[str]
+
+
+class DamagedFileError(ValueError):
+    """A file is not as vlmlens wrote it."""
+
+
+class StoredTensors(NamedTuple):
+    tensors: dict[str, Tensor]
+    notes: dict[str, str]
 
 
 def write_bytes(path: PathLike, content: bytes) -> None:
@@ -41,10 +50,10 @@ def read_json(path: PathLike, required: tuple[str, ...]) -> dict[str, Any]:
     try:
         content = json.loads(Path(path).read_bytes())
     except ValueError as error:
-        raise ValueError(f"{path} is damaged: {error}.") from None
+        raise DamagedFileError(f"{path} is damaged: {error}.") from None
     _check_version(path, content.pop("format_version", None) if isinstance(content, dict) else None)
     if missing := [key for key in required if key not in content]:
-        raise ValueError(f"{path} is damaged, or another kind of file: it has no {missing[0]!r}.")
+        raise DamagedFileError(f"{path} is damaged, or another kind of file: it has no {missing[0]!r}.")
     return content
 
 
@@ -53,15 +62,15 @@ def write_tensors(path: PathLike, tensors: Mapping[str, Tensor], notes: Mapping[
     write_bytes(path, save(owned, {"format_version": str(FORMAT_VERSION), **(notes or {})}))
 
 
-def read_tensors(path: PathLike) -> tuple[dict[str, Tensor], dict[str, str]]:
+def read_tensors(path: PathLike) -> StoredTensors:
     try:
         with safe_open(path, "pt") as file:
             notes = file.metadata() or {}
             version = notes.pop("format_version", "")
             _check_version(path, int(version) if version.isdigit() else None)
-            return {name: file.get_tensor(name).clone() for name in file.keys()}, notes  # noqa: SIM118
+            return StoredTensors({name: file.get_tensor(name).clone() for name in file.keys()}, notes)  # noqa: SIM118
     except SafetensorError as error:
-        raise ValueError(f"{path} is damaged: {error}.") from None
+        raise DamagedFileError(f"{path} is damaged: {error}.") from None
 
 
 def _check_version(path: PathLike, version: object) -> None:

@@ -8,6 +8,8 @@ from vlmlens_adapters.geometry import Boxes, Frame, Size, nowhere, padded_to_squ
 
 
 class Llava(BaseAdapter):
+    tower_types = ("clip_vision_model", "siglip_vision_model")  # Pixtral is also shipped under this model type
+
     def tower_blocks(self) -> list[tuple[nn.Module, nn.Module]]:
         tower = self.hf.model.vision_tower
         layers = getattr(tower, "vision_model", tower).encoder.layers

@@ -10,7 +10,7 @@ from tests.benchmarks.peers import Peers
 from tests.benchmarks.subjects import SCENES, SMALL, small, wide
 from tests.plain import STEM, TEXT
 from vlmlens import HookedVLM, Inputs, at, logit_diff, patch_sweep
-from vlmlens.sweeps.trunk import Trunk
+from vlmlens.sweeps.run import Trunk
 
 
 def swept(model, base, source, **options):
@@ -47,14 +47,14 @@ def distinct_rows(inputs, count, seed):
 
 
 def stage_alone(model, base, source, runs):
-    seconds, scores = [], Trunk.scores
+    seconds, scores = [], Trunk._resumed_run
 
     def watched(*arguments):
         spent, result = timed(lambda: scores(*arguments))
         seconds[-1] += spent
         return result
 
-    with patch.object(Trunk, "scores", watched):
+    with patch.object(Trunk, "_resumed_run", watched):
         for _ in range(runs):
             seconds.append(0)
             swept(model, base, source)

@@ -90,7 +90,8 @@ class Planted(Lab):
 
     def _says(self, inputs, edit):
         scene, clean, state = self._scene(inputs), self._state(inputs), self._state(inputs)
-        for name, hook in edit.compile(self.model, inputs):
+        for change in edit.fetched(self.model).compile(self.model, inputs):
+            name, hook = change.hook_name, change.apply
             activation, layer = name[-1], int(name.split(".")[1])
             state[activation][layer] = hook(state[activation][layer], slice(None))
         if "Enumerate" in inputs.rows[0].text:
@@ -131,8 +132,9 @@ class PlantedListing(Planted):
 
     def _says(self, inputs, edit):
         scene, z = self._scene(inputs), self._state(inputs)["z"]
-        for name, hook in edit.compile(self.model, inputs):
-            z[int(name.split(".")[1])] = hook(z[int(name.split(".")[1])], slice(None))
+        for change in edit.fetched(self.model).compile(self.model, inputs):
+            layer = int(change.hook_name.split(".")[1])
+            z[layer] = change.apply(z[layer], slice(None))
         if isinstance(scene, Scene) or scene.path.stem == "0":
             return "."
         first = z[2, 0, -1, 1, 0] > 0.9 and z[2, 0, -1, 1, 1] < 0.1

@@ -17,12 +17,12 @@ def test_sampling_follows_its_seed(model, inputs):
     assert model.generate(inputs, temperature=1, top_k=1, max_new_tokens=8) == model.generate(inputs, max_new_tokens=8)
 
 
-def test_stop_strings_and_tokens(model, inputs, monkeypatch):
+def test_stop_strings_and_tokens(model, plain, inputs, monkeypatch):
     (text,), cache = model.generate_with_cache(inputs, names_filter="hook_embed", max_new_tokens=8)
     assert model.generate(inputs, max_new_tokens=8, stop=text[4:6]) == [text[: text.index(text[4:6])]]
     tokens = cache.inputs.tokens[cache.inputs.select(at.generated)].tolist()
     monkeypatch.setattr(model.original_model.generation_config, "eos_token_id", [2, tokens[2]])
-    assert model.generate(inputs, max_new_tokens=8) == [model.tokenizer.decode(tokens[: tokens.index(tokens[2])])]
+    assert model.generate(inputs, max_new_tokens=8) == [plain.text(tokens[: tokens.index(tokens[2])])]
 
 
 def test_a_generation_cache_equals_one_pass_over_the_whole_text(model, inputs):

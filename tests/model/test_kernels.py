@@ -3,8 +3,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from tests.plain import close
-from vlmlens.model import kernels
-from vlmlens.model.kernels import projected
+from vlmlens.model.decoder import kernels
+from vlmlens.model.decoder.kernels import projected
 
 
 @pytest.fixture(autouse=True)

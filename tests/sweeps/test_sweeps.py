@@ -236,7 +236,7 @@ def test_a_whole_answer_of_several_tokens(model, plain, pair):
     close(sweep.scores[0], looped(plain, base, plain.record(source, "z"), "z", last, score))
     close(sweep.baseline, torch.stack([score(base), model(pair[0])[1, -1].log_softmax(-1)[plain.token("red")]]))
     with pytest.raises(ValueError, match="answer_logprob"):
-        patch_sweep(model, *pair, "z", where=at.last, metric=logit_diff("purple", "pink"))
+        patch_sweep(model, *pair, "z", where=at.last, metric=logit_diff("purple", "purple star"))
 
 
 def test_results_rank_and_tabulate(model, pair):

@@ -1,33 +1,100 @@
-"""How many tokens fit in memory at once."""
+"""How much work fits in memory at once, and what to do when that estimate was too hopeful."""
 
-import psutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
 import torch
 
+from vlmlens.conversion import number
+from vlmlens.inputs.batch import Inputs
 from vlmlens.model.config import Config
+from vlmlens.model.decoder.mixing import FEW_QUERIES
+from vlmlens.model.decoder.span import DEFAULT_BLOCK_ENTRIES
+from vlmlens.model.hooks.tower import runs_tower
+from vlmlens.model.memory import free_bytes, is_out_of_memory
+
+Found = TypeVar("Found")
 
 _CPU_BYTES = 2**29  # larger chunks are no faster on a CPU
+_BYTES_A_SCORE = 12  # a float32 score, its masked copy and its share of the pattern
 
 
-def memory_budget(cfg: Config, memory: int | None) -> int:
-    """Bytes for activations: the user's figure, or a share of what is free."""
-    if memory is not None:
-        if memory <= 0:
-            raise ValueError(f"`memory` is a number of bytes above 0, not {memory}.")
-        return memory
-    if cfg.device.type != "cuda":
-        return min(_CPU_BYTES, psutil.virtual_memory().available // 2)
-    free = []
-    for device in range(torch.cuda.device_count()):
-        if used := torch.cuda.memory_allocated(device):  # the devices that hold part of the model
-            free.append(torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - used)
-    return min(free) // 2
+@dataclass(frozen=True)
+class Budget:
+    """The bytes that a call may spend on activations, and what one token costs."""
+
+    cfg: Config
+    bytes: int
+
+    @classmethod
+    def of(cls, cfg: Config, memory: float | None) -> Self:
+        """The user's figure, or half of what is free."""
+        if memory is not None:
+            size = number(memory, "`memory`, in bytes,")
+            if size < 1:
+                raise ValueError(f"`memory` is a number of bytes above 0, not {memory}.")
+            return cls(cfg, int(min(size, 2**62)))
+        if cfg.device.type == "cuda":
+            used = [n for n in range(torch.cuda.device_count()) if torch.cuda.memory_allocated(n)]  # by the model
+            return cls(cfg, min(free_bytes(torch.device("cuda", n)) for n in used) // 2)
+        half = free_bytes(cfg.device) // 2
+        return cls(cfg, half if cfg.device.type == "mps" else min(_CPU_BYTES, half))
+
+    @property
+    def working(self) -> int:
+        """What one token needs inside a block."""
+        return (4 * self.cfg.d_mlp + 8 * self.cfg.d_model) * self.cfg.dtype.itemsize
+
+    @property
+    def stream(self) -> int:
+        """One token's residual stream."""
+        return self.cfg.d_model * self.cfg.dtype.itemsize
+
+    @property
+    def past(self) -> int:
+        """One token's keys and values in every layer."""
+        return 2 * self.cfg.n_layers * self.cfg.n_key_value_heads * self.cfg.d_head * self.cfg.dtype.itemsize
+
+    @property
+    def block_entries(self) -> int:
+        """How many attention scores may be held at once: an eighth of the budget's worth."""
+        return max(1, min(DEFAULT_BLOCK_ENTRIES, self.bytes // 8 // _BYTES_A_SCORE))
+
+    def attention(self, n_queries: int, n_keys: int) -> int:
+        """What one row's attention needs beyond `working`, when its queries come after a shared past."""
+        if n_queries <= FEW_QUERIES:
+            return _BYTES_A_SCORE * self.cfg.n_heads * n_queries * n_keys
+        copies = self.cfg.n_key_value_heads + (0 if self.cfg.device.type == "cpu" else self.cfg.n_heads)
+        return 2 * n_keys * copies * self.cfg.d_head * self.cfg.dtype.itemsize
+
+    def tower(self, inputs: Inputs) -> int:
+        """What one row needs in the tower, if the tower has yet to run."""
+        return 16 * self.cfg.d_vision * self.cfg.dtype.itemsize * inputs.widths["patch"] if runs_tower(inputs) else 0
+
+    def count(self, cost: int, *, share: float = 1) -> int:
+        """How many things of this cost fit in a share of the budget; at least one."""
+        return max(1, int(self.bytes * share) // max(1, cost))
 
 
-def working_bytes(cfg: Config, keys: int = 0) -> int:
-    """What one token needs inside a block, with float32 scores over `keys` keys."""
-    return (4 * cfg.d_mlp + 8 * cfg.d_model) * cfg.dtype.itemsize + 12 * cfg.n_heads * keys
+def in_chunks(
+    total: int, budget: Budget, size_at: Callable[[int, Budget], int], work: Callable[[range, Budget], Found]
+) -> list[Found]:
+    """What `work` gives for each chunk of `range(total)`. `size_at` says how many entries fit, from a given start.
 
-
-def past_bytes(cfg: Config) -> int:
-    """One token's keys and values in every layer."""
-    return 2 * cfg.n_layers * cfg.n_key_value_heads * cfg.d_head * cfg.dtype.itemsize
+    If the device runs out of memory all the same, the chunk and the budget are halved, and the work goes on.
+    """
+    found = []
+    start = 0
+    largest = total
+    while start < total:
+        chunk = range(total)[start : start + min(largest, size_at(start, budget))]
+        try:
+            found.append(work(chunk, budget))
+            start = chunk.stop
+        except RuntimeError as error:
+            if not is_out_of_memory(error) or (len(chunk) == 1 and budget.bytes == 1):
+                raise
+            largest = max(1, len(chunk) // 2)
+            budget = Budget(budget.cfg, max(1, budget.bytes // 2))
+    return found

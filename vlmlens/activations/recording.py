@@ -1,64 +1,101 @@
-"""One run that keeps chosen columns of chosen hooks, and nothing else."""
+"""One run that keeps chosen columns of chosen hook points, and nothing else."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from vlmlens.activations.packing import Pack, packs, tree_mask
-from vlmlens.inputs.batch import Inputs, left_padded
-from vlmlens.model.hook_points import HookPoint, attached, axis_of
-from vlmlens.model.hookable import Hookable
+from vlmlens.activations.budget import Budget
+from vlmlens.activations.packing import Pack, PackedBatch, packs_of
+from vlmlens.inputs.batch import Inputs
+from vlmlens.model.forward import Pass, Segment, Watcher
+from vlmlens.model.hooked import HookedVLM
+from vlmlens.model.hooks.register import Activation, Stage
+from vlmlens.model.overflow import Trace
 
 
-class Tap(NamedTuple):
-    name: str
-    columns: Int[Tensor, "row column"]  # for the first rows of the batch
+@dataclass(frozen=True, eq=False)
+class Tap:
+    """What to keep of one hook point: some columns of some consecutive rows."""
+
+    activation: Activation
+    layer: int
+    columns: Int[Tensor, "row column"]
+    first_row: int = 0
     before_edits: bool = False
 
 
-def can_pack(model: Hookable, names: Sequence[str]) -> bool:
+Recording = dict[Tap, Float[Tensor, "row column *features"]]
+
+
+def can_pack(model: HookedVLM, activations: Sequence[Activation]) -> bool:
     """Hooks and edits expect the user's own rows, and so does the tower."""
-    return not (model.edits or model.raw_hooks() or any(axis_of(name) != "token" for name in names))
+    return not (model.edits or model.raw_hooks() or any(activation.in_tower for activation in activations))
 
 
 @torch.no_grad()
-def record(model: Hookable, inputs: Inputs, taps: Sequence[Tap], packed: list[Pack] | None = None) -> list[Tensor]:
-    """Each tap's `[row, column, *features]`. The run stops after the last block that is tapped."""
-    model.check_inputs(inputs)
-    run, rows, nodes = inputs, torch.arange(len(inputs)), None
-    if can_pack(model, [tap.name for tap in taps]):
-        packed = packed or packs(inputs)
-        if len(packed) < len(inputs):
-            run = Inputs.of([pack.row for pack in packed])
-            places = {
-                index: (number, path + run.shape[1] - len(pack.row))
-                for number, pack in enumerate(packed)
-                for index, path in pack.paths.items()
-            }
-            numbers, paths = zip(*(places[index] for index in sorted(places)), strict=True)
-            rows, nodes = torch.tensor(numbers), left_padded(list(paths), 0)
+def record(
+    model: HookedVLM, inputs: Inputs, taps: Sequence[Tap], budget: Budget, packs: Sequence[Pack] | None = None
+) -> Recording:
+    """Each tap's values. Rows that begin alike are packed, and the run stops after the last block that is tapped."""
+    if not taps:
+        return {}
+    packed = None
+    if can_pack(model, [tap.activation for tap in taps]):
+        packs = packs or packs_of(inputs)
+        packed = PackedBatch.of(packs) if len(packs) < len(inputs) else None
+    recording, trace = _run(model, inputs, taps, budget, packed)
+    if packed and trace.bad_entries().any():  # NaN passes through a mask, to the rows that share the pack
+        return _row_by_row(model, inputs, taps, budget)
+    trace.warn_if_bad()
+    return recording
 
-    kept: dict[int, Tensor] = {}
 
-    def keep(number: int, x: Tensor, hook: HookPoint) -> None:
-        columns = taps[number].columns
-        index = rows[: len(columns), None], columns if nodes is None else nodes.gather(1, columns)
-        kept[number] = x[tuple(part.to(x.device, non_blocking=True) for part in index)]
+def _run(
+    model: HookedVLM, inputs: Inputs, taps: Sequence[Tap], budget: Budget, packed: PackedBatch | None
+) -> tuple[Recording, Trace]:
+    recording: Recording = {}
+    index_on_device: dict[tuple[int, int, torch.device], tuple[Tensor, ...]] = {}  # layers share their columns
 
-    early, late = (
-        [(model.hook_dict[tap.name], partial(keep, n)) for n, tap in enumerate(taps) if tap.before_edits == first]
-        for first in (True, False)
-    )
-    layers = [model.hook_dict[tap.name].layer() for tap in taps if tap.name.startswith("blocks.")]
-    with model.running(run), attached(early, prepend=True), attached(late):
-        embedded = model.embed_inputs(run)
-        span = embedded.span()
-        if packed and nodes is not None:
-            span = replace(span, visible=tree_mask(packed).to(span.cos.device))
-        model.run_blocks(embedded.embeddings, span, stop=max(layers, default=-1) + 1)
-    return [kept[number] for number in range(len(taps))]
+    def keep(tap: Tap, x: Tensor) -> Tensor:
+        key = id(tap.columns), tap.first_row, x.device
+        if key not in index_on_device:
+            index_on_device[key] = tuple(part.to(x.device) for part in _index(tap, packed))
+        recording[tap] = x[index_on_device[key]]
+        return x
+
+    watchers = [Watcher(tap.activation.hook_name(tap.layer), partial(keep, tap), tap.before_edits) for tap in taps]
+    last_layer = max((tap.layer for tap in taps if tap.activation.stage is Stage.BLOCK), default=-1)
+    with Pass(model, packed.inputs if packed else inputs, watchers=watchers) as run:
+        embedded = run.embed()
+        if packed:
+            visibility = replace(embedded.visibility, seen_until=packed.seen_until.to(embedded.cos.device))
+            embedded = replace(embedded, visibility=visibility)
+        stream = run.through_blocks(embedded, Segment(stop_layer=last_layer + 1, block_entries=budget.block_entries))
+    return recording, stream.trace
+
+
+def _index(tap: Tap, packed: PackedBatch | None) -> tuple[Tensor, Tensor]:
+    """The row and the column of each tapped token, in the batch that is really run."""
+    rows = torch.arange(tap.first_row, tap.first_row + len(tap.columns))
+    if packed is None:
+        return rows[:, None], tap.columns
+    return packed.pack_of_row[rows, None], packed.nodes[rows].gather(1, tap.columns)
+
+
+def _row_by_row(model: HookedVLM, inputs: Inputs, taps: Sequence[Tap], budget: Budget) -> Recording:
+    parts: dict[Tap, list[Tensor]] = {tap: [] for tap in taps}
+    for index, row in enumerate(inputs.rows):
+        padding = inputs.shape[1] - len(row)
+        alone = {
+            tap: replace(tap, columns=(tap.columns[None, index - tap.first_row] - padding).clamp(min=0), first_row=0)
+            for tap in taps
+            if 0 <= index - tap.first_row < len(tap.columns)
+        }
+        recording = record(model, inputs.chunk([index]), list(alone.values()), budget)
+        for tap, row_tap in alone.items():
+            parts[tap].append(recording[row_tap])
+    return {tap: torch.cat(rows) for tap, rows in parts.items()}

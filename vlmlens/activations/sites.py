@@ -1,7 +1,6 @@
 """Where an edit or a recording applies: an activation, some layers or heads, and a selector."""
 
 import difflib
-import operator
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -9,33 +8,28 @@ from typing import Any
 from jaxtyping import Bool
 from torch import Tensor
 
+from vlmlens.conversion import integer, is_mask, listed, plain, quoted, tensor
 from vlmlens.inputs import at
 from vlmlens.inputs.batch import Inputs
-from vlmlens.inputs.selectors import Where, as_selector
-from vlmlens.model.decoder import Decoder
-from vlmlens.model.hook_points import axis_of
+from vlmlens.inputs.selectors import Selector, Where, as_selector
+from vlmlens.model.hooked import HookedVLM
+from vlmlens.model.hooks.register import BY_NAME, Activation, Stage
 
-Head = tuple[int, int]
+Head = tuple[int, int]  # layer, head
 
-_STREAM = ("resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "deepstack")
-_BY_HEAD = ("q", "rot_q", "k", "rot_k", "v", "z", "result")
-HOOKS = {
-    "embed": "hook_embed",
-    **{name: f"blocks.{{}}.hook_{name}" for name in _STREAM},
-    **{name: f"blocks.{{}}.attn.hook_{name}" for name in _BY_HEAD},
-    **{f"mlp_{name}": f"blocks.{{}}.mlp.hook_{name}" for name in ("pre", "post")},
-    **{f"vision.{name}": f"vision.blocks.{{}}.hook_{name}" for name in ("resid_pre", "resid_post")},
-    "vision.z": "vision.blocks.{}.attn.hook_z",
-    "vision.projected": "vision.hook_projected",
-}
+
+class _FromMask(tuple[Any, ...]):
+    """The layers or heads that a mask marks. It keeps the mask's shape, to be checked against a model."""
+
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True, repr=False)
 class Site:
     """An activation such as "z" or "resid_pre", at some positions.
 
-    Give `layers` or `(layer, head)` pairs as `heads`; with neither, it is every layer. The heads of "k",
-    "rot_k" and "v" are the key-value heads.
+    Give `layers`, or `(layer, head)` pairs as `heads`; with neither, it is every layer. Either may also be a boolean
+    mask, `[layer]` or `[layer, head]`. The heads of "k", "rot_k" and "v" are the key-value heads.
     """
 
     activation: str
@@ -45,77 +39,125 @@ class Site:
     where: Where = at.all
 
     def __post_init__(self) -> None:
-        if self.activation not in HOOKS:
-            meant = str(self.activation).rpartition("hook_")[2]
-            if meant in ("pattern", "attn_scores"):
-                raise ValueError("Attention maps are no site: read them with `run_with_cache`, cut with `knock_out`.")
-            nearest = difflib.get_close_matches(meant, HOOKS, n=1, cutoff=0)[0]
-            raise ValueError(
-                f"There is no activation {self.activation!r}; the nearest is {nearest!r}. All: {', '.join(HOOKS)}."
-            )
+        object.__setattr__(self, "activation", _known_activation(plain(self.activation)))
+        object.__setattr__(self, "where", as_selector(self.where))
         if self.layers is not None and self.heads is not None:
             raise ValueError("Give `layers` or `heads`, not both: each head is a (layer, head) pair.")
         if self.heads is not None and not self.has_heads:
             raise ValueError(f"{self.activation!r} has no head axis; give `layers`.")
-        object.__setattr__(self, "where", as_selector(self.where))
         if self.heads is not None:
-            object.__setattr__(self, "heads", tuple(_as_head(head) for head in self.heads))
+            object.__setattr__(self, "heads", as_heads(self.heads))
         if self.layers is not None:
-            layers: Any = self.layers if isinstance(self.layers, Iterable) else [self.layers]
-            object.__setattr__(self, "layers", tuple(map(operator.index, layers)))
+            object.__setattr__(self, "layers", _as_layers(self.layers))
         if () in (self.layers, self.heads):
             raise ValueError("A site needs at least one layer or head.")
 
     @property
+    def kind(self) -> Activation:
+        return BY_NAME[self.activation]
+
+    @property
+    def selector(self) -> Selector:
+        return as_selector(self.where)
+
+    @property
     def has_heads(self) -> bool:
-        return self.activation.removeprefix("vision.") in _BY_HEAD
+        """Whether this activation has a head axis."""
+        return self.kind.has_heads
 
     @property
     def in_blocks(self) -> bool:
         """Whether this lies in the decoder's blocks, where a run can resume."""
-        return HOOKS[self.activation].startswith("blocks.")
+        return self.kind.stage is Stage.BLOCK
 
     def hook_name(self, layer: int) -> str:
-        return HOOKS[self.activation].format(layer)
+        """The name of this activation's hook point in one layer."""
+        return self.kind.hook_name(integer(layer, "A layer"))
 
-    def n_heads(self, model: Decoder) -> int:
-        if self.activation == "vision.z":
-            return model.cfg.n_vision_heads
-        return model.cfg.n_key_value_heads if self.activation in ("k", "rot_k", "v") else model.cfg.n_heads
+    def n_heads(self, model: HookedVLM) -> int:
+        """The length of this activation's head axis; without one, the model's number of heads."""
+        return self.kind.shape(model.cfg)[0] if self.has_heads else model.cfg.n_heads
 
-    def heads_by_layer(self, model: Decoder) -> dict[int, list[int] | None]:
+    def heads_by_layer(self, model: HookedVLM) -> dict[int, list[int] | None]:
         """The site's layers in order, each with its heads, or None for the whole layer."""
         depth = 1
-        if "{}" in HOOKS[self.activation]:
-            depth = next(n for n in range(len(model.hook_dict)) if self.hook_name(n) not in model.hook_dict)
+        if self.kind.has_layers:
+            depth = sum(self.kind.hook_name(layer) in model.hook_dict for layer in range(_deepest(model)))
         if not depth:
             raise ValueError(f"This model has no {self.activation!r}.")
         if self.heads is None:
             layers: Any = self.layers or range(depth)
-            return dict.fromkeys(sorted(self._inside(layer, depth, "layer") for layer in layers))
-        count, chosen = self.n_heads(model), dict[int, Any]()
+            self._check_mask(layers, (depth,))
+            return dict.fromkeys(sorted(self._counted_from_zero(layer, depth, "layer") for layer in layers))
+        n_heads = self.n_heads(model)
+        self._check_mask(self.heads, (depth, n_heads))
+        by_layer: dict[int, Any] = {}
         for layer, head in self.heads:
-            chosen.setdefault(self._inside(layer, depth, "layer"), []).append(self._inside(head, count, "head"))
-        return dict(sorted(chosen.items()))
+            heads = by_layer.setdefault(self._counted_from_zero(layer, depth, "layer"), [])
+            heads.append(self._counted_from_zero(head, n_heads, "head"))
+        return dict(sorted(by_layer.items()))
 
     def select(self, inputs: Inputs) -> Bool[Tensor, "batch pos"]:
-        return inputs.select(self.where, axis=axis_of(HOOKS[self.activation]))
+        """The site's positions in each row, on its activation's own axis."""
+        return inputs.select(self.where, axis=self.kind.axis)
 
-    def _inside(self, index: int, count: int, what: str) -> int:
+    def _counted_from_zero(self, index: int, count: int, what: str) -> int:
         if not -count <= index < count:
             raise ValueError(f"{self.activation!r} has {what}s 0 to {count - 1} here, so no {what} {index}.")
         return index % count
 
+    def _check_mask(self, units: Any, shape: tuple[int, ...]) -> None:
+        if isinstance(units, _FromMask) and units.shape != shape:
+            raise ValueError(f"A mask for {self.activation!r} is {list(shape)} here, not {list(units.shape)}.")
+
     def __repr__(self) -> str:
         units: Any = self.heads or self.layers
-        kind = "heads" if self.heads else "layers"
-        which = "" if not units else f", {len(units)} {kind}" if len(units) > 4 else f", {kind}={list(units)}"
-        return f"Site({self.activation!r}{which}, where={self.where})"
+        if not units:
+            return f"Site({self.activation!r}, where={self.where})"
+        name = "heads" if self.heads else "layers"
+        which = f"{len(units)} {name}" if len(units) > 4 else f"{name}={list(units)}"
+        return f"Site({self.activation!r}, {which}, where={self.where})"
 
 
-def _as_head(head: Any) -> Head:
-    try:
-        layer, index = map(operator.index, head)
-    except (TypeError, ValueError):
-        raise ValueError(f"A head is a (layer, head) pair of integers, not {head!r}.") from None
-    return layer, index
+def as_heads(heads: Any) -> tuple[Head, ...]:
+    """`(layer, head)` pairs in any container, or a `[layer, head]` mask."""
+    if isinstance(heads, _FromMask):
+        return heads
+    pairs = listed(heads)
+    if is_mask(pairs):
+        return _marked(pairs, axes=2)
+    for pair in pairs:
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise ValueError(f"A head is a (layer, head) pair of integers, not {quoted(pair)}.")
+    return tuple((integer(layer, "A layer"), integer(head, "A head")) for layer, head in pairs)
+
+
+def _as_layers(layers: Any) -> tuple[int, ...]:
+    if isinstance(layers, _FromMask):
+        return layers
+    numbers = listed(layers)
+    return _marked(numbers, axes=1) if is_mask(numbers) else tuple(integer(layer, "A layer") for layer in numbers)
+
+
+def _marked(entries: list[Any], axes: int) -> _FromMask:
+    mask = tensor(entries)
+    if mask.ndim != axes:
+        raise ValueError(f"A mask of layers is [layer], and one of heads [layer, head]; this is {list(mask.shape)}.")
+    marked = _FromMask(tuple(place) if axes > 1 else place[0] for place in mask.nonzero().tolist())
+    marked.shape = tuple(mask.shape)
+    return marked
+
+
+def _known_activation(name: Any) -> str:
+    if name in BY_NAME and BY_NAME[name].is_site:
+        return name
+    meant = str(name).rpartition("hook_")[2]
+    if meant in BY_NAME and BY_NAME[meant].is_map:
+        raise ValueError("Attention maps are no site: read them with `run_with_cache`, cut with `knock_out`.")
+    sites = [activation.name for activation in BY_NAME.values() if activation.is_site]
+    nearest = difflib.get_close_matches(meant, sites, n=1, cutoff=0)[0]
+    raise ValueError(f"There is no activation {name!r}; the nearest is {nearest!r}. All: {', '.join(sites)}.")
+
+
+def _deepest(model: HookedVLM) -> int:
+    return max(len(model.blocks), len(model.vision.blocks))

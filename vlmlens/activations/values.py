@@ -3,14 +3,18 @@
 import json
 import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import KW_ONLY, asdict, dataclass, replace
 from typing import Any, Self
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from vlmlens.activations.sites import Head
+from vlmlens import conversion
+from vlmlens.activations.sites import Head, Site, as_heads
+from vlmlens.conversion import indices, integer, is_column, is_mask, listed, number
+from vlmlens.inputs.batch import Inputs
+from vlmlens.inputs.selectors import Index, Indexed, parts_of
 from vlmlens.model.identity import ModelIdentity
 from vlmlens.storage import read_tensors, write_tensors
 
@@ -20,7 +24,7 @@ class Activations:
     """What `collect` returns. It can be indexed by row, added, subtracted, scaled and saved."""
 
     values: Float[Tensor, "row layer token *features"]
-    """Features are `d_model`, or `head, d_head`. Rows with fewer tokens end in NaN."""
+    """Features are `d_model`, or `head, d_head`. Tokens are in the prompt's order; rows with fewer end in NaN."""
     activation: str
     layers: tuple[int, ...]
     counts: Int[Tensor, " row"] | None
@@ -28,13 +32,15 @@ class Activations:
     model: ModelIdentity
     averaged: bool = False
     """Whether the rows are means over a data set."""
+    _: KW_ONLY
+    listed_as: str | None = None  # see `listed_order`
 
     def pooled(self) -> Self:
         """Each row's mean over its tokens."""
         if self.counts is None:
             return self
         means = [row[:, :count].float().mean(1, True) for row, count in zip(self.values, self.counts, strict=True)]
-        return replace(self, values=torch.stack(means), counts=None)
+        return replace(self, values=torch.stack(means), counts=None, listed_as=None)
 
     def mean(self, *, by_token: bool = False) -> Self:
         """The mean over rows, each weighing the same, and over tokens unless `by_token`."""
@@ -46,41 +52,52 @@ class Activations:
 
     def class_means(self, labels: Sequence[Hashable], *, by_token: bool = False) -> "ClassMeans":
         """A mean for each distinct label, given one label a row."""
-        labels = _plain(labels)
+        labels = conversion.labels(labels)
         if len(labels) != len(self):
             raise ValueError(f"There are {len(labels)} labels for {len(self)} rows.")
-        classes = tuple(dict.fromkeys(labels))
-        members = ([row for row, label in enumerate(labels) if label == chosen] for chosen in classes)
-        return ClassMeans(classes, self.concatenate([self[rows].mean(by_token=by_token) for rows in members]))
+        rows_by_class: dict[Hashable, list[int]] = {}
+        for row, label in enumerate(labels):
+            rows_by_class.setdefault(label, []).append(row)
+        means = [self[rows].mean(by_token=by_token) for rows in rows_by_class.values()]
+        return ClassMeans(tuple(rows_by_class), self.concatenate(means))
 
     def of_heads(self, heads: Iterable[Head]) -> Float[Tensor, "row head token d_head"]:
         """The values of some `(layer, head)` pairs."""
-        return torch.stack([self.in_layer(layer)[:, :, head] for layer, head in heads], dim=1)
+        if self.values.ndim < 5:
+            raise ValueError(f"{self.activation!r} has no head axis; use `in_layer`.")
+        return torch.stack([self.in_layer(layer)[:, :, head] for layer, head in as_heads(heads)], dim=1)
 
     def in_layer(self, layer: int) -> Float[Tensor, "row token *features"]:
         """The values of one layer, by its number in the model."""
+        layer = integer(layer, "A layer")
         if layer not in self.layers:
             raise ValueError(f"These activations hold layers {list(self.layers)}, not layer {layer}.")
         return self.values[:, self.layers.index(layer)]
 
     def randomized(self, *, seed: int = 0) -> Self:
         """A control: each vector replaced by a random direction of the same length."""
-        noise = torch.randn(self.values.shape, generator=torch.Generator().manual_seed(seed))
+        generator = torch.Generator("cpu").manual_seed(integer(seed, "The seed"))
+        noise = torch.randn(self.values.shape, generator=generator, device="cpu")
         direction = torch.nn.functional.normalize(noise, dim=-1).to(self.values.device)
         return replace(self, values=direction * self.values.float().norm(dim=-1, keepdim=True))
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
         """The rows of several, one after another."""
-        first, width = parts[0], max(part.values.shape[2] for part in parts)
-        values = first.values.new_full(
-            (sum(map(len, parts)), len(first.layers), width, *first.values.shape[3:]), torch.nan
-        )
-        for part, rows in zip(parts, values.split([len(part) for part in parts]), strict=True):
+        first = parts[0]
+        n_tokens = max(part.values.shape[2] for part in parts)
+        shape = sum(map(len, parts)), len(first.layers), n_tokens, *first.values.shape[3:]
+        dtype = first.values.dtype
+        for part in parts:
             first._check_alike(part)
             if (part.counts is None) != (first.counts is None):
                 raise ValueError("Means over tokens cannot be joined with single tokens; pool them all.")
-            rows[:, :, : part.values.shape[2]] = part.values
+            dtype = torch.promote_types(dtype, part.values.dtype)
+        values = first.values.new_full(shape, torch.nan, dtype=dtype)
+        start = 0
+        for part in parts:
+            values[start : start + len(part), :, : part.values.shape[2]] = part.values
+            start += len(part)
         counts = [part.counts for part in parts if part.counts is not None]
         return replace(first, values=values, counts=torch.cat(counts) if counts else None)
 
@@ -90,6 +107,7 @@ class Activations:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Activations":
+        """Open a file that `save` wrote."""
         activations, labels = _load(path)
         if labels is not None:
             raise ValueError(f"{path} holds class means; open it with ClassMeans.load.")
@@ -98,12 +116,14 @@ class Activations:
     def __len__(self) -> int:
         return len(self.values)
 
-    def __getitem__(self, rows: int | slice | Sequence[int] | Tensor) -> Self:
-        index = torch.arange(len(self))[rows if isinstance(rows, slice) else torch.as_tensor(rows)].reshape(-1)
+    def __getitem__(self, rows: Index) -> Self:
+        chosen = indices(rows, len(self), "rows")
+        if not chosen:
+            raise ValueError("This index keeps no row of the activations.")
         if self.counts is None:
-            return replace(self, values=self.values[index])
-        counts = self.counts[index]
-        return replace(self, values=self.values[index, :, : int(counts.max())], counts=counts)
+            return replace(self, values=self.values[chosen])
+        counts = self.counts[chosen]
+        return replace(self, values=self.values[chosen, :, : int(counts.max())], counts=counts)
 
     def __add__(self, other: Self) -> Self:
         return self._combined(torch.add, other)
@@ -112,9 +132,10 @@ class Activations:
         return self._combined(torch.sub, other)
 
     def __mul__(self, factor: float) -> Self:
-        return replace(self, values=self.values * float(factor))
+        return replace(self, values=self.values * number(factor, "A factor"))
 
     __rmul__ = __mul__
+    __array_ufunc__ = None  # so that `np.float32(2) * activations` comes here, and not to numpy
 
     def __neg__(self) -> Self:
         return self * -1
@@ -125,9 +146,10 @@ class Activations:
             raise ValueError(f"{len(self)} rows and {len(other)} rows cannot be combined.")
         if self.counts is not None and other.counts is not None and (self.counts != other.counts).any():
             raise ValueError("These activations differ in their numbers of tokens; pool them first.")
-        values = combine(self.values.float(), other.values.float())
-        counts = other.counts if self.counts is None else self.counts
-        return replace(self, values=values, counts=None if counts is None else counts.expand(len(values)))
+        values = combine(self.values.float(), other.values.to(self.values.device).float())
+        with_tokens = other if self.counts is None else self
+        counts = None if with_tokens.counts is None else with_tokens.counts.expand(len(values))
+        return replace(self, values=values, counts=counts, listed_as=with_tokens.listed_as)
 
     def _check_alike(self, other: "Activations") -> None:
         if (self.activation, self.layers) != (other.activation, other.layers) or not self.model.matches(other.model):
@@ -141,13 +163,16 @@ class Activations:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ClassMeans:
-    """`means["left"]` is one class's mean; a list of labels gives one mean a row."""
+    """`means["left"]` is one class's mean; a list or column of labels gives one mean a row."""
 
     labels: tuple[Hashable, ...]
     means: Activations
 
     def __getitem__(self, labels: Hashable | list[Any]) -> Activations:
-        wanted = _plain(labels) if isinstance(labels, list) or hasattr(labels, "tolist") else [labels]
+        is_one_label = isinstance(labels, tuple) or not is_column(labels)
+        wanted = conversion.labels([labels] if is_one_label else labels)
+        if not is_one_label and is_mask(wanted) and not is_mask(listed(self.labels)):
+            return self.means[wanted]  # a mask over the classes, which True == 1 would read as labels
         if unknown := [label for label in wanted if label not in self.labels]:
             raise KeyError(f"There is no class {unknown[0]!r}; the classes are {list(self.labels)}.")
         return self.means[[self.labels.index(label) for label in wanted]]
@@ -158,32 +183,38 @@ class ClassMeans:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Open a file that `save` wrote."""
         means, labels = _load(path)
         if labels is None:
             raise ValueError(f"{path} holds no class means; open it with Activations.load.")
-        return cls(tuple(_plain(labels)), means)
+        return cls(tuple(conversion.labels(labels)), means)
 
     def __repr__(self) -> str:
         return f"ClassMeans({list(self.labels)}, {self.means.activation!r} of {self.means.model})"
 
 
-def _plain(labels: Any) -> list[Any]:
-    """Labels as Python values, since tensors compare by identity and JSON turns tuples into lists."""
-    labels = labels.tolist() if hasattr(labels, "tolist") else labels
-    listed = [x.tolist() if hasattr(x, "tolist") else x for x in (labels if isinstance(labels, Iterable) else [labels])]
-    return [tuple(_plain(x)) if isinstance(x, list | tuple) else x for x in listed]
+def listed_order(site: Site, inputs: Inputs) -> str | None:
+    """The site's selector as text, if it lists indices out of the prompt's order.
+
+    Values are kept in the prompt's order all the same, so an edit must know when that could surprise the user.
+    """
+    if not any(isinstance(part.rule, Indexed) for part in parts_of(site.selector)):
+        return None
+    ranks = inputs.written_ranks(site.selector, site.kind.axis, unions=False)
+    return None if all(row == sorted(row) for row in ranks) else str(site.where)
 
 
-def _save(path: str | os.PathLike[str], kept: Activations, labels: Sequence[Hashable] | None) -> None:
+def _save(path: str | os.PathLike[str], activations: Activations, labels: Sequence[Hashable] | None) -> None:
     about = {
-        "activation": kept.activation,
-        "layers": kept.layers,
-        "model": asdict(kept.model),
-        "averaged": kept.averaged,
+        "activation": activations.activation,
+        "layers": activations.layers,
+        "model": asdict(activations.model),
+        "averaged": activations.averaged,
         "labels": labels,
+        "listed_as": activations.listed_as,
     }
-    counts = {} if kept.counts is None else {"counts": kept.counts}
-    write_tensors(path, {"values": kept.values, **counts}, {"activations": json.dumps(about)})
+    counts = {} if activations.counts is None else {"counts": activations.counts}
+    write_tensors(path, {"values": activations.values, **counts}, {"activations": json.dumps(about)})
 
 
 def _load(path: str | os.PathLike[str]) -> tuple[Activations, list[Any] | None]:
@@ -191,6 +222,13 @@ def _load(path: str | os.PathLike[str]) -> tuple[Activations, list[Any] | None]:
     if "activations" not in notes:
         raise ValueError(f"{path} holds no activations.")
     about = json.loads(notes["activations"])
-    model, layers = ModelIdentity(**about["model"]), tuple(about["layers"])
-    kept = Activations(tensors["values"], about["activation"], layers, tensors.get("counts"), model, about["averaged"])
-    return kept, about["labels"]
+    activations = Activations(
+        values=tensors["values"],
+        activation=about["activation"],
+        layers=tuple(about["layers"]),
+        counts=tensors.get("counts"),
+        model=ModelIdentity(**about["model"]),
+        averaged=about["averaged"],
+        listed_as=about.get("listed_as"),
+    )
+    return activations, about["labels"]

@@ -12,10 +12,11 @@ from vlmlens.binding.stimuli.shapes import Scene, Stimulus
 from vlmlens.binding.task import REQUEST, Question, Trial
 from vlmlens.edits.changes import Edit
 from vlmlens.inputs.batch import Inputs
+from vlmlens.inputs.rows import Picture
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.identity import ModelIdentity
 from vlmlens.runs.study import NotApplicableError, Options
-from vlmlens.sweeps.grids import generate_grid
+from vlmlens.sweeps.generation import generate_grid
 
 Label = TypeVar("Label", bound=Hashable)
 
@@ -30,7 +31,7 @@ class Lab:
             raise TypeError(f"A study takes a HookedVLM, not {type(model).__name__}; see from_pretrained.")
         self.split_images = split_images
         self.model = model if split_images else model.without_splitting()
-        self._features: dict[str, Tensor] = {}
+        self._features: dict[str, Picture] = {}
 
     @classmethod
     def of(cls, model: "HookedVLM | Lab", options: Options) -> "Lab":
@@ -48,11 +49,10 @@ class Lab:
         drawn = {scene: scene.draw() for scene in set(scenes)}
         texts = [text] * len(scenes) if isinstance(text, str) else text
         inputs = self.model.prepare(texts, [drawn[scene] for scene in scenes], prefill=prefill)
-        hf = self.model.original_model
-        known = {p.key: replace(p, features=self._features.get(p.key), encoder=hf) for p in inputs.pictures}
+        known = {p.key: self._features.get(p.key, p) for p in inputs.pictures}
         rows = [replace(row, pictures=tuple(known[p.key] for p in row.pictures)) for row in inputs.rows]
         inputs = self.model.encode(Inputs.of(rows))
-        self._features |= {p.key: p.features.cpu() for p in inputs.pictures if p.features is not None}
+        self._features |= {p.key: p for p in inputs.pictures}
         return inputs
 
     def inputs(self, trials: Sequence[Trial]) -> Inputs:

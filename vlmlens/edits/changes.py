@@ -1,8 +1,7 @@
-"""What an edit is made of, and how it compiles to hooks. `edits.py` has the functions that build edits."""
+"""What an edit is made of, and how it compiles to the changes that a run applies. `verbs.py` builds edits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from typing import Self
 
 import torch
@@ -10,67 +9,78 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from vlmlens.activations.sites import Site
-from vlmlens.edits.operands import Held, fetch, lined_up
+from vlmlens.conversion import default_device_set_aside
+from vlmlens.edits.operands import Operand
+from vlmlens.edits.rules import Apply, Rule
+from vlmlens.edits.target import Target
 from vlmlens.inputs.batch import Inputs
-from vlmlens.inputs.selectors import Where
-from vlmlens.model.hookable import ColumnHook, Hookable
-
-Hooks = Iterator[tuple[str, ColumnHook]]
+from vlmlens.inputs.selectors import Selector
+from vlmlens.model.decoder.visibility import Cut
+from vlmlens.model.hooked import HookedVLM
+from vlmlens.model.hooks.board import Change, Rewriter
 
 
 @dataclass(frozen=True)
 class Rewrite:
-    """At `site`, replace x by `rule(x, *operands)`, computed in float32."""
+    """At `site`, replace the activation by what `rule` makes of it and the operands."""
 
     verb: str
     site: Site
-    rule: Callable[..., Tensor]
-    operands: tuple[Held, ...] = ()
+    rule: Rule
+    operands: tuple[Operand, ...] = ()
 
-    def fetched(self, model: Hookable) -> Self:
-        return replace(self, operands=tuple(fetch(operand, model) for operand in self.operands))
+    def fetched(self, model: HookedVLM, memory: int | None) -> Self:
+        return replace(self, operands=tuple(operand.fetched(model, memory) for operand in self.operands))
 
-    def compile(self, model: Hookable, inputs: Inputs) -> Hooks:
-        mask = self.site.select(inputs)
-        operands = [lined_up(operand, model, self.site, inputs, mask) for operand in self.operands]
+    def compile(self, model: HookedVLM, inputs: Inputs) -> Iterator[Rewriter]:
+        target = Target.of(model, self.site, inputs)
+        by_layer = [operand.lined_up(target) for operand in self.operands]
+        apply = self.rule.for_target(target)
         for layer, heads in self.site.heads_by_layer(model).items():
-            chosen = _head_mask(heads, self.site.n_heads(model))
-            yield self.site.hook_name(layer), rewriter(self, mask, chosen, [own(layer) for own in operands])
+            head_mask = None if heads is None else _head_mask(heads, self.site.n_heads(model))
+            step = AtTarget(target, apply, [values(layer) for values in by_layer], head_mask)
+            yield Rewriter(self.site.hook_name(layer), step, calls_user_code=self.rule.calls_user_code)
 
 
-def rewriter(
-    change: Rewrite,
-    mask: Bool[Tensor, "row pos"],
-    heads: Bool[Tensor, " head"] | None,
-    operands: list[Tensor],
-) -> ColumnHook:
-    used = mask.any(0).tolist()
+class AtTarget:
+    """Applies a rule in float32 to the selected tokens and heads of one layer, in whichever columns are passing."""
 
-    @cache
-    def on(device: torch.device) -> tuple[Tensor, Tensor, list[Tensor]]:
-        chosen = mask[:, :, None, None] if change.site.has_heads else mask[:, :, None]
-        chosen = chosen if heads is None else chosen & heads[:, None]
-        rank = (mask.cumsum(1) - 1).clamp(min=0)  # each column's place among its row's selected tokens
-        return chosen.to(device), rank.to(device), [operand.to(device) for operand in operands]
+    def __init__(
+        self, target: Target, apply: Apply, operands: Sequence[Tensor], heads: Bool[Tensor, " head"] | None = None
+    ) -> None:
+        self.target = target
+        self.apply = apply
+        self.operands = list(operands)
+        self.heads = heads
 
-    def hook(x: Tensor, columns: slice) -> Tensor:
-        columns = slice(None) if change.site.activation.startswith("vision.") else columns
-        if not any(used[columns]):
+    def __call__(self, x: Tensor, columns: slice) -> Tensor:
+        columns = self.target.within(columns)
+        if not self.target.mask[:, columns].any():
             return x
-        chosen, rank, values = on(x.device)
-        wide = x.unflatten(0, (-1, len(mask))).to(torch.promote_types(x.dtype, torch.float32))
-        aligned = [_at_columns(value, rank[:, columns], wide, change) for value in values]
-        return torch.where(chosen[:, columns], change.rule(wide, *aligned), wide).flatten(0, 1).to(x.dtype)
+        selection = self.target.on(x.device)
+        chosen = (
+            selection.mask[:, columns, None, None] if self.target.site.has_heads else selection.mask[:, columns, None]
+        )
+        if self.heads is not None:
+            self.heads = self.heads.to(x.device)
+            chosen = chosen & self.heads[:, None]
+        precise = x.unflatten(0, (-1, len(chosen))).to(torch.promote_types(x.dtype, torch.float32))
+        values = [self._at_columns(number, selection.rank[:, columns], precise) for number in range(len(self.operands))]
+        return torch.where(chosen, self.apply(precise, columns, values), precise).flatten(0, 1).to(x.dtype)
 
-    return hook
-
-
-def _at_columns(values: Tensor, rank: Tensor, x: Tensor, change: Rewrite) -> Tensor:
-    if any(size not in (1, full) for size, full in zip(values.shape[2:], x.shape[3:], strict=True)):
-        raise ValueError(f"{change.site} has features {list(x.shape[3:])}, but was given {list(values.shape[2:])}.")
-    if values.shape[1] > 1:
-        values = values[torch.arange(len(values), device=x.device)[:, None], rank]
-    return values.to(x.dtype)
+    def _at_columns(self, number: int, rank: Tensor, x: Tensor) -> Tensor:
+        """An operand with an entry for each passing column, where it has one for each selected token."""
+        values = self.operands[number]
+        features = x.shape[3:]
+        if any(size not in (1, full) for size, full in zip(values.shape[2:], features, strict=True)):
+            raise ValueError(
+                f"{self.target.site} has features {list(features)}, but was given {list(values.shape[2:])}."
+            )
+        values = values.to(x.dtype).to(x.device)
+        if values.shape[1] == 1:
+            self.operands[number] = values  # small, and generation asks for it at every step
+            return values
+        return values[torch.arange(len(values), device=x.device)[:, None], rank]
 
 
 @dataclass(frozen=True)
@@ -78,30 +88,23 @@ class KnockOut:
     """Stop the queries at `site` from attending to `keys`."""
 
     site: Site
-    keys: Where
+    keys: Selector
     verb = "knock_out"
 
-    def fetched(self, model: Hookable) -> Self:
+    def fetched(self, model: HookedVLM, memory: int | None) -> Self:
         return self
 
-    def compile(self, model: Hookable, inputs: Inputs) -> Hooks:
-        queries, keys = self.site.select(inputs), inputs.select(self.keys)
-        if (queries & ((inputs.mask & ~keys).cumsum(1) == 0)).any():
+    def compile(self, model: HookedVLM, inputs: Inputs) -> Iterator[Cut]:
+        queries = self.site.select(inputs)
+        keys = inputs.select(self.keys)
+        keys_left_so_far = (inputs.mask & ~keys).cumsum(1)
+        if (queries & (keys_left_so_far == 0)).any():
             raise ValueError(f"Knocking out {self.keys} leaves a token of {self.site.where} nothing to attend to.")
         if not (queries & (keys.cumsum(1) > 0)).any(1).all():
             raise ValueError(f"{self.keys} comes after {self.site.where}, so there is no attention to knock out.")
-
-        def hook(heads: Tensor | None, scores: Tensor, columns: slice) -> Tensor:
-            cut = queries[:, None, columns, None] & keys[:, None, None, : scores.shape[-1]]
-            cut = cut if heads is None else cut & heads[:, None, None]
-            return scores.unflatten(0, (-1, len(cut))).masked_fill(cut.to(scores.device), -torch.inf).flatten(0, 1)
-
+        n_heads = model.cfg.n_heads
         for layer, heads in self.site.heads_by_layer(model).items():
-            yield f"blocks.{layer}.attn.hook_attn_scores", partial(hook, _head_mask(heads, model.cfg.n_heads))
-
-
-def _head_mask(heads: list[int] | None, count: int) -> Bool[Tensor, " head"] | None:
-    return None if heads is None else torch.isin(torch.arange(count), torch.tensor(heads))
+            yield Cut(layer, queries, keys, _head_mask(heads or range(n_heads), n_heads))
 
 
 @dataclass(frozen=True, repr=False)
@@ -111,17 +114,30 @@ class Edit:
     changes: tuple[Rewrite | KnockOut, ...] = ()
 
     @property
+    def sites(self) -> list[Site]:
+        """The site of each change."""
+        return [change.site for change in self.changes]
+
+    @property
     def touches_tower(self) -> bool:
-        return any(change.site.activation.startswith("vision.") for change in self.changes)
+        return any(site.kind.in_tower for site in self.sites)
 
-    def fetched(self, model: Hookable) -> Self:
-        return replace(self, changes=tuple(change.fetched(model) for change in self.changes))
+    @default_device_set_aside
+    def fetched(self, model: HookedVLM, memory: int | None = None) -> Self:
+        return replace(self, changes=tuple(change.fetched(model, memory) for change in self.changes))
 
-    def compile(self, model: Hookable, inputs: Inputs) -> Hooks:
-        return (hook for change in self.changes for hook in change.compile(model, inputs))
+    def compile(self, model: HookedVLM, inputs: Inputs) -> list[Change]:
+        return [compiled for change in self.changes for compiled in change.compile(model, inputs)]
 
     def __add__(self, other: "Edit") -> "Edit":
         return Edit(self.changes + other.changes)
 
+    def __radd__(self, other: int) -> "Edit":
+        return self if other == 0 else NotImplemented  # `sum` starts from 0
+
     def __repr__(self) -> str:
         return " + ".join(f"{change.verb}({change.site})" for change in self.changes) or "Edit()"
+
+
+def _head_mask(heads: Sequence[int], count: int) -> Bool[Tensor, " head"]:
+    return torch.isin(torch.arange(count), torch.tensor(heads))

@@ -1,135 +1,251 @@
-"""The values that an edit uses, lined up with the rows and tokens that it changes."""
+"""The values that an edit uses, and how each kind is lined up with the rows and tokens that the edit changes.
+
+An operand is used in two steps. `fetched` does any run that it needs, once. `lined_up` then gives, for one batch and
+one layer, a tensor with one entry a row or one for all, and one entry a selected token or one for all.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from vlmlens.activations.collecting import Data, collect
 from vlmlens.activations.sites import Site
-from vlmlens.activations.values import Activations, ClassMeans
-from vlmlens.inputs.batch import Inputs, left_padded, selected_columns
-from vlmlens.model.cache import Cache
-from vlmlens.model.hookable import Hookable
+from vlmlens.activations.values import Activations, ClassMeans, listed_order
+from vlmlens.conversion import is_column, quoted, tensor
+from vlmlens.edits.target import Target
+from vlmlens.inputs.batch import Inputs, RowCountError, selected_columns
+from vlmlens.inputs.selectors import rows_expected
+from vlmlens.model.hooked import HookedVLM
+from vlmlens.model.hooks.board import Setting
+from vlmlens.model.hooks.cache import Cache
+from vlmlens.model.hooks.register import BY_NAME
 from vlmlens.model.identity import ModelIdentity
 
-Operand = Inputs | Cache | Activations | Tensor
+Value = Inputs | Cache | Activations | Tensor
 ByLayer = Callable[[int], Float[Tensor, "row token *features"]]
 
 
-@dataclass(frozen=True)
-class Run:
-    """Activations still to be read from other inputs or from their cache, and what to make of them."""
+class Operand(Protocol):
+    def fetched(self, model: HookedVLM, memory: int | None) -> "Operand": ...
 
-    source: Data | Cache
+    def lined_up(self, target: Target) -> ByLayer: ...
+
+
+def operand_of(value: Any, source_site: Site) -> Operand:
+    if isinstance(value, Inputs):
+        return FromRun(value, source_site)
+    if isinstance(value, Cache):
+        return FromCache(value, source_site)
+    if isinstance(value, Activations):
+        return Recorded(value)
+    if isinstance(value, ClassMeans):
+        raise TypeError(f"Choose among {value} first: means[label], or means[[a label for each row]].")
+    if not (isinstance(value, Tensor) or is_column(value)):
+        raise TypeError(f"An edit takes inputs, a cache, Activations or a tensor, not {quoted(value)}.")
+    return Given(tensor(value))
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """A tensor: `[*features]`, `[row, *features]` or `[row, token, *features]`. It serves every layer."""
+
+    values: Tensor
+
+    def fetched(self, model: HookedVLM, memory: int | None) -> Operand:
+        return self
+
+    def lined_up(self, target: Target) -> ByLayer:
+        values = self._by_row_and_token(target)
+        return lambda layer: values
+
+    def _by_row_and_token(self, target: Target) -> Tensor:
+        values = self.values
+        n_feature_axes = 2 if target.site.has_heads else 1
+        if values.ndim <= n_feature_axes:
+            return values.reshape((1,) * (2 + n_feature_axes - values.ndim) + values.shape)
+        if values.ndim > n_feature_axes + 2:
+            raise ValueError(
+                f"A tensor for {target.site} is at most [row, token, *features], not {list(values.shape)}."
+            )
+        values = values[target.inputs.row_indices(len(values), "rows in the tensor")]
+        if values.ndim == n_feature_axes + 1:
+            return values[:, None]
+
+        n_tokens = values.shape[1]
+        if n_tokens == 1:
+            return values
+        if n_tokens == target.users_width and not target.reaches_appended:  # a whole run's tensor
+            columns = target.columns_in_users_batch().gather(1, selected_columns(target.mask)).clamp(0, n_tokens - 1)
+            return values[torch.arange(len(values))[:, None], columns]
+        if (target.counts == n_tokens).all():
+            _check_same_order(target, None)
+            return values
+        raise ValueError(
+            f"The tensor has {n_tokens} tokens, but {target.site.where} selects {target.counts.unique().tolist()} of "
+            f"{target.users_width}, counting any generated tokens and an answer's. Give one token, or those selected, "
+            "or use at.prompt."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Strength:
+    """One number, or one a row. A tensor is read anew for each run, so an optimiser may change it."""
+
+    values: Tensor
+
+    def fetched(self, model: HookedVLM, memory: int | None) -> Operand:
+        return self
+
+    def lined_up(self, target: Target) -> ByLayer:
+        n_feature_axes = 2 if target.site.has_heads else 1
+        return Given(self.values.reshape(-1, *[1] * n_feature_axes)).lined_up(target)
+
+
+@dataclass(frozen=True, eq=False)
+class Recorded:
+    activations: Activations
+    checks_order: bool = True
+
+    def fetched(self, model: HookedVLM, memory: int | None) -> Operand:
+        return self
+
+    def lined_up(self, target: Target) -> ByLayer:
+        rows = self.activations
+        if len(rows) > 1:
+            rows = rows[target.inputs.row_indices(len(rows), "rows of activations")]
+        if self.checks_order and rows.counts is not None:
+            _check_same_order(target, rows.listed_as)
+        return _by_layer(rows, target)
+
+
+@dataclass(frozen=True, eq=False)
+class FromRun:
+    """The same activation in other inputs.
+
+    It is usually read once, when the edit is opened. Two cases must wait for the batch, and are then read under the
+    edits and hooks that were on at the opening: a single source row that is selected or edited differently for each
+    base row, and a site that reaches into the answer of a metric, which the source must then be given too.
+    """
+
+    source: Inputs
     site: Site
-    then: Callable[[Activations], Activations] = lambda activations: activations
-    pool: bool = False
+    setting: Setting | None = None
+    activations: Activations | None = None
+    memory: int | None = None
 
-    def read(self, model: Hookable) -> Activations:
-        if not isinstance(self.source, Cache):
-            return self.then(collect(model, self.source, self.site, pool=self.pool))
-        cache, layers = self.source, tuple(self.site.heads_by_layer(model))
-        if cache.inputs is None or not cache.has_batch_dim:
+    def fetched(self, model: HookedVLM, memory: int | None) -> Operand:
+        if self.setting is not None:
+            return self
+        model.check_inputs(self.source)
+        source = self.source if self.site.kind.in_tower else model.encoded_if_possible(self.source)
+        selectors = [self.site.selector, *(site.selector for edit in model.edits for site in edit.sites)]
+        activations = None
+        if len(source) > 1 or max(map(rows_expected, selectors)) == 1:
+            try:
+                activations = collect(model, source, self.site, memory=memory)
+            except RowCountError:
+                if len(source) > 1:
+                    raise
+        return FromRun(source, self.site, model.board.setting(), activations, memory)
+
+    def lined_up(self, target: Target) -> ByLayer:
+        assert self.setting is not None
+        source = target.inputs.paired(self.source)
+        needs_the_answer = target.reaches_appended and not any(row.is_generating for row in target.inputs.rows)
+        if needs_the_answer:
+            source = source.appended([row.ids[row.n_given :].tolist() for row in target.inputs.rows])
+        target.check_pairs(self.site, source)
+        is_chunk_of_source = len(self.source) not in (1, target.inputs.total)
+        if self.activations is not None and not (needs_the_answer or is_chunk_of_source):
+            return Recorded(self.activations, checks_order=False).lined_up(target)
+        with target.model.board.restored(self.setting):
+            return _by_layer(collect(target.model, source, self.site, memory=self.memory), target)
+
+
+@dataclass(frozen=True, eq=False)
+class FromCache:
+    cache: Cache
+    site: Site
+
+    def fetched(self, model: HookedVLM, memory: int | None) -> Operand:
+        if self.cache.inputs is None or not self.cache.has_batch_dim:
             raise ValueError("A sliced cache has lost its positions; pass the whole cache, or a tensor from it.")
-        if missing := [name for name in map(self.site.hook_name, layers) if name not in cache.cache_dict]:
-            raise ValueError(f"The cache does not hold {missing[0]}; widen its names_filter.")
-        mask = self.site.select(cache.inputs)
-        values = torch.stack([_selected(cache[self.site.hook_name(layer)], mask).cpu() for layer in layers], 1)
-        return self.then(Activations(values, self.site.activation, layers, mask.sum(1), ModelIdentity.of(cache.model)))
+        for name in map(self.site.hook_name, self.site.heads_by_layer(model)):
+            if name not in self.cache.cache_dict:
+                raise ValueError(f"The cache does not hold {name}; widen its names_filter.")
+        return self
+
+    def lined_up(self, target: Target) -> ByLayer:
+        cached = self.cache.inputs
+        assert cached is not None
+        ModelIdentity.of(self.cache.model).check(target.model, "This cache")
+        source = target.inputs.paired(cached)
+        target.check_pairs(self.site, source)
+        is_same_chunk = (cached.numbers, cached.total) == (source.numbers, source.total)
+        rows = list(range(len(cached))) if is_same_chunk else source.row_indices(len(cached), "rows in the cache")
+        mask = self.site.select(source)
+
+        def selected(layer: int) -> Tensor:
+            values = self.cache[self.site.hook_name(layer)]
+            padding = values.shape[1] - mask.shape[1]
+            return values[torch.tensor(rows)[:, None], selected_columns(mask) + padding]
+
+        return selected
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class MeanOver:
+    """The mean over a data set's rows and selected tokens."""
+
+    data: Data
+    site: Site
+
+    def fetched(self, model: HookedVLM, memory: int | None) -> Operand:
+        return Recorded(collect(model, self.data, self.site, pool=True, memory=memory).mean())
+
+    def lined_up(self, target: Target) -> ByLayer:
+        return self.fetched(target.model, None).lined_up(target)
+
+
+@dataclass(frozen=True, eq=False)
 class Drawn:
-    """For each row of a batch, one row of `pool` at random."""
+    """For each row of a batch, one row of `pool` at random. The draw depends on the seed and the row's number."""
 
-    pool: "Run | Activations"
+    pool: Inputs | Activations
+    site: Site
     seed: int
 
+    def fetched(self, model: HookedVLM, memory: int | None) -> Operand:
+        if isinstance(self.pool, Activations):
+            return self
+        return replace(self, pool=collect(model, self.pool, self.site, memory=memory))
 
-Held = Run | Drawn | Activations | Tensor
-
-
-def held(operand: Operand, site: Site) -> Held:
-    if isinstance(operand, Inputs | Cache):
-        return Run(operand, site)
-    if isinstance(operand, ClassMeans):
-        raise TypeError(f"Choose among {operand} first: means[label], or means[[a label for each row]].")
-    if not isinstance(operand, Activations | Tensor):
-        raise TypeError(f"An edit takes inputs, a cache, Activations or a tensor, not {type(operand).__name__}.")
-    return operand
+    def lined_up(self, target: Target) -> ByLayer:
+        assert isinstance(self.pool, Activations)
+        generator = torch.Generator().manual_seed(self.seed)
+        draws = torch.randint(len(self.pool), (target.inputs.total,), generator=generator)
+        return _by_layer(self.pool[draws[list(target.inputs.numbers)]], target)
 
 
-def fetch(operand: Held, model: Hookable) -> Drawn | Activations | Tensor:
-    if isinstance(operand, Drawn) and isinstance(operand.pool, Run):
-        return Drawn(operand.pool.read(model), operand.seed)
-    return operand.read(model) if isinstance(operand, Run) else operand
+def _by_layer(activations: Activations, target: Target) -> ByLayer:
+    """Activations whose rows are already those of the target, or one for all."""
+    activations.model.check(target.model, f"These {activations.activation!r} activations")
+    kind = BY_NAME[activations.activation]
+    if kind is not target.site.kind and not (kind.in_stream and target.site.kind.in_stream):
+        raise ValueError(f"These are {kind.name!r} activations, but the edit is on {target.site.activation!r}.")
+    if activations.counts is not None:
+        target.check_counts(activations.counts.expand(len(target.inputs)))
+    return activations.in_layer
 
 
-def lined_up(operand: Held, model: Hookable, site: Site, inputs: Inputs, mask: Bool[Tensor, "row pos"]) -> ByLayer:
-    """For each layer: one entry a row or one for all, and one a selected token or one for all."""
-    found = fetch(operand, model)
-    if isinstance(found, Tensor):
-        values = _from_tensor(found, site, inputs, mask)
-        return lambda layer: values
-    if isinstance(found, Drawn):
-        assert isinstance(found.pool, Activations)
-        draws = torch.randint(len(found.pool), (inputs.total,), generator=torch.Generator().manual_seed(found.seed))
-        own = found.pool[draws[list(inputs.numbers)]]
-    elif len(found) == 1:
-        own = found
-    else:
-        own = found[inputs.row_indices(len(found), "rows of activations")]
-    own.model.check(model, f"These {own.activation!r} activations")
-    if own.activation != site.activation and not (_in_stream(own.activation) and _in_stream(site.activation)):
-        raise ValueError(f"These are {own.activation!r} activations, but the edit is on {site.activation!r}.")
-    if own.counts is not None:
-        check_counts(site, inputs, mask.sum(1), own.counts.expand(len(inputs)))
-    return own.in_layer
-
-
-def check_counts(site: Site, inputs: Inputs, base: Tensor, source: Tensor) -> None:
-    for number, ours, theirs in zip(inputs.numbers, base.tolist(), source.tolist(), strict=True):
-        if ours != theirs:
-            generated = " (generated tokens count; at.prompt leaves them out)" * (
-                len(inputs.rows[0]) > inputs.rows[0].n_prompt
-            )
-            raise ValueError(
-                f"{site.where} selects {ours} tokens in row {number} of the base but {theirs} in the source"
-                f"{generated}. Select as many in each, or use a mean."
-            )
-
-
-def _in_stream(activation: str) -> bool:
-    return activation.startswith(("resid", "embed")) or activation.endswith("_out")
-
-
-def _from_tensor(values: Tensor, site: Site, inputs: Inputs, mask: Bool[Tensor, "row pos"]) -> Tensor:
-    """A tensor is `[*features]`, `[row, *features]` or `[row, token, *features]`."""
-    features = 1 + site.has_heads
-    if values.ndim <= features:
-        return values.reshape((1,) * (2 + features - values.ndim) + values.shape)
-    if values.ndim > features + 2:
-        raise ValueError(f"A tensor for {site} is at most [row, token, *features], not {list(values.shape)}.")
-    values = values[inputs.row_indices(len(values), "rows in the tensor")]
-    if values.ndim == features + 1:
-        return values[:, None]
-    if values.shape[1] == 1 or (mask.sum(1) == values.shape[1]).all():
-        return values
-    whole = mask
-    if not site.activation.startswith("vision."):
-        # Tokens after the prompt, such as an answer's, shift the padding that a run of the prompt had.
-        prompt = left_padded([own[-len(row) :][: row.n_prompt] for own, row in zip(mask, inputs.rows, strict=True)], 0)
-        whole = prompt if prompt.shape[1] == values.shape[1] else mask
-    if len(inputs) == inputs.total and whole.shape[1] == values.shape[1] and whole.sum() == mask.sum():
-        return _selected(values, whole)  # a whole run's tensor
-    raise ValueError(
-        f"The tensor has {values.shape[1]} tokens, but {site.where} selects {mask.sum(1).unique().tolist()} of "
-        f"{mask.shape[1]}. Give one token, or those selected, or pass the cache itself."
-    )
-
-
-def _selected(x: Tensor, mask: Bool[Tensor, "row pos"]) -> Tensor:
-    return x[torch.arange(len(x))[:, None], selected_columns(mask)]
+def _check_same_order(target: Target, values_listed_as: str | None) -> None:
+    site_listed_as = listed_order(target.site, target.inputs)
+    if site_listed_as != values_listed_as:
+        raise ValueError(
+            f"Values are paired with tokens in the order of the prompt, but {site_listed_as or values_listed_as} "
+            "lists its tokens in another order. Sort that list, and give the values in the prompt's order."
+        )

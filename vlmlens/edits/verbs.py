@@ -11,26 +11,30 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from vlmlens.activations.collecting import Data
 from vlmlens.activations.sites import Head, Site
 from vlmlens.activations.values import Activations
+from vlmlens.conversion import integer, quoted, tensor
 from vlmlens.edits.changes import Edit, KnockOut, Rewrite
-from vlmlens.edits.operands import Drawn, Held, Operand, Run, held
+from vlmlens.edits.operands import Drawn, MeanOver, Operand, Recorded, Strength, Value, operand_of
+from vlmlens.edits.rules import Formula, InSubspace, Rule, ThroughSae, Transformed, added, projected_out, replaced
+from vlmlens.edits.token_function import TokenFunction
 from vlmlens.inputs.batch import Inputs
 from vlmlens.inputs.selectors import Where, as_selector
+from vlmlens.model.hooks.cache import Cache
+from vlmlens.model.hooks.register import HEAD_OUTPUTS
 
-Strength = float | Sequence[float] | Tensor
+Alpha = float | Sequence[float] | Tensor
 Basis = Float[Tensor, "direction feature"]
 
 
-def patch(site: Site, source: Operand, *, source_where: Where | None = None) -> Edit:
-    """Replace the site by the source's values, token by token. `source_where` reads other positions there."""
-    if source_where is not None and isinstance(source, Activations | Tensor):
-        raise ValueError("`source_where` needs inputs or a cache; these values are already selected.")
-    there = site if source_where is None else replace(site, where=source_where)
-    return _edit("patch", site, lambda x, value: value, held(source, there))
+def patch(site: Site, source: Value, *, source_where: Where | None = None) -> Edit:
+    """Replace the site by the source's values, token by token in the prompt's order.
+
+    `source_where` reads other positions in the source.
+    """
+    return _edit("patch", site, Formula(replaced), _source(site, source, source_where))
 
 
 def ablate(site: Site, *, mean: Data | Activations | None = None) -> Edit:
@@ -39,52 +43,40 @@ def ablate(site: Site, *, mean: Data | Activations | None = None) -> Edit:
     Means that are already taken, by token or by class, are used as they are.
     """
     if mean is None:
-        return _edit("ablate", site, torch.zeros_like)
+        return _edit("ablate", site, Formula(torch.zeros_like))
     if isinstance(mean, Activations):
-        value: Held = mean if mean.averaged else mean.mean()
-    else:
-        value = Run(mean, site, Activations.mean, pool=True)
-    return _edit("ablate", site, lambda x, value: value, value)
+        return _edit("ablate", site, Formula(replaced), Recorded(mean if mean.averaged else mean.mean()))
+    return _edit("ablate", site, Formula(replaced), MeanOver(mean, site))
 
 
 def resample(site: Site, pool: Inputs | Activations, *, seed: int = 0) -> Edit:
     """Patch each row from a row of `pool`, drawn at random with replacement."""
-    drawn = Drawn(pool if isinstance(pool, Activations) else Run(pool, site), seed)
-    return _edit("resample", site, lambda x, value: value, drawn)
+    return _edit("resample", site, Formula(replaced), Drawn(pool, site, integer(seed, "The seed")))
 
 
-def add(site: Site, vector: Operand, *, alpha: Strength = 1.0) -> Edit:
+def add(site: Site, vector: Value, *, alpha: Alpha = 1.0) -> Edit:
     """Add `alpha` times a vector. `alpha` is one number, or one a row."""
-    strength = torch.as_tensor(alpha, dtype=torch.float32).reshape(-1, 1, *[1] * (1 + site.has_heads))
-    return _edit("add", site, lambda x, value, alpha: x + alpha * value, held(vector, site), strength)
+    return _edit("add", site, Formula(added), operand_of(vector, site), Strength(tensor(alpha)))
 
 
-def move(site: Site, origin: Activations, target: Activations, *, alpha: Strength = 1.0) -> Edit:
+def move(site: Site, origin: Activations, target: Activations, *, alpha: Alpha = 1.0) -> Edit:
     """Add `alpha * (target - origin)`: from one class mean towards another."""
     return add(site, target - origin, alpha=alpha)
 
 
-def project_out(site: Site, direction: Operand) -> Edit:
+def project_out(site: Site, direction: Value) -> Edit:
     """Remove one direction, which may differ by layer, head and row."""
-
-    def rule(x: Tensor, direction: Tensor) -> Tensor:
-        unit = normalize(direction, dim=-1)
-        return x - (x * unit).sum(-1, keepdim=True) * unit
-
-    return _edit("project_out", site, rule, held(direction, site))
+    return _edit("project_out", site, Formula(projected_out), operand_of(direction, site))
 
 
 def remove_subspace(site: Site, basis: Basis) -> Edit:
-    """Remove the span of the rows of `basis`, which need not be orthonormal."""
-    project = _projector(basis)
-    return _edit("remove_subspace", site, lambda x: x - project(x))
+    """Remove the span of the rows of `basis`, which need not be orthonormal. Gradients reach the basis."""
+    return _edit("remove_subspace", site, InSubspace(tensor(basis)))
 
 
-def swap_subspace(site: Site, source: Operand, basis: Basis, *, source_where: Where | None = None) -> Edit:
+def swap_subspace(site: Site, source: Value, basis: Basis, *, source_where: Where | None = None) -> Edit:
     """Take the source's values inside the span of `basis`, and keep this run's outside it."""
-    project, (whole,) = _projector(basis), patch(site, source, source_where=source_where).changes
-    assert isinstance(whole, Rewrite)
-    return _edit("swap_subspace", site, lambda x, value: x + project(value - x), *whole.operands)
+    return _edit("swap_subspace", site, InSubspace(tensor(basis)), _source(site, source, source_where))
 
 
 def knock_out(
@@ -95,51 +87,40 @@ def knock_out(
     heads: Iterable[Head] | None = None,
 ) -> Edit:
     """Cut attention from `queries` to `keys` before the softmax, so that the rest is renormalised."""
-    return Edit((KnockOut(Site("z", layers=layers, heads=heads, where=queries), as_selector(keys)),))
+    site = Site(HEAD_OUTPUTS.name, layers=layers, heads=heads, where=queries)
+    return Edit((KnockOut(site, as_selector(keys)),))
 
 
 def transform(site: Site, function: Callable[[Tensor], Tensor]) -> Edit:
-    """Apply a function of each token's `[..., *features]`. Unlike a raw hook, it works in sweeps."""
-    return _edit("transform", site, lambda x: function(x.clone()))
+    """Apply a function of each token's features. Unlike a raw hook, it works in sweeps.
+
+    The function gets `[..., row, pos, *features]`, and may hold a value for each row. One that mixes tokens or
+    rows is refused. To find that out, it is also called a few times on made-up values.
+    """
+    return _edit("transform", site, Transformed(TokenFunction(function)))
 
 
 def splice_sae(
     site: Site, sae: Any, *, edit_features: Callable[[Tensor], Tensor] | None = None, keep_error: bool = False
 ) -> Edit:
-    """Replace the site by a sae-lens SAE's reconstruction.
+    """Replace the site by a sae-lens sparse autoencoder's reconstruction.
 
-    `edit_features` changes the codes on their way. With `keep_error`, what the SAE misses is added back,
-    so that only that change has an effect.
+    `edit_features` changes the codes on their way, as `transform` would. With `keep_error`, what the SAE misses is
+    added back, so that only that change, or a hook on the SAE, has an effect.
     """
-
-    def rule(x: Tensor) -> Tensor:
-        flat = x.flatten(-2) if site.has_heads and not getattr(sae, "hook_z_reshaping_mode", False) else x
-
-        def rebuilt(edit: Callable[[Tensor], Tensor] | None) -> Tensor:
-            codes = sae.encode(flat.to(sae.device, sae.dtype))  # each decode uses up the norms that encode keeps
-            return sae.decode(edit(codes) if edit else codes).to(x).view_as(x)
-
-        return rebuilt(edit_features) + (x - rebuilt(None) if keep_error else 0)
-
-    return _edit("splice_sae", site, rule)
+    function = None if edit_features is None else TokenFunction(edit_features)
+    return _edit("splice_sae", site, ThroughSae(sae, function, keep_error))
 
 
-def _edit(verb: str, site: Site, rule: Callable[..., Tensor], *operands: Held) -> Edit:
+def _source(site: Site, source: Value, source_where: Where | None) -> Operand:
+    if source_where is None:
+        return operand_of(source, site)
+    if not isinstance(source, Inputs | Cache):
+        raise ValueError("`source_where` needs inputs or a cache; these values are already selected.")
+    return operand_of(source, replace(site, where=source_where))
+
+
+def _edit(verb: str, site: Site, rule: Rule, *operands: Operand) -> Edit:
     if not isinstance(site, Site):
-        raise TypeError(f"{verb} takes a Site first, such as Site('z', heads=[(3, 1)]); not {site!r}.")
+        raise TypeError(f"{verb} takes a Site first, such as Site('z', heads=[(3, 1)]); not {quoted(site)}.")
     return Edit((Rewrite(verb, site, rule, operands),))
-
-
-def _projector(basis: Basis) -> Callable[[Tensor], Tensor]:
-    if basis.ndim not in (1, 2) or not basis.any():
-        raise ValueError(f"A basis is [direction, feature] and not all zero; this is {list(basis.shape)}.")
-    rows = normalize(torch.atleast_2d(basis).double(), dim=-1)
-    _, sizes, directions = torch.linalg.svd(rows, full_matrices=False)
-    orthonormal = directions[sizes > 1e-5 * sizes[0]]
-
-    def project(x: Tensor) -> Tensor:
-        if x.shape[-1] != orthonormal.shape[1]:
-            raise ValueError(f"The basis has {orthonormal.shape[1]} features, but the site has {x.shape[-1]}.")
-        return x @ orthonormal.to(x).T @ orthonormal.to(x)
-
-    return project

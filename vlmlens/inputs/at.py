@@ -1,97 +1,116 @@
 """Positions by meaning: `at.last`, `at.text("red square")`, `at.box(40, 200, 160, 320)`, ..."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from PIL.Image import Image
 
+from vlmlens.conversion import integer, number, plain, quoted
 from vlmlens.inputs.phrases import phrase_tokens
-from vlmlens.inputs.regions import box_tokens, mask_tokens, picture_of
+from vlmlens.inputs.regions import Box, box_tokens, mask_tokens, picture_of, pixel_mask
 from vlmlens.inputs.rows import Row
 from vlmlens.inputs.selectors import (
     PROMPT,
+    Each,
     Index,
     Mask,
     RowNumber,
-    SelectionError,
     Selector,
     Where,
     as_selector,
+    generated_tokens,
 )
 
-__all__ = ["all", "box", "each", "generated", "image", "index", "last", "mask", "prompt", "text"]
+__all__ = ["all", "box", "each", "end", "generated", "image", "index", "last", "mask", "prompt", "text"]
 
-all = Selector("at.all", lambda row, _: torch.ones(len(row), dtype=torch.bool))
+
+def _every_token(row: Row, place: RowNumber) -> Mask:
+    return torch.ones(len(row), dtype=torch.bool)
+
+
+def _last_of_the_prompt(row: Row, place: RowNumber) -> Mask:
+    return torch.arange(len(row)) == row.n_prompt - 1
+
+
+def _last_given(row: Row, place: RowNumber) -> Mask:
+    return torch.arange(len(row)) == row.n_given - 1
+
+
+def _image_tokens(row: Row, place: RowNumber, image: int | None) -> Mask:
+    return row.image_index >= 0 if image is None else picture_of(row, image)[1]
+
+
+all = Selector("at.all", _every_token)
 """Every token but padding, generated ones included."""
 
 prompt = PROMPT
 """Every token of the prompt, images and prefill included."""
 
-last = Selector("at.last", lambda row, _: torch.arange(len(row)) == row.n_prompt - 1)
-"""The prompt's last token, which predicts the answer. It stays there during generation."""
+last = Selector("at.last", _last_of_the_prompt)
+"""The prompt's last token, which predicts the answer. It stays there when generated tokens follow; see `at.end`."""
 
-generated = Selector("at.generated", lambda row, _: torch.arange(len(row)) >= row.n_prompt)
+end = Selector("at.end", _last_given)
+"""The last token of the inputs as you pass them, which is where a metric reads.
+
+It differs from `at.last` only in rows that hold generated tokens, such as a generation's `cache.inputs`.
+"""
+
+generated = Selector("at.generated", generated_tokens)
 """The tokens after the prompt."""
 
 
 def index(positions: Index) -> Selector:
-    """Prompt tokens by number, counted in each row without its padding."""
+    """Prompt tokens by number, counted in each row without its padding; or those that a boolean mask marks."""
     return as_selector(positions)
 
 
 def text(phrase: str, *, occurrence: int | None = None) -> Selector:
     """The tokens of a phrase, matched as whole words with its case. A repeated one needs `occurrence`."""
-    if not phrase:
-        raise ValueError("at.text needs a phrase.")
-    which = "" if occurrence is None else f", occurrence={occurrence}"
-    return Selector(f"at.text({phrase!r}{which})", lambda row, _: phrase_tokens(row, phrase, occurrence))
+    phrase = plain(phrase)
+    if not isinstance(phrase, str) or not phrase:
+        raise ValueError(f"at.text needs a phrase, not {quoted(phrase)}. For one phrase a row, use at.each.")
+    label = f"at.text({phrase!r})"
+    if occurrence is not None:
+        occurrence = integer(occurrence, "`occurrence`")
+        label = f"at.text({phrase!r}, occurrence={occurrence})"
+    return Selector(label, partial(phrase_tokens, phrase=phrase, occurrence=occurrence))
 
 
 def image(image: int | None = None) -> Selector:
     """The tokens of one image, or of all. Marker tokens around and between tiles are text."""
     if image is None:
-        return Selector("at.image()", lambda row, _: row.image_index >= 0)
-    return Selector(f"at.image({image})", lambda row, _: picture_of(row, image)[1])
+        return Selector("at.image()", partial(_image_tokens, image=None))
+    image = integer(image, "An image's number")
+    return Selector(f"at.image({image})", partial(_image_tokens, image=image))
 
 
 def box(x0: float, y0: float, x1: float, y1: float, *, image: int = 0, min_overlap: float = 0) -> Selector:
-    """The tokens whose cells overlap a box, given in the upright image's own pixels.
+    """The tokens whose cells overlap a box, given by its corners in the upright image's own pixels.
 
     `min_overlap` keeps only the tokens that have at least this share of their cell inside the box.
     """
-    if not (x0 < x1 and y0 < y1):
-        raise ValueError(f"A box is x0, y0, x1, y1 with x0 < x1 and y0 < y1, not {(x0, y0, x1, y1)}.")
-    _check_share(min_overlap)
-    corners = float(x0), float(y0), float(x1), float(y1)
-    label = f"at.box({x0:g}, {y0:g}, {x1:g}, {y1:g}{f', image={image}' if image else ''})"
-    return Selector(label, lambda row, _: box_tokens(row, corners, image, min_overlap))
+    corners = Box.of(x0, y0, x1, y1)
+    image = integer(image, "An image's number")
+    label = f"at.box({corners}, image={image})" if image else f"at.box({corners})"
+    return Selector(label, partial(box_tokens, box=corners, image=image, min_overlap=_share(min_overlap)))
 
 
 def mask(pixels: np.ndarray | torch.Tensor | Image, *, image: int = 0, min_overlap: float = 0) -> Selector:
     """Like `box`, for the non-zero pixels of a `[height, width]` array or a one-channel PIL image."""
-    _check_share(min_overlap)
-    inside = (pixels.cpu() if isinstance(pixels, torch.Tensor) else torch.tensor(np.array(pixels) != 0)) != 0
-    if inside.ndim != 2 or not inside.any():
-        raise ValueError(f"A mask is [height, width] with some pixel set; this is {tuple(inside.shape)}.")
-    return Selector("at.mask(...)", lambda row, _: mask_tokens(row, inside, image, min_overlap))
+    image = integer(image, "An image's number")
+    rule = partial(mask_tokens, mask=pixel_mask(pixels), image=image, min_overlap=_share(min_overlap))
+    return Selector("at.mask(...)", rule)
 
 
 def each(selectors: Sequence[Where]) -> Selector:
     """A different selector for each row of the batch."""
-    own = [as_selector(where) for where in selectors]
-
-    def rule(row: Row, place: RowNumber) -> Mask:
-        if len(own) != place.total:
-            raise SelectionError(f"there are {len(own)} selectors for {place.total} rows")
-        try:
-            return own[place.number].rule(row, place)
-        except SelectionError as error:
-            raise SelectionError(f"{own[place.number]}: {error}") from None
-
-    return Selector("at.each(...)", rule)
+    return Selector("at.each(...)", Each(tuple(as_selector(where) for where in selectors)))
 
 
-def _check_share(min_overlap: float) -> None:
-    if not 0 <= min_overlap <= 1:
-        raise ValueError(f"min_overlap is a share of a token's cell, from 0 to 1, not {min_overlap}.")
+def _share(min_overlap: float) -> float:
+    share = number(min_overlap, "min_overlap")
+    if not 0 <= share <= 1:
+        raise ValueError(f"min_overlap is a share of a token's cell, from 0 to 1, not {share}.")
+    return share

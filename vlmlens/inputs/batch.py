@@ -1,45 +1,68 @@
 """A batch of prompts that carries its own images."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from vlmlens.conversion import default_device_set_aside, indices, integer, listed
 from vlmlens.inputs.rows import Picture, Row
-from vlmlens.inputs.selectors import RowNumber, SelectionError, Where, as_selector
+from vlmlens.inputs.selectors import (
+    Index,
+    Marked,
+    RowNumber,
+    SelectionError,
+    Selector,
+    Where,
+    as_selector,
+    parts_of,
+    written_order,
+)
 
 Axis = Literal["token", "patch", "image_token"]
 
 
+class RowCountError(ValueError):
+    """Some values were given for another number of rows than the batch has."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Inputs:
-    """What `HookedVLM.prepare` returns. Rows are padded on the left; `a + b` joins batches."""
+    """What `HookedVLM.prepare` returns: rows of tokens, padded on the left, with their images.
+
+    Index it like an array to keep some rows, and join batches with `a + b`. It holds no model, so it can be
+    copied, saved or made in a DataLoader's worker.
+    """
 
     rows: tuple[Row, ...]
-    # A chunk remembers its rows' numbers in the user's batch, so that per-row values stay with their rows.
+    # A chunk remembers where its rows stood in the user's batch, so that values for that batch stay with their rows.
     numbers: tuple[int, ...]
     total: int
+    _: KW_ONLY
+    full_widths: dict[Axis, int] | None = None  # the padded widths of the user's batch, if this is a chunk of it
 
     @classmethod
-    def of(cls, rows: Sequence[Row]) -> Self:
-        if not rows:
+    def of(cls, rows: Sequence["Row | Inputs"]) -> Self:
+        """One batch from some rows or batches. It serves as a DataLoader's `collate_fn`."""
+        flat = [row for entry in rows for row in (entry.rows if isinstance(entry, Inputs) else [entry])]
+        if not flat:
             raise ValueError("A batch needs at least one row.")
-        return cls(tuple(rows), tuple(range(len(rows))), len(rows))
+        return cls(tuple(flat), tuple(range(len(flat))), len(flat))
 
     @cached_property
     def tokens(self) -> Int[Tensor, "batch pos"]:
         """The processor's token ids."""
-        return left_padded([row.ids for row in self.rows], self.rows[0].tokenizer.pad_token_id or 0)
+        return self._padded_ids()
 
     @cached_property
     def mask(self) -> Bool[Tensor, "batch pos"]:
         """False on padding."""
-        return left_padded([torch.ones(len(row), dtype=torch.bool) for row in self.rows], False)
+        return left_padded([torch.ones_like(row.ids, dtype=torch.bool) for row in self.rows], False)
 
     @cached_property
     def positions(self) -> Int[Tensor, "axis batch pos"]:
@@ -68,54 +91,117 @@ class Inputs:
 
     @property
     def shape(self) -> torch.Size:
+        """The number of rows, and the number of columns with padding."""
         return self.tokens.shape
 
+    @default_device_set_aside
     def select(self, where: Where, *, axis: Axis = "token") -> Bool[Tensor, "batch pos"]:
         """Resolve a selector in each row. `axis` is "patch" or "image_token" for the vision hooks."""
-        selector, chosen = as_selector(where), []
-        for number, row in zip(self.numbers, self.rows, strict=True):
+        selector = as_selector(where)
+        self._check_masks(selector, axis)
+        masks = []
+        for row, place in self._placed_rows(axis):
             try:
-                mask = selector.rule(row.as_patches() if axis == "patch" else row, RowNumber(number, self.total))
-                chosen.append(mask[row.image_index >= 0] if axis == "image_token" else mask)
-                if not chosen[-1].any():
+                mask = selector.rule(row, place)
+                masks.append(mask[row.image_index >= 0] if axis == "image_token" else mask)
+                if not masks[-1].any():
                     raise SelectionError(f"it selects no {axis.replace('_', ' ')}")
             except SelectionError as error:
-                raise SelectionError(f"{selector} in row {number}: {error}.") from None
-        return left_padded(chosen, False)
+                raise SelectionError(f"{selector} in row {place.number}: {error}.") from None
+        return left_padded(masks, False)
 
     def str_tokens(self, row: int = 0) -> list[str]:
         """One row's tokens as text, with "" for padding, so that they line up with the position axis."""
-        own = self.rows[row]
-        return [""] * (self.shape[1] - len(own)) + own.tokenizer.batch_decode(own.ids[:, None])
+        chosen = self.rows[integer(row, "`row`")]
+        return [""] * (self.shape[1] - len(chosen)) + chosen.vocabulary.pieces(chosen.ids.tolist())
 
+    @default_device_set_aside
     def extended(self, tokens: Sequence[list[int]]) -> Self:
-        """These prompts with `tokens` after them, where `at.generated` finds them."""
-        return replace(self, rows=tuple(row.extended(new) for row, new in zip(self.rows, tokens, strict=True)))
-
-    def chunk(self, indices: Sequence[int]) -> Self:
-        """Some rows, still numbered as in this batch."""
-        rows, numbers = zip(*((self.rows[i], self.numbers[i]) for i in indices), strict=True)
-        return replace(self, rows=rows, numbers=numbers)
+        """These prompts with token ids after them, one list for each row, where `at.generated` finds them."""
+        lists = [[integer(token, "A token id", minimum=0) for token in listed(ids)] for ids in listed(tokens)]
+        if len(lists) != len(self):
+            raise ValueError(f"There are {len(lists)} lists of token ids for {len(self)} rows.")
+        return replace(self.with_rows(list(map(Row.extended, self.rows, lists))), full_widths=None)
 
     def chunks(self, size: int) -> Iterator[Self]:
+        """The batch in parts of `size` rows. Each part still picks its own entries from values given one a row."""
+        size = integer(size, "A chunk's size", minimum=1)
         return (self.chunk(range(len(self))[start : start + size]) for start in range(0, len(self), size))
+
+    def to(self, *args: Any, **options: Any) -> Self:
+        """Returns these inputs as they are, since the model moves what it needs to its own device and dtype."""
+        return self
+
+    def chunk(self, places: Sequence[int]) -> Self:
+        """Some rows, still numbered as in this batch."""
+        rows = [self.rows[place] for place in places]
+        numbers = tuple(self.numbers[place] for place in places)
+        return replace(self.with_rows(rows), numbers=numbers, full_widths=self.widths)
+
+    def with_rows(self, rows: Sequence[Row]) -> Self:
+        """Other rows under the same numbers."""
+        if "tokens" in vars(self) and not self.tokens.equal(self._padded_ids()):
+            raise ValueError("`inputs.tokens` was changed in place, which only a plain run sees; prepare new inputs.")
+        return replace(self, rows=tuple(rows))
+
+    def appended(self, tokens: Sequence[list[int]]) -> Self:
+        """These rows with the tokens that one call needs after them; see `Row`."""
+        return self.with_rows([row.appended(ids) for row, ids in zip(self.rows, tokens, strict=True)])
+
+    def paired(self, source: "Inputs") -> Self:
+        """The source row of each of these rows, numbered like it."""
+        if (source.numbers, source.total) == (self.numbers, self.total):
+            return replace(self, rows=source.rows, full_widths=source.widths)
+        rows = tuple(source.rows[index] for index in self.row_indices(len(source), "source rows"))
+        return replace(self, rows=rows, full_widths=source.widths)
 
     def row_indices(self, count: int, what: str) -> list[int]:
         """Which of `count` values, given one a row or one for all, belong to these rows."""
         if count not in (1, self.total):
-            raise ValueError(f"There are {count} {what} for {self.total} rows; give one, or one a row.")
+            raise RowCountError(f"There are {count} {what} for {self.total} rows; give one, or one a row.")
         return [number % count for number in self.numbers]
+
+    def written_ranks(self, where: Selector, axis: Axis, *, unions: bool) -> list[list[int]]:
+        """For each row, which of the selected tokens was written first, second and so on; see `written_order`."""
+        orders = [written_order(where, row, place, unions=unions) for row, place in self._placed_rows(axis)]
+        return [torch.tensor(order).argsort().argsort().tolist() for order in orders]
+
+    @cached_property
+    def widths(self) -> dict[Axis, int]:
+        """The padded width of the user's whole batch on each axis, without appended tokens."""
+        return self.full_widths or {
+            "token": max(row.n_given for row in self.rows),
+            "patch": max(sum(len(picture.patch_boxes) for picture in row.pictures) for row in self.rows),
+            "image_token": max(sum(len(picture.token_boxes) for picture in row.pictures) for row in self.rows),
+        }
+
+    def _padded_ids(self) -> Int[Tensor, "batch pos"]:
+        return left_padded([row.ids for row in self.rows], self.rows[0].vocabulary.pad_id)
+
+    def _placed_rows(self, axis: Axis) -> Iterator[tuple[Row, RowNumber]]:
+        for number, row in zip(self.numbers, self.rows, strict=True):
+            yield row.as_patches() if axis == "patch" else row, RowNumber(number, self.total)
+
+    def _check_masks(self, selector: Selector, axis: Axis) -> None:
+        """A mask that is too wide would line up at the right edge, and select the wrong tokens silently."""
+        for part in parts_of(selector):
+            if isinstance(part.rule, Marked):
+                width = self.widths["patch" if axis == "patch" else "token"]
+                if part.rule.mask.shape[-1] > width:
+                    raise SelectionError(f"The mask has {part.rule.mask.shape[-1]} columns, but the batch has {width}.")
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int | slice | Sequence[int]) -> Self:
-        if isinstance(index, slice):
-            return self.of(self.rows[index])
-        return self.of([self.rows[i] for i in ([index] if isinstance(index, int) else index)])
+    def __getitem__(self, index: Index) -> Self:
+        rows = self.with_rows(self.rows).rows
+        return self.of([rows[place] for place in indices(index, len(self), "rows")])
 
     def __add__(self, other: Self) -> Self:
-        return self.of(self.rows + other.rows)
+        return self.of([self[:], other[:]])
+
+    def __radd__(self, other: int) -> Self:
+        return self if other == 0 else NotImplemented  # `sum` starts from 0
 
     def __repr__(self) -> str:
         encoded = " encoded" if any(picture.features is not None for picture in self.pictures) else ""
@@ -132,3 +218,8 @@ def left_padded(rows: list[Tensor], fill: float) -> Tensor:
 def selected_columns(mask: Bool[Tensor, "batch pos"]) -> Int[Tensor, "batch selected"]:
     """Each row's selected columns in order. Rows that select fewer are filled up with other columns."""
     return (~mask).to(torch.uint8).argsort(dim=1, stable=True)[:, : int(mask.sum(1).max())]
+
+
+def first_column(mask: Bool[Tensor, "batch pos"]) -> int:
+    """The first column that any row selects."""
+    return int(mask.any(0).nonzero()[0])

@@ -3,29 +3,44 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
+from vlmlens.conversion import is_column, plain, quoted
+
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages
+
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_IMAGE_KEYS = ("image", "path", "url", "image_url", "base64", "source")
 
 
 class Conversation(NamedTuple):
     messages: list[dict[str, Any]]  # content always as lists: some templates drop plain strings
     images: list[Any]
+    prefill: str  # the text of a closing assistant turn as it was typed, or ""
 
 
-def conversations(
-    prompt: Prompt | Sequence[Prompt], images: Any, prefill: str | Sequence[str | None] | None
-) -> list[Conversation]:
+def conversations(prompt: Any, images: Any, prefill: Any) -> list[Conversation]:
     """One conversation a row. In a batch, an image or prefill that is not a list serves every row."""
-    given: Any = prompt
-    if not isinstance(given, str | list | tuple):
-        raise TypeError(f"The prompt is a text, chat messages or a list of them, not {type(given).__name__}.")
-    if not isinstance(given, str) and not given:
+    prompts = list(prompt) if is_column(prompt) else prompt
+    if not isinstance(prompts, str | list):
+        raise TypeError(f"The prompt is a text, chat messages or a list of them, not {type(prompt).__name__}.")
+    if prompts == []:
         raise ValueError("There are no prompts to prepare.")
-    if isinstance(given, str) or isinstance(given[0], Mapping):
-        given, images = [given], [images]
-    rows = len(given)
-    images, prefills = _one_a_row(images, rows, "images"), _one_a_row(prefill, rows, "prefill")
-    return [_conversation(*row) for row in zip(given, images, prefills, strict=True)]
+    if isinstance(prompts, str) or isinstance(prompts[0], Mapping):
+        prompts = [prompts]
+        images = [images]
+    image_lists = _one_a_row(list(images) if _holds_several(images) else images, len(prompts), "images")
+    prefills = _one_a_row(plain(prefill), len(prompts), "prefill")
+    return [_conversation(*row) for row in zip(prompts, image_lists, prefills, strict=True)]
+
+
+def _holds_several(images: Any) -> bool:
+    """An array of numbers is one image, unless it has an axis of images in front."""
+    if isinstance(images, torch.Tensor) or (isinstance(images, np.ndarray) and images.dtype.kind in "buif"):
+        return images.ndim > 3
+    return is_column(images)
 
 
 def _one_a_row(value: Any, rows: int, name: str) -> Sequence[Any]:
@@ -36,28 +51,41 @@ def _one_a_row(value: Any, rows: int, name: str) -> Sequence[Any]:
     return value
 
 
-def _conversation(prompt: Prompt, images: Any, prefill: str | None) -> Conversation:
-    spare = [] if images is None else list(images) if isinstance(images, list | tuple) else [images]
+def _conversation(prompt: Any, images: Any, prefill: Any) -> Conversation:
+    unplaced = list(images) if _holds_several(images) else [] if _is_missing(images) else [images]
     if isinstance(prompt, str):
-        parts = [{"type": "image"} for _ in spare]
+        parts = [{"type": "image"} for _ in unplaced]
         prompt = [{"role": "user", "content": [*parts, {"type": "text", "text": prompt}]}]
-    if not isinstance(prompt, list | tuple) or not all(_is_message(message) for message in prompt):
-        raise TypeError("Each prompt is a text, or a list of chat messages with a 'role' and a 'content'.")
-    if prefill and prefill.strip():
-        if prompt[-1]["role"] == "assistant":
+    messages = list(prompt) if is_column(prompt) else []
+    if not messages or not all(_is_message(message) for message in messages):
+        raise TypeError(
+            f"Each prompt is a text, or a list of chat messages with a 'role' and a 'content'; not {quoted(prompt)}."
+        )
+    if not _is_missing(prefill) and not isinstance(prefill, str):
+        raise TypeError(f"A prefill is a text, not {quoted(prefill)}.")
+    if not _is_missing(prefill) and prefill.strip(" "):
+        if messages[-1]["role"] == "assistant":
             raise ValueError("The messages already end with an assistant turn, so `prefill` has no place.")
-        prompt = [*prompt, {"role": "assistant", "content": prefill}]
+        messages.append({"role": "assistant", "content": prefill})
 
-    found: list[Any] = []
+    placed: list[Any] = []
     messages = [
-        {**message, "content": [_part(part, spare, found) for part in _parts(message["content"])]} for message in prompt
+        {**message, "content": [_part(part, unplaced, placed) for part in _parts(message["content"])]}
+        for message in messages
     ]
-    if spare:
-        raise ValueError(f"{len(spare)} of the images have no {{'type': 'image'}} part in the messages.")
+    if unplaced:
+        raise ValueError(f"{len(unplaced)} of the images have no {{'type': 'image'}} part in the messages.")
+    typed = ""
     last = messages[-1]["content"][-1]
     if messages[-1]["role"] == "assistant" and last["type"] == "text":
-        last["text"] = last["text"].rstrip(" ")  # the space belongs to the answer's first token
-    return Conversation(messages, found)
+        typed = last["text"]
+        last["text"] = typed.rstrip(" ")  # the space belongs to the answer's first token
+    return Conversation(messages, placed, typed)
+
+
+def _is_missing(value: Any) -> bool:
+    """pandas marks an empty cell with NaN or with its own NA."""
+    return value is None or (isinstance(value, float) and value != value) or type(value).__name__ == "NAType"
 
 
 def _is_message(message: Any) -> bool:
@@ -65,16 +93,34 @@ def _is_message(message: Any) -> bool:
 
 
 def _parts(content: Any) -> Messages:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    parts = [content] if isinstance(content, str) else list(content) if is_column(content) else []
+    if not parts or not all(isinstance(part, str | Mapping) for part in parts):
+        raise TypeError(f"A message's content is a text or a list of parts, not {quoted(content)}.")
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
 
 
-def _part(part: Mapping[str, Any], spare: list[Any], found: list[Any]) -> dict[str, Any]:
-    if part.get("type") == "text":
-        return dict(part)
-    if part.get("type") != "image":
-        raise ValueError(f"Messages may hold 'text' and 'image' parts, not {part.get('type')!r}.")
-    own = [part[key] for key in ("image", "path", "url") if part.get(key) is not None]
-    if not own and not spare:
+def _part(part: Mapping[str, Any], unplaced: list[Any], placed: list[Any]) -> dict[str, Any]:
+    """A part as the chat template takes it. An image goes to `placed`, from the part itself or from `unplaced`."""
+    fields = {key: value for key, value in part.items() if not _is_missing(value)}  # tables give each part all keys
+    kind = fields.pop("type", None)
+    if kind in ("text", "input_text"):
+        if not isinstance(fields.get("text"), str):
+            raise TypeError(f"A text part needs a 'text', not {quoted(fields.get('text'))}.")
+        return {"type": "text", "text": str(fields["text"])}
+    if kind not in _IMAGE_PARTS:
+        raise ValueError(f"Messages may hold 'text' and 'image' parts, not {quoted(kind)}.")
+
+    sources = [fields.pop(key) for key in _IMAGE_KEYS if key in fields]
+    if fields.pop("index", len(placed)) != len(placed):
+        raise ValueError("The image parts' 'index' is out of order; list the images in the order of their parts.")
+    if isinstance(part.get("image_url"), Mapping):
+        fields |= {key: value for key, value in part["image_url"].items() if key != "url" and value is not None}
+    if options := [key for key, value in fields.items() if value not in ("", "auto") and key != "mime_type"]:
+        raise ValueError(
+            f"An image part has the option {options[0]!r}, which vlmlens cannot apply to one image. Resize the "
+            "image, or set it for all with from_pretrained(..., processor_kwargs={...})."
+        )
+    if not sources and not unplaced:
         raise ValueError("A message has an image placeholder, but no image was given for it.")
-    found.append(own[0] if own else spare.pop(0))
+    placed.append(sources[0] if sources else unplaced.pop(0))
     return {"type": "image"}

@@ -4,17 +4,20 @@ import copy
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from jaxtyping import Float, Int
 from PIL.Image import Image
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from vlmlens.inputs.batch import Inputs
 from vlmlens.inputs.images import ImageLike, load_image
 from vlmlens.inputs.messages import Conversation
 from vlmlens.inputs.rows import Picture, Row
+from vlmlens.inputs.template import rendered
+from vlmlens.inputs.vocabulary import Vocabulary
 
 MAX_TOKENS = 32_768
 _MAX_CHARACTERS = 32 * MAX_TOKENS  # refused without tokenising
@@ -42,40 +45,36 @@ class ImageLayout(Protocol):
         """The rotary positions of one unpadded prompt."""
 
 
+class _Processed(NamedTuple):
+    picture: Picture
+    processor: Any  # repeats this image's preprocessing for a prompt, without redoing it
+
+
 @dataclass(frozen=True)
 class Prompter:
+    """Turns conversations into rows for one model."""
+
     layout: ImageLayout
+    vocabulary: Vocabulary
+    signature: str  # see `Row.prepared_for`
     image_token_id: int
     window: int | None  # a sliding attention window, which prompts must fit inside
 
     def prepare(self, conversations: Sequence[Conversation]) -> Inputs:
         """Each distinct image is read and preprocessed once, however many rows show it."""
-        by_identity: dict[tuple[int, bool], Picture] = {}
-        by_content: dict[str, Picture] = {}
+        by_source: dict[tuple[int, bool], _Processed] = {}
+        by_content: dict[str, _Processed] = {}
         rows = []
-        for messages, images in conversations:
-            alone = len(images) == 1
-            pictures: list[Picture] = []
-            for image in images:
-                if (id(image), alone) not in by_identity:
-                    by_identity[id(image), alone] = self._picture(image, alone=alone, known=by_content)
-                pictures.append(by_identity[id(image), alone])
-                self.check_length(sum(len(picture.token_boxes) for picture in pictures))
-            rows.append(self._row(messages, pictures))
+        for conversation in tqdm(conversations, "Preparing", delay=5, leave=False):
+            alone = len(conversation.images) == 1
+            images: list[_Processed] = []
+            for source in conversation.images:
+                if (id(source), alone) not in by_source:
+                    by_source[id(source), alone] = self._process(source, alone=alone, known=by_content)
+                images.append(by_source[id(source), alone])
+                self.check_length(sum(len(image.picture.token_boxes) for image in images))
+            rows.append(self._row(conversation, images))
         return Inputs.of(rows)
-
-    def _picture(self, source: ImageLike, *, alone: bool, known: dict[str, Picture]) -> Picture:
-        image = load_image(source)
-        settings = f"{image.size} {alone} {getattr(self.layout.processor.image_processor, _SPLITTING, None)}"
-        key = hashlib.sha256(settings.encode() + image.tobytes()).hexdigest()
-        if key not in known:
-            processor = copy.copy(self.layout.processor)
-            processor.image_processor = _Remembering(processor.image_processor)
-            pixels = self.layout.pixels(processor, image, alone=alone)
-            tokens = _inside(self.layout.token_boxes(pixels, image.size), image)
-            patches = _inside(self.layout.patch_boxes(pixels, image.size), image)
-            known[key] = Picture(image, key, pixels, tokens, patches, processor)
-        return known[key]
 
     def check_length(self, tokens: int) -> None:
         if tokens > MAX_TOKENS:
@@ -89,16 +88,30 @@ class Prompter:
                 "and sliding-window attention is not implemented."
             )
 
-    def _row(self, messages: list[dict[str, Any]], pictures: list[Picture]) -> Row:
-        processor = pictures[0].processor if len(pictures) == 1 else self.layout.processor
-        text = self._render(messages)
-        start = processor.tokenizer.bos_token
-        ids = processor(
+    def _process(self, source: ImageLike, *, alone: bool, known: dict[str, _Processed]) -> _Processed:
+        image = load_image(source)
+        content = hashlib.sha256(f"{image.size} {alone}".encode() + image.tobytes()).hexdigest()
+        if content not in known:
+            processor = copy.copy(self.layout.processor)
+            processor.image_processor = _Remembering(processor.image_processor)
+            pixels = self.layout.pixels(processor, image, alone=alone)
+            token_boxes = _cut_to_image(self.layout.token_boxes(pixels, image.size), image)
+            patch_boxes = _cut_to_image(self.layout.patch_boxes(pixels, image.size), image)
+            known[content] = _Processed(Picture(image, _digest(pixels), pixels, token_boxes, patch_boxes), processor)
+        return known[content]
+
+    def _row(self, conversation: Conversation, images: list[_Processed]) -> Row:
+        pictures = [image.picture for image in images]
+        processor = images[0].processor if len(images) == 1 else self.layout.processor
+        self._check_text(conversation)
+        text = rendered(self.layout.processor, conversation)
+        start_token = processor.tokenizer.bos_token
+        encoding = processor(
             text=[text],
             images=[[picture.image for picture in pictures]] if pictures else None,
-            add_special_tokens=not (start and text.startswith(start)),
-        )["input_ids"][0]
-        ids = torch.as_tensor(ids)
+            add_special_tokens=not (start_token and text.startswith(start_token)),
+        )
+        ids = torch.as_tensor(encoding["input_ids"][0])
         self.check_length(len(ids))
 
         is_image = ids == self.image_token_id
@@ -118,13 +131,15 @@ class Prompter:
             pictures=tuple(pictures),
             n_prompt=len(ids),
             text=text,
-            tokenizer=processor.tokenizer,
+            prefill=conversation.prefill,
+            vocabulary=self.vocabulary,
+            prepared_for=self.signature,
             placeless=self.layout.placeless,
         )
 
-    def _render(self, messages: list[dict[str, Any]]) -> str:
+    def _check_text(self, conversation: Conversation) -> None:
         processor = self.layout.processor
-        typed = "".join(part.get("text", "") for message in messages for part in message["content"])
+        typed = "".join(part.get("text", "") for message in conversation.messages for part in message["content"])
         if len(typed) > _MAX_CHARACTERS:
             raise ValueError(f"A prompt of {len(typed):,} characters is over the limit of {MAX_TOKENS:,} tokens.")
         for placeholder in (processor.image_token, getattr(processor, "video_token", None)):
@@ -133,26 +148,6 @@ class Prompter:
                     f"The text holds the placeholder {placeholder} with no image behind it. "
                     "Pass images as an argument or as message parts; their placeholders are added for you."
                 )
-        goes_on = messages[-1]["role"] == "assistant"
-        return processor.apply_chat_template(
-            messages, add_generation_prompt=not goes_on, continue_final_message=goes_on
-        )
-
-
-_SPLITTING = "do_image_splitting"
-
-
-def without_splitting(processor: Any) -> Any:
-    """A processor that shows each image as one tile, if it has that switch."""
-    if not getattr(processor.image_processor, _SPLITTING, False):
-        return processor
-    unsplit = copy.copy(processor)
-    unsplit.image_processor = copy.copy(processor.image_processor)
-    setattr(unsplit.image_processor, _SPLITTING, False)
-    # transformers also files loading options with the tokenizer, and lets those win.
-    unsplit.tokenizer = copy.copy(processor.tokenizer)
-    unsplit.tokenizer.init_kwargs = processor.tokenizer.init_kwargs | {_SPLITTING: False}
-    return unsplit
 
 
 class _Remembering:
@@ -171,7 +166,16 @@ class _Remembering:
         return getattr(object.__getattribute__(self, "_inner"), name)
 
 
-def _inside(boxes: Float[Tensor, "token 4"], image: Image) -> Float[Tensor, "token 4"]:
+def _digest(pixels: Pixels) -> str:
+    digest = hashlib.sha256()
+    for name, values in pixels.items():
+        digest.update(f"{name} {values.dtype} {values.shape}".encode())
+        digest.update(values.flatten().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _cut_to_image(boxes: Float[Tensor, "token 4"], image: Image) -> Float[Tensor, "token 4"]:
     """Boxes cut to the image. One that shows only padding has no place."""
     cut = torch.minimum(boxes.float().clamp(min=0), torch.tensor(image.size * 2))
-    return cut.masked_fill(~(cut[:, 2:] - cut[:, :2] > 1e-3).all(1, keepdim=True), torch.nan)
+    has_area = (cut[:, 2:] - cut[:, :2] > 1e-3).all(1, keepdim=True)
+    return cut.masked_fill(~has_area, torch.nan)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from jaxtyping import Float, Int
@@ -10,19 +10,28 @@ from PIL.Image import Image
 from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
+from vlmlens.conversion import default_device_set_aside
+from vlmlens.inputs.vocabulary import Vocabulary
+
+
+class Encoder(NamedTuple):
+    """Which vision tower made some features."""
+
+    model_name: str
+    digest: str  # of the tower's weights, settings and dtype
+
 
 @dataclass(frozen=True, eq=False)
 class Picture:
-    """An image after the model's preprocessing."""
+    """An image after the model's preprocessing and, once it is encoded, after the vision tower."""
 
     image: Image
-    key: str  # equal for pictures that the tower cannot tell apart
+    key: str  # a digest of `pixels`, so it is equal for pictures that the tower cannot tell apart
     pixels: dict[str, Tensor]
     token_boxes: Float[Tensor, "token 4"]
     patch_boxes: Float[Tensor, "patch 4"]
-    processor: Any  # repeats this image's preprocessing without redoing it
     features: Float[Tensor, "stream token d_model"] | None = None
-    encoder: Any = None  # the transformers model that made the features
+    encoder: Encoder | None = None
 
     def __repr__(self) -> str:
         state = "" if self.features is None else ", encoded"
@@ -38,7 +47,12 @@ class Spelling(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Row:
-    """One unpadded prompt, and any tokens that were generated after it."""
+    """One unpadded row of tokens. It has up to three parts, in this order.
+
+    The prompt comes first. Then come any tokens that the user has put after it with `Inputs.extended`. These
+    two are the *given* tokens. Last come the tokens that vlmlens *appends* for one call: the start of an
+    answer that a metric scores, or blank room for a generation.
+    """
 
     ids: Int[Tensor, " pos"]
     positions: Int[Tensor, "axis pos"]
@@ -46,28 +60,39 @@ class Row:
     boxes: Float[Tensor, "pos 4"]
     pictures: tuple[Picture, ...]
     n_prompt: int
-    text: str  # the rendered template, one placeholder an image
-    tokenizer: Any = field(repr=False)
+    text: str  # the rendered template, with one placeholder for each image
+    prefill: str  # the opening of the model's turn as the user typed it, trailing spaces included
+    vocabulary: Vocabulary = field(repr=False)
+    prepared_for: str  # a digest that is equal for models that lay out a prompt alike
     placeless: str | None = None  # why image tokens have no boxes, if they have none
+    n_appended: int = 0
+    is_generating: bool = False  # the appended tokens are blank room
 
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def n_given(self) -> int:
+        return len(self) - self.n_appended
+
     @cached_property
     def spelling(self) -> Spelling:
-        stream, backend = DecodeStream(skip_special_tokens=False), self.tokenizer.backend_tokenizer
-        text, waiting = "", 0
+        stream = DecodeStream(skip_special_tokens=False)
+        text = ""
         spans: list[tuple[int, int]] = []
+        waiting = 0  # the tokens that spell one character between them share its span
         for token in self.ids[: self.n_prompt].tolist():
-            waiting += 1  # the tokens that spell one character between them share its span
-            if (piece := stream.step(backend, token)) is not None:
+            waiting += 1
+            piece = stream.step(self.vocabulary.backend, token)
+            if piece is not None:
                 spans += [(len(text), len(text) + len(piece))] * waiting
-                text, waiting = text + piece, 0
+                text += piece
+                waiting = 0
         spans += [(len(text), len(text))] * (len(self) - len(spans))
         return Spelling(text, torch.tensor(spans))
 
     def extended(self, tokens: list[int]) -> Self:
-        """This row with `tokens` generated after it."""
+        """This row with `tokens` given after it."""
         count = len(tokens)
         following = self.positions.max() + 1 + torch.arange(count)
         return replace(
@@ -78,9 +103,42 @@ class Row:
             boxes=torch.cat([self.boxes, torch.full((count, 4), torch.nan)]),
         )
 
+    def appended(self, tokens: list[int]) -> Self:
+        """This row with `tokens` appended for one call."""
+        if not tokens:
+            return self
+        return replace(self.extended(tokens), n_appended=self.n_appended + len(tokens))
+
+    def as_given(self) -> Self:
+        """This row without its appended tokens."""
+        given = slice(self.n_given)
+        return replace(
+            self,
+            ids=self.ids[given],
+            positions=self.positions[:, given],
+            image_index=self.image_index[given],
+            boxes=self.boxes[given],
+            n_appended=0,
+            is_generating=False,
+        )
+
+    @default_device_set_aside
     def as_patches(self) -> Self:
         """The tower's view of this row: an entry for each patch of each picture, and no text."""
         counts = torch.tensor([len(picture.patch_boxes) for picture in self.pictures], dtype=torch.long)
-        index = torch.repeat_interleave(counts)
-        boxes = torch.cat([self.boxes[:0], *(picture.patch_boxes for picture in self.pictures)])
-        return replace(self, ids=torch.zeros_like(index), image_index=index, boxes=boxes, n_prompt=0, placeless=None)
+        image_index = torch.repeat_interleave(counts)
+        return replace(
+            self,
+            ids=torch.zeros_like(image_index),
+            image_index=image_index,
+            boxes=torch.cat([self.boxes[:0], *(picture.patch_boxes for picture in self.pictures)]),
+            n_prompt=0,
+            n_appended=0,
+            placeless=None,
+        )
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    """How many tokens two lists begin with in common."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((place for place, (ours, theirs) in pairs if ours != theirs), min(len(first), len(second)))

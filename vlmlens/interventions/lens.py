@@ -1,5 +1,6 @@
-"""A released import path for the names in `vlmlens.readout.lens`."""
+"""A released import path for names that live in `vlmlens.readout`."""
 
-from vlmlens.readout.lens import DirectEffects, Lens, logit_attribution, logit_lens
+from vlmlens.readout.direct_effects import DirectEffects, logit_attribution
+from vlmlens.readout.lens import Lens, logit_lens
 
 __all__ = ["DirectEffects", "Lens", "logit_attribution", "logit_lens"]

@@ -1,5 +1,6 @@
 """What the model needs to know of a family, and the register of families."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -49,6 +50,22 @@ _registered: dict[str, type[Adapter]] = {}
 def register_adapter(model_type: str, adapter: type[Adapter]) -> None:
     """Load checkpoints whose `config.json` has this `model_type` through `adapter`."""
     _registered[model_type] = adapter
+
+
+def one_tile_processor(adapter: Adapter) -> Any:
+    """A processor that shows each image as one tile, if the family has a way to."""
+    processor = copy.copy(adapter.processor)
+    if hasattr(adapter, "one_tile_image_processor"):
+        processor.image_processor = adapter.one_tile_image_processor()
+        return processor
+    if not getattr(processor.image_processor, "do_image_splitting", False):
+        return adapter.processor
+    processor.image_processor = copy.copy(processor.image_processor)
+    processor.image_processor.do_image_splitting = False
+    # transformers also files loading options with the tokenizer, and lets those win.
+    processor.tokenizer = copy.copy(processor.tokenizer)
+    processor.tokenizer.init_kwargs = processor.tokenizer.init_kwargs | {"do_image_splitting": False}
+    return processor
 
 
 def adapter_for(model_type: str | None) -> type[Adapter]:

@@ -44,6 +44,8 @@ def check_supported(config: Any) -> None:
         "final_logit_softcapping": (getattr(text, "final_logit_softcapping", None), (None,)),
         "is_causal": (getattr(text, "is_causal", True), (True,)),
     }
+    if towers := getattr(adapter_for(config.model_type), "tower_types", None):
+        features["vision_config.model_type"] = config.vision_config.model_type, towers
     for name, (value, supported) in features.items():
         if value not in supported:
             raise UnsupportedModelError(

@@ -1,7 +1,8 @@
 """Choosing tokens one step at a time."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -9,23 +10,36 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from vlmlens.model.block import Residual
-from vlmlens.model.decoder import Decoder
-from vlmlens.model.span import Embedded, Past
+from vlmlens.conversion import integer, listed, number
+from vlmlens.inputs.batch import Inputs, left_padded
+from vlmlens.inputs.vocabulary import Vocabulary
+from vlmlens.model.decoder.span import Embedded
+from vlmlens.model.forward import Pass, Segment
+from vlmlens.model.overflow import NonFiniteError
 
 Logits = Float[Tensor, "batch vocab"]
 Choose = Callable[[Logits], Int[Tensor, " batch"]]
 
+_OVERFLOWED = -1
+
+
+def greedy(logits: Logits) -> Int[Tensor, " batch"]:
+    return logits.argmax(-1)
+
 
 def chooser(temperature: float = 0, top_k: int | None = None, top_p: float | None = None, seed: int = 0) -> Choose:
     """Greedy at temperature 0. The checkpoint's own sampling settings and penalties are never used."""
+    temperature = number(temperature, "The temperature")
     if temperature < 0 or (temperature == 0 and (top_k is not None or top_p is not None)):
         raise ValueError("Sampling, with or without top_k and top_p, needs a temperature above 0.")
     if temperature == 0:
-        return lambda logits: logits.argmax(-1)
-    filters = [TopKLogitsWarper(top_k)] if top_k is not None else []
-    filters += [TopPLogitsWarper(top_p)] if top_p is not None else []
-    generator = torch.Generator().manual_seed(seed)
+        return greedy
+    filters = []
+    if top_k is not None:
+        filters.append(TopKLogitsWarper(integer(top_k, "top_k", minimum=1)))
+    if top_p is not None:
+        filters.append(TopPLogitsWarper(number(top_p, "top_p")))
+    generator = torch.Generator("cpu").manual_seed(integer(seed, "The seed"))
 
     def sample(logits: Logits) -> Int[Tensor, " batch"]:
         scores = logits.float().cpu() / temperature
@@ -37,52 +51,88 @@ def chooser(temperature: float = 0, top_k: int | None = None, top_p: float | Non
 
 
 @dataclass(frozen=True)
-class Generated:
-    tokens: Int[Tensor, "batch new"]  # a row that has stopped runs on until all have
-    texts: list[str]
+class Ending:
+    """What ends a row: one of the checkpoint's stop tokens, or one of the user's strings."""
+
+    vocabulary: Vocabulary
+    tokens: set[int]
+    strings: list[str]
+
+    @classmethod
+    def of(cls, model: Any, stop: str | Sequence[str]) -> "Ending":
+        tokens = model.original_model.generation_config.eos_token_id
+        tokens = model.tokenizer.eos_token_id if tokens is None else tokens
+        return cls(model.prompter.vocabulary, set(listed(tokens)), listed(stop))
+
+    def is_reached(self, tokens: list[int]) -> bool:
+        if tokens[-1] in self.tokens:
+            return True
+        return bool(self.strings) and any(string in self.vocabulary.decode(tokens) for string in self.strings)
+
+    def text(self, tokens: list[int]) -> str:
+        text = self.vocabulary.decode([token for token in tokens if token not in self.tokens], skip_special=True)
+        return text[: min((text.index(string) for string in self.strings if string in text), default=None)]
+
+
+@dataclass
+class Written:
+    """What one row has generated."""
+
+    tokens: list[int] = field(default_factory=list)
+    has_ended: bool = False
+
+
+def with_room(model: Any, inputs: Inputs, max_new_tokens: int) -> Inputs:
+    """`inputs` with blank columns for the new tokens, so that selectors are resolved once for all steps.
+
+    The last new token is never fed back, so it has no column.
+    """
+    count = integer(max_new_tokens, "max_new_tokens", minimum=1)
+    model.prompter.check_length(inputs.shape[1] + count)
+    return inputs.with_rows([replace(row.appended([0] * (count - 1)), is_generating=True) for row in inputs.rows])
 
 
 @torch.no_grad()
-def continue_from(
-    model: Decoder,
-    embedded: Embedded,
-    x: Residual,
-    columns: slice,
-    pasts: Sequence[Past] | None,
-    *,
-    choose: Choose,
-    stop: Sequence[str] = (),
-    progress: bool = False,
-) -> Generated:
-    """Generate from the embeddings `x` of `columns` until `embedded` is full or every row has stopped.
+def generate_tokens(
+    run: Pass, embedded: Embedded, first_step: Segment, ending: Ending, *, choose: Choose, progress: bool = False
+) -> list[list[int]]:
+    """Each row's new tokens, until the room in `embedded` is full or every row has ended.
 
-    Without `pasts`, each step reruns the whole sequence.
+    `first_step` covers the prompt, or the part of it that is not yet in its pasts. Each later step covers the one
+    new column. Without pasts, each step reruns the whole sequence. A row that has ended runs on unheard.
     """
-    enders = _end_tokens(model)
-    written: list[list[int]] = [[] for _ in x]
-    running, steps = set(range(len(x))), []
-    ends = range(columns.stop, embedded.cos.shape[1] + 1)
-    for end in tqdm(ends, "Generating", disable=not progress, delay=5, leave=False):
-        model.cursor.columns = columns
-        # The copy keeps an in-place hook from editing what later steps reuse.
-        final = model.ln_final(model.run_blocks(x.clone(), embedded.span(columns), pasts))
-        steps.append(choose(model.all_logits(final[:, -1])))
-        for row, token in enumerate(steps[-1].tolist()):
-            if row in running and token not in enders:
-                written[row].append(token)
-            if token in enders or (stop and any(s in model.tokenizer.decode(written[row]) for s in stop)):
-                running.discard(row)
-        if not running:
+    assert first_step.embeddings is not None
+    decoder = run.model.decoder
+    step = first_step
+    rows = [Written() for _ in first_step.embeddings]
+    new_columns = range(first_step.columns.stop, embedded.cos.shape[1] + 1)
+    for column in tqdm(new_columns, "Generating", disable=not progress, delay=5, leave=False):
+        stream = run.through_blocks(embedded, step)
+        logits = decoder.logits(decoder.ln_final(stream.residual)[:, -1])
+        is_finite = logits.amax(-1).isfinite()  # a hook may ban tokens with minus infinity
+        chosen = choose(torch.where(is_finite[:, None], logits, 0))
+        for entry, token in enumerate(torch.where(is_finite, chosen, _OVERFLOWED).tolist()):
+            if rows[entry].has_ended:
+                continue
+            if token == _OVERFLOWED:
+                raise NonFiniteError(stream.trace.explanation(entry))
+            rows[entry].tokens.append(token)
+            rows[entry].has_ended = ending.is_reached(rows[entry].tokens)
+        if all(row.has_ended for row in rows):
             break
-        new = model.embed(steps[-1][:, None].to(x.device))
-        x, columns = (new, slice(end, end + 1)) if pasts else (torch.cat([x, new], 1), slice(0, end + 1))
+        new = decoder.embed(chosen[:, None].to(decoder.device))
+        if step.pasts:
+            step = replace(step, columns=slice(column, column + 1), embeddings=new)
+        else:
+            assert step.embeddings is not None
+            step = replace(step, columns=slice(0, column + 1), embeddings=torch.cat([step.embeddings, new], dim=1))
+    return [row.tokens for row in rows]
 
-    texts = [model.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in written]
-    cut = [text[: min((text.index(s) for s in stop if s in text), default=None)] for text in texts]
-    return Generated(torch.stack(steps, dim=1).cpu(), cut)
 
-
-def _end_tokens(model: Decoder) -> set[int]:
-    ids = model.original_model.generation_config.eos_token_id
-    ids = model.tokenizer.eos_token_id if ids is None else ids
-    return set(ids) if isinstance(ids, list) else {ids}
+def fed_columns(prompts: Inputs, fed_back: Sequence[list[int]]) -> Int[Tensor, "batch pos"]:
+    """Where each row's prompt and fed-back tokens stood during generation, left-padded with -1."""
+    width = prompts.shape[1]
+    columns = [
+        torch.arange(width - len(row), width + len(tokens)) for row, tokens in zip(prompts.rows, fed_back, strict=True)
+    ]
+    return left_padded(columns, -1)

@@ -7,7 +7,8 @@ from typing import Self
 import torch
 from accelerate.utils import align_module_device
 
-from vlmlens.model.decoder import Decoder
+from vlmlens.model.checksums import adapter_states, config_settings, digest, settle_packing, weights_digest
+from vlmlens.model.hooked import HookedVLM
 
 
 @dataclass(frozen=True)
@@ -20,43 +21,68 @@ class ModelIdentity:
     sample: list[float]
 
     @classmethod
-    def of(cls, model: Decoder) -> Self:
+    @torch.no_grad()
+    def of(cls, model: HookedVLM) -> Self:
         cfg = model.cfg
-        with torch.no_grad():  # `forward`, so that no user's hook sees this
-            rows = model.embed.forward(torch.arange(100, 104, device=cfg.device) % cfg.d_vocab)[:, :8]
-            sample = [*rows.flatten().tolist(), *model.ln_final.w[:8].tolist()]
         sizes = [cfg.n_layers, cfg.n_heads, cfg.n_key_value_heads, cfg.d_head, cfg.d_model]
+        tokens = torch.arange(100, 104, device=cfg.device) % cfg.d_vocab
+        embeddings = model.embed.forward(tokens)[:, :8]  # `forward`, so that no raw hook sees this
+        sample = [*embeddings.flatten().tolist(), *model.ln_final.w[:8].tolist()]
         return cls(cfg.model_name, cfg.family, sizes, sample)
 
     def matches(self, other: "ModelIdentity") -> bool:
-        return (self.family, self.sizes) == (other.family, other.sizes) and torch.allclose(
-            torch.tensor(self.sample), torch.tensor(other.sample), rtol=2**-7, atol=1e-7
-        )
+        if (self.family, self.sizes) != (other.family, other.sizes):
+            return False
+        pairs = zip(self.sample, other.sample, strict=True)
+        return all(abs(ours - theirs) <= 1e-7 + 2**-7 * abs(theirs) for ours, theirs in pairs)  # bfloat16's rounding
 
-    def check(self, model: Decoder, what: str) -> None:
-        if not self.matches(other := self.of(model)):
-            raise ValueError(f"{what} came from {self}, which is not this model, {other}.")
+    def check(self, model: HookedVLM, what: str) -> None:
+        present = self.of(model)
+        if not self.matches(present):
+            raise ValueError(f"{what} came from {self}, which is not this model, {present}.")
 
     def __str__(self) -> str:
         return f"{self.name or 'an unnamed model'} ({self.family}, {self.sizes[0]} × {self.sizes[1]} heads)"
 
 
+def digests(model: HookedVLM) -> dict[str, str]:
+    """Stricter than an identity: these tell a fine-tune, a LoRA or other settings from the original.
+
+    `weights` and `processor` are computed as format 1 stored them, and `weights` is the same in every dtype.
+    """
+    processor = model.processor
+    settings = f"{processor.image_processor.to_json_string()} {processor.chat_template}"
+    return {
+        "weights": _sampled_weights(model),
+        "processor": hashlib.sha256(settings.encode()).hexdigest()[:12],
+        "config": config_digest(model),
+        "weights_checksum": weights_checksum(model),
+    }
+
+
+def config_digest(model: HookedVLM) -> str:
+    """Everything outside the weights and the image processor that decides what the model reads and writes."""
+    hf = model.original_model
+    stop_tokens = hf.generation_config.eos_token_id
+    return digest(config_settings(hf.config, with_text=True), stop_tokens, model.prompter.vocabulary.digest)
+
+
+def weights_checksum(model: HookedVLM) -> str:
+    modules = list(model.original_model.modules())
+    return digest(weights_digest(modules), adapter_states(modules))
+
+
 @torch.no_grad()
-def digests(model: Decoder) -> dict[str, str]:
-    """Stricter than an identity: these tell a fine-tune, a LoRA or other processor settings from the original."""
-    weights = hashlib.sha256()
+def _sampled_weights(model: HookedVLM) -> str:
+    sampled = hashlib.sha256()
     for module in model.original_model.modules():
         if hasattr(module, "base_layer"):  # a PEFT layer
-            weights.update(
-                repr([module.active_adapters, module.disable_adapters, vars(module).get("scaling")]).encode()
-            )
-        if hasattr(module, "quant_state"):  # on some CPUs bitsandbytes repacks the weight at its first call
-            module.forward(model.ln_final.w.new_zeros(1, module.in_features, device=module.weight.device))
-        if next(module.parameters(recurse=False), None) is not None:
-            with align_module_device(module):
-                for values in module.parameters(recurse=False):
-                    sample = values.data.flatten()[:: values.numel() // 4096 | 1]
-                    weights.update(sample.bfloat16().float().numpy(force=True).tobytes())
-    processor = model.adapter.processor
-    settings = hashlib.sha256(f"{processor.image_processor.to_json_string()} {processor.chat_template}".encode())
-    return {"weights": weights.hexdigest()[:12], "processor": settings.hexdigest()[:12]}
+            sampled.update(repr(adapter_states([module])[0]).encode())
+        settle_packing(module)
+        if next(module.parameters(recurse=False), None) is None:
+            continue
+        with align_module_device(module):
+            for weights in module.parameters(recurse=False):
+                sample = weights.data.flatten()[:: weights.numel() // 4096 | 1]
+                sampled.update(sample.bfloat16().float().numpy(force=True).tobytes())
+    return sampled.hexdigest()[:12]

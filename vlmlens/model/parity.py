@@ -9,7 +9,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from vlmlens.conversion import default_device_set_aside
 from vlmlens.model.hooked import HookedVLM
+from vlmlens.model.hooks.register import RESID_POST
 
 _TOLERANCE = {torch.bfloat16: 0.1, torch.float16: 0.02}  # rounding alone reaches a fraction of these
 
@@ -28,16 +30,18 @@ class Comparison(NamedTuple):
 
 
 @torch.no_grad()
+@default_device_set_aside
 def check_parity(model: HookedVLM) -> list[Comparison]:
     """Compare token ids, each layer's residual and the logits with plain transformers.
 
     The cases are text alone, one image and two images; then all three again as one padded batch.
     """
     noise = np.random.default_rng(0).integers(0, 256, (2, 6, 8, 3), dtype=np.uint8)
-    wide, tall = Image.fromarray(noise[0]).resize((336, 200)), Image.fromarray(noise[1]).resize((150, 230))
+    wide = Image.fromarray(noise[0]).resize((336, 200))
+    tall = Image.fromarray(noise[1]).resize((150, 230))
     cases: dict[str, list[Image.Image]] = {"text": [], "one image": [wide], "two images": [tall, wide]}
     tolerance = _TOLERANCE.get(model.cfg.dtype, 1e-4)
-    names = [f"blocks.{layer}.hook_resid_post" for layer in range(model.cfg.n_layers)]
+    names = [RESID_POST.hook_name(layer) for layer in range(model.cfg.n_layers)]
     batch = model.encode(model.prepare(["Describe it."] * len(cases), list(cases.values())))
     together = model(batch)
 
@@ -79,5 +83,6 @@ def _plain_run(model: HookedVLM, text: str, images: list[Image.Image]) -> tuple[
 
 
 def _error(ours: Tensor, theirs: Tensor) -> float:
-    ours, theirs = ours.float().cpu(), theirs.float().cpu()
+    ours = ours.float().cpu()
+    theirs = theirs.float().cpu()
     return float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).max())

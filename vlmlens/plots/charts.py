@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmlens.analysis.intervals import Interval
+from vlmlens.conversion import integer, listed
 from vlmlens.plots.style import COLORS, finished, layer_slider, numbers, text
 
 _SYMBOLS = ["circle", "square", "diamond", "cross", "x", "triangle-up", "star"]
@@ -26,7 +27,7 @@ def curves(
     figure = go.Figure()
     for (name, values), color in zip(series.items(), cycle(COLORS)):
         mean = numbers(values.mean if isinstance(values, Interval) else values)
-        shared = {"x": list(range(len(mean)) if x is None else x), "legendgroup": text(name), "mode": "lines"}
+        shared = {"x": listed(range(len(mean)) if x is None else x), "legendgroup": text(name), "mode": "lines"}
         if isinstance(values, Interval):
             shade = f"rgba({', '.join(str(part) for part in bytes.fromhex(color[1:]))}, 0.18)"
             for edge, fill in ((values.low, "none"), (values.high, "tonexty")):
@@ -48,13 +49,13 @@ def bars(groups: Mapping[str, Mapping[str, Interval]], *, y_title: str = "", tit
     figure = go.Figure()
     names = dict.fromkeys(name for group in groups.values() for name in group)
     for name, color in zip(names, cycle(COLORS)):
-        own = {text(label): group[name] for label, group in groups.items() if name in group}
-        above, below = zip(*((float(x.high - x.mean), float(x.mean - x.low)) for x in own.values()), strict=True)
+        estimates = {text(label): group[name] for label, group in groups.items() if name in group}
+        above, below = zip(*((float(x.high - x.mean), float(x.mean - x.low)) for x in estimates.values()), strict=True)
         figure.add_bar(
-            x=list(own),
-            y=[float(x.mean) for x in own.values()],
+            x=list(estimates),
+            y=[float(x.mean) for x in estimates.values()],
             error_y={"array": above, "arrayminus": below, "thickness": 1, "color": "#555"},
-            hovertext=[repr(x) for x in own.values()],
+            hovertext=[repr(x) for x in estimates.values()],
             hoverinfo="text+name",
             name=text(name),
             marker_color=color,
@@ -67,16 +68,16 @@ def scatter(
 ) -> go.Figure:
     """Trials on two principal components, coloured by label. A layer axis gets a slider, set at `layer`."""
     points = numbers(coordinates)
-    points, names = (
-        points.reshape(-1, *points.shape[-2:]),
-        [text(x) for x in getattr(labels, "tolist", lambda: labels)()],
-    )
+    points = points.reshape(-1, *points.shape[-2:])
+    names = [text(label) for label in listed(labels)]
     if len(names) != points.shape[1]:
         raise ValueError(f"There are {len(names)} labels for {points.shape[1]} trials.")
-    figure, classes, shown = go.Figure(), sorted(set(names)), layer % len(points)
-    for number, own in enumerate(points):
+    figure = go.Figure()
+    classes = sorted(set(names))
+    shown = integer(layer, "`layer`") % len(points)
+    for number, layer_points in enumerate(points):
         for name, color, symbol in zip(classes, cycle(COLORS), cycle(_SYMBOLS)):
-            x, y = own[[label == name for label in names], :2].T
+            x, y = layer_points[[label == name for label in names], :2].T
             marker = {"color": color, "symbol": symbol, "opacity": 0.8, "size": 7}
             figure.add_scatter(x=x, y=y, mode="markers", name=name, marker=marker, visible=number == shown)
     sliders = layer_slider(range(len(points)), len(classes), shown) if len(points) > 1 else None

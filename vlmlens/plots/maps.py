@@ -1,7 +1,6 @@
 """Heat maps over layers, heads and positions."""
 
 from collections.abc import Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -18,22 +17,28 @@ def head_map(scores: Float[Tensor, "layer head"] | Sweep, *, title: str = "") ->
     """One value a head, or a head sweep's mean, on a scale centred on zero."""
     if isinstance(scores, Sweep):
         return sweep_map(scores, title=title)
-    if scores.ndim != 2:
-        raise ValueError(f"A head map needs [layer, head], not {list(scores.shape)}; take the mean over rows.")
-    return _heatmap(numbers(scores), {"layer": range(len(scores)), "head": range(scores.shape[1])}, title)
+    values = numbers(scores)
+    if values.ndim != 2:
+        raise ValueError(f"A head map needs [layer, head], not {list(values.shape)}; take the mean over rows.")
+    return _heatmap(values, {"layer": range(len(values)), "head": range(values.shape[1])}, title)
 
 
 def sweep_map(sweep: Sweep, *, inputs: Inputs | None = None, title: str = "") -> go.Figure:
     """The mean of a sweep with one or two axes.
 
     With `inputs`, positions are labelled by row 0's tokens, and each image's tokens are summed into one.
+    A sweep of the tower is labelled by patch.
     """
     if len(sweep.axes) > 2:
         raise ValueError(f"This sweep has the axes {list(sweep.axes)}; draw a slice of `sweep.mean` with head_map.")
-    values, axes = numbers(sweep.mean), dict(sweep.axes)
+    values = numbers(sweep.mean)
+    axes = dict(sweep.axes)
     if len(axes) == 1:
-        values, axes = values[:, None], axes | {"": [""]}
-    if inputs is not None and "position" in axes:
+        values = values[:, None]
+        axes[""] = [""]
+    if "position" in axes and sweep.position_axis != "token":
+        axes["position"] = [f"{sweep.position_axis.replace('_', ' ')} {index}" for index in axes["position"]]
+    elif "position" in axes and inputs is not None:
         values, axes["position"] = _images_grouped(values, axes["position"], inputs[0])
     return _heatmap(values, axes, title or sweep.title)
 
@@ -44,6 +49,8 @@ def stage_map(scores: Mapping[str, Float[Tensor, "layer head"]], *, title: str =
     Each map is scaled by its own largest score, and negative scores are left white.
     """
     values = np.stack([numbers(x).T for x in scores.values()])
+    if not np.isfinite(values).all():
+        raise ValueError("Some scores are NaN or infinite, so the heads have no strongest stage.")
     shares = values / values.max((1, 2), keepdims=True).clip(min=1e-12)
     hover = "<br>".join(f"{text(name)}: %{{customdata[{n}]:.3f}}" for n, name in enumerate(scores))
     figure = go.Figure()
@@ -80,16 +87,21 @@ def stage_map(scores: Mapping[str, Float[Tensor, "layer head"]], *, title: str =
 
 
 def _images_grouped(values: np.ndarray, columns: list[int], inputs: Inputs) -> tuple[np.ndarray, list[str]]:
-    tokens, images = inputs.str_tokens(), inputs.image_index[0].tolist()
-    for image in set(images) - {-1}:  # markers between tiles go with their image
-        first, last = images.index(image), len(images) - images[::-1].index(image)
-        images[first:last] = [image] * (last - first)
-    sums, labels = [], []
-    for (image, column), run in groupby(enumerate(columns), lambda x: (images[x[1]], x[1] * (images[x[1]] < 0))):
-        own = [number for number, _ in run]
-        sums.append(values[:, own].sum(1))
-        labels.append(f"{column} {tokens[column]}" if image < 0 else f"image {image} (sum of {len(own)})")
-    return np.stack(sums, axis=1), labels
+    """One line for each text token, and one for each image with the markers between its tiles."""
+    tokens = inputs.str_tokens()
+    image_of = inputs.image_index[0].tolist()
+    for image in set(image_of) - {-1}:
+        first = image_of.index(image)
+        last = len(image_of) - image_of[::-1].index(image)
+        image_of[first:last] = [image] * (last - first)
+    lines: dict[tuple[int, int | None], list[int]] = {}
+    for place, column in enumerate(columns):
+        lines.setdefault((image_of[column], column if image_of[column] < 0 else None), []).append(place)
+    labels = [
+        f"image {image} (sum of {len(places)})" if column is None else f"{column} {tokens[column]}"
+        for (image, column), places in lines.items()
+    ]
+    return np.stack([values[:, places].sum(1) for places in lines.values()], axis=1), labels
 
 
 def _heatmap(values: np.ndarray, axes: Mapping[str, Sequence[Any]], title: str) -> go.Figure:

@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 from plotly.subplots import make_subplots
 from torch import Tensor
 
+from vlmlens.conversion import integer
 from vlmlens.inputs.batch import Inputs
 from vlmlens.inputs.regions import picture_of
 from vlmlens.plots.style import color_scale, finished, layer_slider, numbers, text
@@ -31,19 +32,22 @@ def overlay(
     axis or this image's patches. It may have a row axis in front. Tiles and a thumbnail each get a panel.
     """
     picture, columns, boxes = _located(inputs, row, image, patches)
-    width, own = (inputs.patch_boxes if patches else inputs.tokens).shape[1], numbers(values)
-    own = own[row] if own.shape == (len(inputs), width) else own
-    if own.shape not in ((width,), (len(columns),)):
+    width = (inputs.patch_boxes if patches else inputs.tokens).shape[1]
+    shown = numbers(values)
+    if shown.shape == (len(inputs), width):
+        shown = shown[integer(row, "`row`")]
+    if shown.shape not in ((width,), (len(columns),)):
         raise ValueError(
-            f"Give {width} values, one a position, or {len(columns)} for this image; not {list(own.shape)}."
+            f"Give {width} values, one a position, or {len(columns)} for this image; not {list(shown.shape)}."
         )
-    own = own if len(own) == len(columns) else own[columns]
+    if len(shown) != len(columns):
+        shown = shown[columns]
     views = _views(boxes)
     figure = _canvas(picture, len(views))
-    hover = [f"position {column}<br>{value:.4g}" for column, value in zip(columns, own, strict=True)]
+    hover = [f"position {column}<br>{value:.4g}" for column, value in zip(columns, shown, strict=True)]
     for panel, view in enumerate(views):
-        figure.add_trace(_cells(boxes, view, own, hover), row=1, col=panel + 1)
-    return finished(figure, title, coloraxis=color_scale(own))
+        figure.add_trace(_cells(boxes, view, shown, hover), row=1, col=panel + 1)
+    return finished(figure, title, coloraxis=color_scale(shown))
 
 
 def lens_overlay(lens: Lens, *, row: int = 0, image: int = 0, title: str = "") -> go.Figure:
@@ -53,15 +57,17 @@ def lens_overlay(lens: Lens, *, row: int = 0, image: int = 0, title: str = "") -
     read = [number for number, column in enumerate(columns) if column in place]
     if not read:
         raise ValueError("This lens holds none of the image's tokens; make it with where=at.image().")
-    chosen, boxes = [place[columns[number]] for number in read], boxes[read]
-    views, decode = _views(boxes), lens.inputs.rows[row].tokenizer.batch_decode
+    chosen = [place[columns[number]] for number in read]
+    boxes = boxes[read]
+    views = _views(boxes)
+    decode = lens.inputs.rows[row].vocabulary.pieces
     figure = _canvas(picture, len(views))
     for layer, tokens, chances in zip(
         lens.layers, lens.tokens[row][:, chosen], lens.probabilities[row][:, chosen], strict=True
     ):
-        words = [[text(word) for word in decode(ids[:, None])] for ids in tokens]
+        words = [[text(word) for word in decode(ids[ids >= 0].tolist())] for ids in tokens]
         hover = [
-            "<br>".join(f"{p:.2f} {w}" for w, p in zip(*pair, strict=True))
+            "<br>".join(f"{p:.2f} {w}" for w, p in zip(*pair, strict=False))
             for pair in zip(words, chances.tolist(), strict=True)
         ]
         for panel, view in enumerate(views):
@@ -70,7 +76,7 @@ def lens_overlay(lens: Lens, *, row: int = 0, image: int = 0, title: str = "") -
                 view,
                 numbers(chances[:, 0]),
                 hover,
-                [own[0] for own in words] if len(view) <= 144 else None,
+                ["".join(top[:1]) for top in words] if len(view) <= 144 else None,
             )
             figure.add_trace(trace.update(visible=layer == lens.layers[-1]), row=1, col=panel + 1)
     sliders = layer_slider(lens.layers, len(views), len(lens.layers) - 1)
@@ -78,21 +84,26 @@ def lens_overlay(lens: Lens, *, row: int = 0, image: int = 0, title: str = "") -
 
 
 def _located(inputs: Inputs, row: int, image: int, patches: bool) -> tuple[Image.Image, list[int], np.ndarray]:
-    own = inputs.rows[row].as_patches() if patches else inputs.rows[row]
-    if own.placeless:
-        raise ValueError(f"{own.placeless}. Values of the vision hooks can be shown, with patches=True.")
-    picture, mask = picture_of(own, image)
-    padding = (inputs.patch_boxes if patches else inputs.tokens).shape[1] - len(own)
-    return picture.image, (torch.nonzero(mask)[:, 0] + padding).tolist(), numbers(own.boxes[mask])
+    entries = inputs.rows[integer(row, "`row`")]
+    if patches:
+        entries = entries.as_patches()
+    if entries.placeless:
+        raise ValueError(f"{entries.placeless}. Values of the vision hooks can be shown, with patches=True.")
+    picture, mask = picture_of(entries, integer(image, "`image`"))
+    padding = (inputs.patch_boxes if patches else inputs.tokens).shape[1] - len(entries)
+    return picture.image, (torch.nonzero(mask)[:, 0] + padding).tolist(), numbers(entries.boxes[mask])
 
 
 def _views(boxes: np.ndarray) -> list[list[int]]:
     """Runs of tokens that each cover the picture once: a new run begins where tokens cover it again."""
-    placed, views = np.flatnonzero(np.isfinite(boxes[:, 0])).tolist(), [list[int]()]
+    placed = np.flatnonzero(np.isfinite(boxes[:, 0])).tolist()
+    views: list[list[int]] = [[]]
     centres = (boxes[:, :2] + boxes[:, 2:]) / 2
     for number, token in enumerate(placed):
-        seen, ahead = boxes[views[-1]], centres[placed[number : number + 3], None]
-        if ((seen[:, :2] < ahead + 1e-3) & (ahead + 1e-3 < seen[:, 2:])).all(-1).any(-1).all() and len(ahead) > 2:
+        seen = boxes[views[-1]]
+        next_centres = centres[placed[number : number + 3], None] + 1e-3
+        is_covered = ((seen[:, :2] < next_centres) & (next_centres < seen[:, 2:])).all(-1).any(-1)
+        if is_covered.all() and len(next_centres) > 2:
             views.append([])
         views[-1].append(token)
     return views
@@ -115,7 +126,8 @@ def _cells(
     boxes: np.ndarray, view: list[int], values: np.ndarray, hover: list[str], words: list[str] | None = None
 ) -> go.Heatmap:
     corners = boxes.astype(float).round(2)
-    xs, ys = np.unique(corners[view][:, ::2]), np.unique(corners[view][:, 1::2])
+    xs = np.unique(corners[view][:, ::2])
+    ys = np.unique(corners[view][:, 1::2])
     owner = np.full((len(ys) - 1, len(xs) - 1), -1)
     for token in view:
         owner[slice(*ys.searchsorted(corners[token, 1::2])), slice(*xs.searchsorted(corners[token, ::2]))] = token

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
-import torch
+
+from vlmlens.conversion import tensor
 
 # Okabe and Ito's palette, with grey.
 COLORS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#F0E442", "#999999"]
@@ -18,7 +19,7 @@ def text(value: object) -> str:
 
 
 def numbers(values: Any) -> np.ndarray:
-    return torch.as_tensor(values).float().numpy(force=True)
+    return tensor(values).float().numpy(force=True)
 
 
 def color_scale(values: np.ndarray, *, diverging: bool = False) -> dict[str, Any]:

@@ -1,206 +1,238 @@
-"""What a sweep measures: one number a row, from the fewest logits that will do."""
+"""The metrics: one number a row, from the fewest logits that will do.
+
+A metric reads what comes after the end of each row. If the rows hold generated tokens, that place is `at.end`.
+"""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from vlmlens.activations.collecting import collect
-from vlmlens.activations.sites import Site
-from vlmlens.inputs import at
-from vlmlens.inputs.answers import Answer, answer_tokens
+from vlmlens.activations.budget import Budget
+from vlmlens.conversion import default_device_set_aside, plain, quoted, tensor
+from vlmlens.inputs.answers import Exact
 from vlmlens.inputs.batch import Inputs, left_padded
-from vlmlens.model.hookable import Hookable
-
-Answers = Answer | Sequence[Answer] | Tensor
-Normed = Float[Tensor, "variant row column d_model"]  # the last columns; variant 0 is the unedited run
-Scores = Float[Tensor, "variant row"]
-
-
-@dataclass(frozen=True)
-class Reading:
-    """A metric made ready for some rows."""
-
-    score: Callable[[Normed], Scores]
-    continuation: list[list[int]] | None = None  # tokens to feed after each prompt
-
-    @property
-    def width(self) -> int:
-        return 1 + max(map(len, self.continuation or [[]]))
-
-    def extend(self, inputs: Inputs) -> Inputs:
-        return inputs.extended(self.continuation) if self.continuation else inputs
-
-
-@dataclass(frozen=True, repr=False)
-class Metric:
-    """What `logit_diff`, `answer_logprob`, `kl_divergence` and `recovery` return."""
-
-    name: str
-    bind: Callable[[Hookable, Inputs, Inputs | None], Reading]  # the model, some base rows, their sources
-    whole_vocabulary: bool = True
-    whole_batch: bool = False
-    relative: bool = False  # zero, with no slope, on the unedited run
-
-    def __repr__(self) -> str:
-        return self.name
-
+from vlmlens.model.hooked import HookedVLM
+from vlmlens.readout.reading import Metric, Normed, Reading, Scores, read, warn_if_last_is_not_read
+from vlmlens.readout.scored import Answers, ScoredTokens, first_tokens, rival_tokens, whole_answers
 
 MetricLike = Metric | Callable[[Float[Tensor, "row 1 vocab"]], Float[Tensor, " row"]]
 
+_FLAT = 1e-5  # base and source must differ by more than this for recovery to mean anything
+
 
 def logit_diff(answer: Answers, other: Answers) -> Metric:
-    """The logit of `answer`'s first token minus that of `other`'s. Each is one word or id, or one a row."""
+    """The logit of `answer` minus that of `other`, at the first token where the two differ.
 
-    def bind(model: Hookable, inputs: Inputs, source: Inputs | None) -> Reading:
-        tokens = torch.stack([first_tokens(model, inputs, answer), first_tokens(model, inputs, other)], dim=1)
-        for number, (first, second) in zip(inputs.numbers, tokens.tolist(), strict=True):
-            if first == second:
-                raise ValueError(
-                    f"In row {number} both answers begin with the token {model.tokenizer.decode(first)!r}, "
-                    "so their logits cannot differ. Compare whole answers with answer_logprob."
-                )
-        tokens = tokens.to(model.cfg.device)
-        return Reading(lambda normed: -model.logits_of(normed[:, :, -1], tokens).diff()[..., 0])
-
-    named = isinstance(answer, str) and isinstance(other, str)
-    return Metric(f"logit_diff({answer!r}, {other!r})" if named else "logit difference", bind, whole_vocabulary=False)
+    Each is one answer, or one a row. Any tokens that they begin with in common are fed to the model first.
+    """
+    return _LogitDiff(plain(answer), plain(other))
 
 
 def logit_margin(answer: Answers) -> Metric:
     """The lead of `answer`'s first token over the best other token: above 0 exactly when it is the top one."""
-
-    def bind(model: Hookable, inputs: Inputs, source: Inputs | None) -> Reading:
-        tokens = first_tokens(model, inputs, answer).to(model.cfg.device)
-
-        def score(normed: Normed) -> Scores:
-            logits = model.all_logits(normed[:, :, -1]).float()
-            own = tokens.to(logits.device).expand(len(logits), -1)[..., None]
-            return logits.gather(-1, own)[..., 0] - logits.scatter(-1, own, -torch.inf).amax(-1)
-
-        return Reading(score)
-
-    return Metric(f"logit_margin({answer!r})" if isinstance(answer, str) else "logit margin", bind)
+    return _LogitMargin(plain(answer))
 
 
-def answer_logprob(answer: str | Sequence[str]) -> Metric:
-    """The log-probability of a whole answer of any number of tokens: one, or one a row."""
-
-    def bind(model: Hookable, inputs: Inputs, source: Inputs | None) -> Reading:
-        answers = _tokens(model, inputs, answer)
-        targets = left_padded([torch.tensor(tokens) for tokens in answers], -1).to(model.cfg.device)
-
-        def score(normed: Normed) -> Scores:
-            logprobs = model.all_logits(normed).float().log_softmax(-1).to(targets.device)
-            own = logprobs.take_along_dim(targets.clamp(min=0)[None, :, :, None], dim=-1)[..., 0]
-            return own.where(targets >= 0, 0).sum(-1)
-
-        return Reading(score, [tokens[:-1] for tokens in answers])
-
-    return Metric(f"answer_logprob({answer!r})" if isinstance(answer, str) else "answer log-probability", bind)
+def answer_logprob(answer: Answers) -> Metric:
+    """The log-probability of a whole answer of any number of tokens: one answer, or one a row."""
+    return _AnswerLogprob(plain(answer))
 
 
 def kl_divergence() -> Metric:
     """KL(unedited ‖ edited) of the next token, in nats."""
-
-    def bind(model: Hookable, inputs: Inputs, source: Inputs | None) -> Reading:
-        def score(normed: Normed) -> Scores:
-            logprobs = model.all_logits(normed[:, :, -1]).float().log_softmax(-1)
-            return (logprobs[0].exp() * (logprobs[0] - logprobs)).sum(-1)
-
-        return Reading(score)
-
-    return Metric("KL divergence", bind, relative=True)
+    return _KlDivergence()
 
 
 def recovery(metric: MetricLike, *, source: Inputs | None = None) -> Metric:
     """`metric` rescaled in each row, so that the base scores 0 and the source 1.
 
-    The source is the sweep's own, unless given.
+    The source is the sweep's own, unless given. Both ends are measured without the edit that is being scored.
     """
-    inner = as_metric(metric)
+    return _Recovery(as_metric(metric), source)
 
-    def bind(model: Hookable, inputs: Inputs, swept: Inputs | None) -> Reading:
-        other = swept if source is None else paired(inputs, source)
-        if other is None:
-            raise ValueError("There is no source to recover here; pass one: recovery(metric, source=...).")
-        reading = inner.bind(model, inputs, other)
-        low, high = (_read(model, rows, reading) for rows in (inputs, other))
-        if inner.relative or (flat := (high - low).abs() < 1e-5).any():
-            where = "every row" if inner.relative else f"row {inputs.numbers[int(flat.nonzero()[0])]}"
-            raise ValueError(f"Base and source have the same {inner} in {where}, so recovery is undefined.")
-        return replace(reading, score=lambda normed: (reading.score(normed).to(low.device) - low) / (high - low))
 
-    return replace(inner, name=f"recovery of {inner}", bind=bind)
+@default_device_set_aside
+def evaluate(
+    model: HookedVLM, inputs: Inputs, metric: MetricLike, *, memory: int | None = None
+) -> Float[Tensor, " row"]:
+    """A metric on a plain run, under whatever hooks and edits are on the model.
+
+    Rows are run in chunks that fit in `memory`, unless a raw hook is attached.
+    """
+    model.check_inputs(inputs)
+    chosen = as_metric(metric)
+    budget = Budget.of(model.cfg, memory)
+    warn_if_last_is_not_read(inputs, [site for edit in model.edits for site in edit.sites])
+    size = len(inputs)
+    if not (chosen.needs_all_rows or model.raw_hooks()):
+        size = budget.count(logit_bytes(model, chosen, chosen.longest_answer(inputs)), share=0.5)
+    with model.vision.assumed_unchanged():
+        inputs = model.encoded_if_possible(inputs)
+        scores = [
+            read(model, rows, chosen.reading_on_plain_model(model, rows, budget), budget)
+            for rows in inputs.chunks(size)
+        ]
+    return torch.cat(scores).cpu()
 
 
 def as_metric(metric: MetricLike) -> Metric:
-    """A user's function sees all rows at once, since it may hold a value for each."""
     if isinstance(metric, Metric):
         return metric
     if not callable(metric):
-        raise TypeError(f"A metric is one such as logit_diff(...), or a function of the logits; not {metric!r}.")
-
-    def bind(model: Hookable, inputs: Inputs, source: Inputs | None) -> Reading:
-        def score(normed: Normed) -> Scores:
-            scores = torch.stack([torch.as_tensor(metric(logits)) for logits in model.all_logits(normed).float()])
-            if scores[0].numel() != len(inputs):
-                raise ValueError(
-                    f"A metric returns one number for each of the {len(inputs)} rows, not {list(scores.shape[1:])}."
-                )
-            return scores.reshape(len(normed), -1).float()
-
-        return Reading(score)
-
-    return Metric(getattr(metric, "__name__", "metric"), bind, whole_batch=True)
+        raise TypeError(f"A metric is one such as logit_diff(...), or a function of the logits; not {quoted(metric)}.")
+    return _UsersFunction(metric)
 
 
-def evaluate(model: Hookable, inputs: Inputs, metric: MetricLike) -> Float[Tensor, " row"]:
-    """A metric on a plain run, under whatever hooks and edits are on the model."""
-    model.check_inputs(inputs)
-    chosen = as_metric(metric)
-    if chosen.relative:
-        raise ValueError(f"{chosen} compares two runs; use it in a sweep or a grid.")
-    return _read(model, inputs, chosen.bind(model, inputs, None)).cpu()
+def logit_bytes(model: HookedVLM, metric: Metric, width: int) -> int:
+    """What scoring one row of one variant needs: its logits in float32, and two working copies."""
+    return 12 * model.cfg.d_vocab * width if metric.whole_vocabulary else 0
 
 
-def first_tokens(model: Hookable, inputs: Inputs, answers: Answers) -> Tensor:
-    firsts = []
-    for number, tokens in zip(inputs.numbers, _tokens(model, inputs, answers), strict=True):
-        if len(tokens) > 1 and not model.tokenizer.decode(tokens[0]).strip():
-            raise ValueError(
-                f"In row {number} the answer {model.tokenizer.decode(tokens)!r} begins with a token that is only "
-                "a space, which says nothing about it. Compare whole answers with answer_logprob."
-            )
-        firsts.append(tokens[0])
-    return torch.tensor(firsts)
-
-
-def paired(base: Inputs, source: Inputs) -> Inputs:
-    """The source row of each base row, numbered like it."""
-    rows = [source.rows[index] for index in base.row_indices(len(source), "source rows")]
-    return replace(base, rows=tuple(rows))
-
-
-def _tokens(model: Hookable, inputs: Inputs, answers: Answers) -> list[list[int]]:
-    given = answers.tolist() if hasattr(answers, "tolist") else answers
-    listed = [given] if isinstance(given, str | int) else list(given)
-    own = zip(inputs.rows, inputs.row_indices(len(listed), "answers"), strict=True)
-    tokens = [answer_tokens(row, listed[index]) for row, index in own]
-    if (largest := max(map(max, tokens))) >= model.cfg.d_vocab:
+def token_ids(model: HookedVLM, scored: Sequence[ScoredTokens]) -> Int[Tensor, "row token"]:
+    """The scored ids, padded on the left with -1."""
+    ids = left_padded([torch.tensor(row.ids) for row in scored], -1)
+    if (largest := int(ids.max())) >= model.cfg.d_vocab:
         raise ValueError(f"Token id {largest} is outside the vocabulary of {model.cfg.d_vocab}.")
-    return tokens
+    return ids
 
 
-@torch.no_grad()
-def _read(model: Hookable, inputs: Inputs, reading: Reading) -> Float[Tensor, " row"]:
-    inputs = reading.extend(inputs)
-    if model.raw_hooks():  # one may sit on the final norm, and expect every position
-        with model.running(inputs):
-            embedded = model.embed_inputs(inputs)
-            normed = model.ln_final(model.run_blocks(embedded.embeddings, embedded.span()))
-        return reading.score(normed[None, :, -reading.width :])[0]
-    final = collect(model, inputs, Site("resid_post", layers=-1, where=at.all[-reading.width :]))
-    return reading.score(model.ln_final(final.values[:, 0])[None])[0]
+class _LogitDiff(Metric):
+    whole_vocabulary = False
+
+    def __init__(self, answer: Any, other: Any) -> None:
+        self.answer = answer
+        self.other = other
+        self.name = _named("logit_diff", "logit difference", answer, other)
+
+    def tokens(self, inputs: Inputs) -> list[ScoredTokens]:
+        return rival_tokens(inputs, self.answer, self.other)
+
+    def reading_for(self, model: HookedVLM, inputs: Inputs, source: Inputs | None, budget: Budget) -> Reading:
+        scored = self.tokens(inputs)
+        ids = token_ids(model, scored).to(model.device)
+
+        def formula(normed: Normed) -> Scores:
+            logits = model.decoder.logits_of(normed[:, :, -1], ids)
+            return logits[..., 0] - logits[..., 1]
+
+        return Reading(formula, [row.after_ids for row in scored])
+
+
+class _LogitMargin(Metric):
+    def __init__(self, answer: Any) -> None:
+        self.answer = answer
+        self.name = _named("logit_margin", "logit margin", answer)
+
+    def tokens(self, inputs: Inputs) -> list[ScoredTokens]:
+        return first_tokens(inputs, self.answer)
+
+    def reading_for(self, model: HookedVLM, inputs: Inputs, source: Inputs | None, budget: Budget) -> Reading:
+        scored = self.tokens(inputs)
+        ids = token_ids(model, scored).to(model.device)
+
+        def formula(normed: Normed) -> Scores:
+            logits = model.decoder.precise_logits(normed[:, :, -1])
+            answers = ids.to(logits.device).expand(len(logits), -1, -1)
+            return logits.gather(-1, answers)[..., 0] - logits.scatter(-1, answers, -torch.inf).amax(-1)
+
+        return Reading(formula, [row.after_ids for row in scored])
+
+
+class _AnswerLogprob(Metric):
+    def __init__(self, answer: Any) -> None:
+        self.answer = answer
+        self.name = _named("answer_logprob", "answer log-probability", answer)
+
+    def tokens(self, inputs: Inputs) -> list[ScoredTokens]:
+        answers = whole_answers(inputs, self.answer)
+        return [ScoredTokens.in_row(row, ids, []) for row, ids in zip(inputs.rows, answers, strict=True)]
+
+    def reading_for(self, model: HookedVLM, inputs: Inputs, source: Inputs | None, budget: Budget) -> Reading:
+        scored = self.tokens(inputs)
+        ids = token_ids(model, scored).to(model.device)
+
+        def formula(normed: Normed) -> Scores:
+            logprobs = model.decoder.precise_logits(normed).log_softmax(-1)
+            targets = ids.to(logprobs.device)
+            by_token = logprobs.take_along_dim(targets.clamp(min=0)[None, :, :, None], dim=-1)[..., 0]
+            return by_token.where(targets >= 0, 0).sum(-1)
+
+        return Reading(formula, [row.ids[:-1] for row in scored], width=ids.shape[1])
+
+
+class _KlDivergence(Metric):
+    name = "KL divergence"
+    relative = True
+
+    def reading_for(self, model: HookedVLM, inputs: Inputs, source: Inputs | None, budget: Budget) -> Reading:
+        def formula(normed: Normed) -> Scores:
+            logprobs = model.decoder.precise_logits(normed[:, :, -1]).log_softmax(-1)
+            return (logprobs[0].exp() * (logprobs[0] - logprobs)).sum(-1)
+
+        return Reading(formula)
+
+
+class _Recovery(Metric):
+    measures_ends = True
+
+    def __init__(self, inner: Metric, source: Inputs | None) -> None:
+        self.inner = inner
+        self.source = source
+        self.name = f"recovery of {inner}"
+        self.whole_vocabulary = inner.whole_vocabulary
+        self.needs_all_rows = inner.needs_all_rows
+        self.relative = inner.relative
+
+    def tokens(self, inputs: Inputs) -> list[ScoredTokens] | None:
+        return self.inner.tokens(inputs)
+
+    def reading_for(self, model: HookedVLM, inputs: Inputs, source: Inputs | None, budget: Budget) -> Reading:
+        if self.source is not None:
+            model.check_inputs(self.source)
+            source = inputs.paired(self.source)
+        if source is None:
+            raise ValueError("There is no source to recover here; pass one: recovery(metric, source=...).")
+        if self.relative:
+            raise ValueError(f"Base and source have the same {self.inner} in every row, so recovery is undefined.")
+        reading = self.inner.reading_for(model, inputs, source, budget)
+        at_base = read(model, inputs, reading, budget)
+        gap = read(model, source, reading, budget) - at_base
+        if (is_flat := gap.abs() < _FLAT).any():
+            row = inputs.numbers[int(is_flat.nonzero()[0])]
+            raise ValueError(f"Base and source have the same {self.inner} in row {row}, so recovery is undefined.")
+        gap = gap.where(gap.isfinite(), torch.nan)  # dividing by infinity would give a tidy zero
+
+        def formula(normed: Normed) -> Scores:
+            return (reading.score(normed).to(gap.device) - at_base) / gap
+
+        return Reading(formula, reading.continuation, reading.width)
+
+
+class _UsersFunction(Metric):
+    """It sees all rows at once, since it may hold a value for each."""
+
+    needs_all_rows = True
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        self.function = function
+        self.name = getattr(function, "__name__", "metric")
+
+    def reading_for(self, model: HookedVLM, inputs: Inputs, source: Inputs | None, budget: Budget) -> Reading:
+        def of_variant(logits: Tensor) -> Tensor:
+            scores = tensor(self.function(logits))
+            if scores.numel() != len(inputs):
+                raise ValueError(
+                    f"A metric returns one number for each of the {len(inputs)} rows, not {list(scores.shape)}."
+                )
+            return scores.flatten().float()
+
+        return Reading(lambda normed: torch.stack([of_variant(x) for x in model.decoder.precise_logits(normed)]))
+
+
+def _named(function: str, generic: str, *answers: Any) -> str:
+    if all(isinstance(answer, str | Exact) for answer in answers):
+        return f"{function}({', '.join(map(repr, answers))})"
+    return generic

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vlmlens.analysis.intervals import Interval
-from vlmlens.model.decoder import Decoder
+from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.identity import ModelIdentity, digests
 from vlmlens.runs.folder import TRIALS, claimed
 from vlmlens.runs.processes import is_main, rank_and_count, wait_for_all
@@ -41,7 +41,7 @@ class Run:
     def __init__(
         self,
         study: Study,
-        model: Decoder | None,
+        model: HookedVLM | None,
         options: Options,
         *,
         trials: tuple[int, int],

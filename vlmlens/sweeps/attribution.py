@@ -1,33 +1,37 @@
 """Attribution patching: a gradient's estimate of a patching sweep."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from vlmlens.activations.budget import memory_budget, working_bytes
+from vlmlens.activations.budget import Budget, in_chunks
 from vlmlens.activations.collecting import collect
-from vlmlens.activations.sites import Site
-from vlmlens.edits.changes import Edit
-from vlmlens.edits.verbs import patch
+from vlmlens.conversion import default_device_set_aside, integer
 from vlmlens.inputs import at
 from vlmlens.inputs.batch import Inputs, selected_columns
-from vlmlens.inputs.selectors import as_selector
-from vlmlens.model.hookable import Hookable
-from vlmlens.readout.metrics import MetricLike, Reading, as_metric
-from vlmlens.sweeps.cells import Regions, Units
-from vlmlens.sweeps.grids import edit_grid
-from vlmlens.sweeps.patching import check_pairs
+from vlmlens.model.forward import Pass, Segment, Watcher
+from vlmlens.model.hooked import HookedVLM
+from vlmlens.model.memory import check_fits
+from vlmlens.model.running import check_can_differentiate
+from vlmlens.readout.metrics import MetricLike, as_metric
+from vlmlens.readout.reading import Reading, final_states
+from vlmlens.sweeps.cells import Cells, Regions
+from vlmlens.sweeps.engine import Request, paired_and_encoded
+from vlmlens.sweeps.patching import patch_cells
 from vlmlens.sweeps.results import Sweep
-from vlmlens.sweeps.scoring import ready
-from vlmlens.sweeps.trunk import check_sweepable
+from vlmlens.sweeps.run import check_sweepable
 
 
+@default_device_set_aside
 def attribution_sweep(
-    model: Hookable,
+    model: HookedVLM,
     base: Inputs,
     source: Inputs,
     activation: str,
@@ -44,107 +48,164 @@ def attribution_sweep(
     """Estimate `patch_sweep` as (source - base) · gradient, from one backward pass.
 
     With `steps`, the gradient is integrated: averaged over that many runs whose embeddings lie between the
-    base's and the source's. `rescore` patches that many of the strongest candidates for real, as `.exact`.
+    base's and the source's. `rescore` patches up to that many of the strongest candidates for real, as `.exact`.
     """
     check_sweepable(model, base, source)
-    units, chosen = Units.of(model, base, activation, where, layers, by_position, source_where), as_metric(metric)
-    check_pairs(units, base, source)
-    in_tower = activation.startswith("vision.")
-    if chosen.relative:
-        raise ValueError(f"{chosen} is flat at the base run, so its gradient says nothing; use patch_sweep.")
-    if steps is not None and (steps < 1 or in_tower):
-        raise ValueError("`steps` is at least 1, and mixes embeddings, so it serves the decoder only.")
-    base, others = ready(model, base, source, encode=not in_tower)
-    assert others is not None
-    cfg = model.cfg
-    size = memory_budget(cfg, memory) // (base.shape[1] * cfg.n_layers * working_bytes(cfg))
-    size = len(base) if chosen.whole_batch else max(1, size)
+    check_can_differentiate("attribution_sweep")
+    cells = Cells.of(model, base, activation, where, layers=layers, by_position=by_position, source_where=source_where)
+    cells.check_pairs(model, base, source)
+    request = Request(model, base, source, as_metric(metric), memory, cells.kind.in_tower)
+    if request.metric.relative:
+        raise ValueError(f"{request.metric} is flat at the base run, so its gradient says nothing; use patch_sweep.")
+    steps = None if steps is None else integer(steps, "`steps`", minimum=1)
+    if steps and cells.kind.in_tower:
+        raise ValueError("`steps` mixes embeddings, so it serves the decoder only.")
+    rescore = integer(rescore, "`rescore`", minimum=0)
 
-    scores, baselines = [], []
-    pairs = list(zip(base.chunks(size), others.chunks(size), strict=True))
-    for rows, theirs in tqdm(pairs, "Attributing", delay=2, leave=False):
-        reading = chosen.bind(model, rows, theirs)
-        estimate, baseline = _estimate(model, reading.extend(rows), reading.extend(theirs), units, reading, steps)
-        scores.append(units.shaped(estimate))
-        baselines.append(baseline)
-    title = f"attribution patching of {activation}: estimated change in {chosen}"
-    sweep = Sweep(torch.cat(scores), units.axes, torch.cat(baselines), title, estimate=True)
-    if not rescore:
-        return sweep
-    if chosen.bind(model, base, others).continuation and any(s.where is at.all for s in units.sites):
-        raise ValueError("Rescoring a whole answer needs positions in the prompt: pass where=at.prompt.")
-    edits = _patches(model, others, units, sweep.top(rescore, by="absolute"))
-    with_source = replace(chosen, bind=lambda model, rows, _: chosen.bind(model, rows, others.chunk(rows.numbers)))
-    return replace(sweep, exact=edit_grid(model, base, edits, metric=with_source, memory=memory))
+    with model.vision.assumed_unchanged():
+        encoded_base, encoded_source = paired_and_encoded(request)
+        request = replace(request, base=encoded_base, source=encoded_source)
+        estimates = _estimates(request, cells, steps)
+        scores = torch.cat([estimate.scores for estimate in estimates])
+        baseline = torch.cat([estimate.baseline for estimate in estimates])
+        title = f"attribution patching of {activation}: estimated change in {request.metric}"
+        sweep = replace(cells.as_sweep(scores, baseline, title, request.metric, base), estimate=True)
+        return replace(sweep, exact=_rescored(request, cells, sweep, rescore)) if rescore else sweep
 
 
-def _estimate(
-    model: Hookable, base: Inputs, source: Inputs, units: Units, reading: Reading, steps: int | None
-) -> tuple[Float[Tensor, "row part layer head"], Float[Tensor, " row"]]:
-    names = [units.sites[0].hook_name(layer) for layer in units.layers]
-    values, gradients, baseline = _backward(model, base, names, reading)
+class _Estimate(NamedTuple):
+    scores: Float[Tensor, "row layer head part"]
+    baseline: Float[Tensor, " row"]
+
+
+class _Slopes(NamedTuple):
+    """One backward pass. The lists have `[row, pos, *features]` for each layer."""
+
+    values: Sequence[Tensor]
+    gradients: Sequence[Tensor]
+    scores: Float[Tensor, " row"]
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """A chunk, and the function that scores its final states."""
+
+    model: HookedVLM
+    base: Inputs
+    source: Inputs
+    read_width: int
+    score: Callable[[Tensor], Float[Tensor, " row"]]
+    budget: Budget
+
+
+def _estimates(request: Request, cells: Cells, steps: int | None) -> list[_Estimate]:
+    model = request.model
+    metric = request.metric
+    base = request.base
+    source = request.source
+    assert source is not None
+    budget = Budget.of(model.cfg, request.memory)
+    width = base.shape[1] + metric.longest_answer(base)
+    graph_bytes = width * model.cfg.n_layers * budget.working + model.cfg.n_vision_layers * budget.tower(base)
+    advice = "Use a smaller image, or an exact sweep, which keeps no graph."
+    check_fits(graph_bytes // 2, model.device, f"The gradient of a row of {width:,} tokens", advice)
+    reading_of_all = metric.reading_for(model, base, source, budget) if metric.needs_all_rows else None
+    all_states = final_states(model, base, 1, budget) if reading_of_all else None
+
+    def estimate_rows(rows: range, budget: Budget) -> _Estimate:
+        reading = reading_of_all or metric.reading_for(model, base.chunk(rows), source.chunk(rows), budget)
+        chunk = _Rows(
+            model,
+            reading.continued(base.chunk(rows)),
+            reading.continued(source.chunk(rows)),
+            reading.width,
+            partial(_score_among, reading, all_states, rows),
+            budget,
+        )
+        estimate = _estimate(chunk, cells, steps)
+        progress.update(len(rows))
+        return estimate
+
+    with tqdm(total=len(base), desc="Attributing", unit="row", delay=2, leave=False) as progress:
+        return in_chunks(len(base), budget, lambda start, budget: budget.count(graph_bytes), estimate_rows)
+
+
+def _score_among(reading: Reading, all_states: Tensor | None, rows: range, normed: Tensor) -> Tensor:
+    """A chunk's scores. A metric that needs all rows is shown the other rows' states around the chunk's."""
+    if all_states is None:
+        return reading.score(normed[None])[0]
+    together = torch.cat([all_states[: rows.start], normed, all_states[rows.stop :]])
+    return reading.score(together[None])[0, rows.start : rows.stop]
+
+
+def _estimate(chunk: _Rows, cells: Cells, steps: int | None) -> _Estimate:
+    at_base = _backward(chunk, cells, share=0)
+    gradients = [gradient.float() for gradient in at_base.gradients]
     if steps:
-        if not (base.mask.equal(source.mask) and base.positions.equal(source.positions)):
+        if not (chunk.base.mask.equal(chunk.source.mask) and chunk.base.positions.equal(chunk.source.positions)):
             raise ValueError("Integrated gradients need base and source of the same length and image sizes.")
-        gradients = torch.zeros_like(gradients)
+        gradients = [torch.zeros_like(gradient) for gradient in gradients]
         for step in range(steps):
-            gradients += _backward(model, base, names, reading, source, (step + 0.5) / steps)[1] / steps
+            for total, gradient in zip(gradients, _backward(chunk, cells, (step + 0.5) / steps).gradients, strict=True):
+                total += gradient.float() / steps
 
-    parts, rows = [], torch.arange(len(base))[:, None]
-    for site, theirs in zip(units.sites, collect(model, source, units.source_sites), strict=True):
-        mask = site.select(base)
+    rows = torch.arange(len(chunk.base))[:, None]
+    source_values = collect(chunk.model, chunk.source, cells.source_sites, memory=chunk.budget.bytes)
+    by_region = []
+    for site, theirs in zip(cells.sites, source_values, strict=True):
+        mask = site.select(chunk.base)
         columns = selected_columns(mask)
-        change = theirs.values.transpose(1, 2).float() - values[rows, columns]
-        effect = (change * gradients[rows, columns]).sum(-1)  # row, token, layer, and head if there is one
-        effect[~mask.gather(1, columns)] = 0
-        parts.append(effect[:, : units.positions] if units.positions else effect.sum(1, keepdim=True))
-    return torch.cat(parts, dim=1), baseline
+        by_layer = []
+        for layer, values, gradient in zip(cells.layers, at_base.values, gradients, strict=True):
+            change = theirs.in_layer(layer).to(values.device).float() - values[rows, columns].float()
+            by_layer.append((change * gradient[rows, columns]).sum(-1).cpu())
+        effects = torch.stack(by_layer, dim=2).reshape(*columns.shape, len(cells.layers), cells.n_heads)
+        effects[~mask.gather(1, columns)] = 0
+        by_region.append(effects)
+
+    by_part = [
+        by_region[part.region].sum(1) if part.rank is None else by_region[part.region][:, part.rank]
+        for part in cells.parts
+    ]
+    scores = torch.stack(by_part, dim=-1).where(at_base.scores.isfinite()[:, None, None, None], torch.nan)
+    return _Estimate(scores, at_base.scores)
 
 
-def _backward(
-    model: Hookable,
-    base: Inputs,
-    names: list[str],
-    reading: Reading,
-    source: Inputs | None = None,
-    share: float = 0,
-) -> tuple[Float[Tensor, "row pos layer *features"], Float[Tensor, "row pos layer *features"], Tensor]:
-    """Activations, the metric's gradient at them, and the metric, `share` of the way to the source."""
-    seen: list[Tensor] = []
+def _backward(chunk: _Rows, cells: Cells, share: float) -> _Slopes:
+    """The swept activations and the metric's gradient at them, with the embeddings `share` of the way to the source."""
+    model = chunk.model
+    seen: dict[int, Tensor] = {}
 
-    def keep(x: Tensor, columns: slice) -> Tensor:
-        seen.append(x.clone().requires_grad_())  # its own node, in case the tensor has another use
-        return seen[-1]
+    def keep(layer: int, x: Tensor) -> Tensor:
+        seen[layer] = x.clone().requires_grad_()  # its own node, in case the tensor has another use
+        return seen[layer]
 
-    with torch.enable_grad(), model.running(base, [(name, keep) for name in names]):
-        embedded = model.embed_inputs(base)
-        if source is not None:
-            other = model.embed_inputs(source)
-            embeddings, deepstack = (
-                embedded.embeddings.lerp(other.embeddings, share),
-                embedded.deepstack.lerp(other.deepstack, share),
+    source_embedded = None
+    if share:
+        with Pass(model, chunk.source) as run:
+            source_embedded = run.embed()
+    watchers = [Watcher(cells.kind.hook_name(layer), partial(keep, layer)) for layer in cells.layers]
+    with torch.enable_grad(), Pass(model, chunk.base, watchers=watchers) as run:
+        embedded = run.embed()
+        if source_embedded is not None:
+            embedded = replace(
+                embedded,
+                embeddings=embedded.embeddings.lerp(source_embedded.embeddings, share),
+                deepstack=embedded.deepstack.lerp(source_embedded.deepstack, share),
             )
-            embedded = replace(embedded, embeddings=embeddings, deepstack=deepstack)
-        final = model.run_blocks(embedded.embeddings, embedded.span())[:, -reading.width :]
-        score = reading.score(model.ln_final(final)[None])[0]
-        gradients = torch.autograd.grad(score.sum(), seen)
-    values, slopes = (torch.stack([x.detach().float().cpu() for x in xs], dim=2) for xs in (seen, gradients))
-    return values, slopes, score.detach().cpu()
+        stream = run.through_blocks(embedded, Segment(block_entries=chunk.budget.block_entries))
+        scores = chunk.score(model.ln_final(stream.residual[:, -chunk.read_width :]))
+        values = [seen[layer] for layer in cells.layers]
+        gradients = torch.autograd.grad(scores.sum(), values)
+    stream.trace.warn_if_bad(scores.isnan())
+    return _Slopes([x.detach() for x in values], gradients, scores.detach().float().cpu())
 
 
-def _patches(model: Hookable, source: Inputs, units: Units, labels: list) -> dict[object, Edit]:
-    recorded, edits = collect(model, source, units.source_sites), {}
-    for label in labels:
-        cell = dict(zip(units.axes, label if len(units.axes) > 1 else [label], strict=True))
-        region = units.axes["region"].index(cell["region"]) if "region" in cell else 0
-        site, values = units.sites[region], recorded[region]
-        where = site.where
-        if "position" in cell:
-            rank = units.axes["position"].index(cell["position"])
-            where, values = (
-                as_selector(where)[rank],
-                replace(values, values=values.values[:, :, [rank]], counts=None),
-            )
-        own = {"heads": [(cell["layer"], cell["head"])]} if "head" in cell else {"layers": cell["layer"]}
-        edits[label] = patch(Site(site.activation, where=where, **own), values)
-    return edits
+def _rescored(request: Request, cells: Cells, estimate: Sweep, count: int) -> Sweep:
+    """The strongest cells, patched by the exact sweep's own code."""
+    every_cell = cells.all
+    top = estimate.top(min(count, len(every_cell)), by="absolute")
+    labels = [label if len(cells.axes) > 1 else label[0] for label in product(*cells.axes.values())]
+    cell_of = dict(zip(labels, every_cell, strict=True))
+    table = patch_cells(request, cells, [cell_of[label] for label in top])
+    return Sweep(table.scores, {"edit": top}, table.baseline, f"change in {request.metric}", scored=estimate.scored)

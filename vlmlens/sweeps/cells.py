@@ -2,90 +2,118 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from itertools import product
+from typing import Any, NamedTuple, Self
 
-import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from vlmlens.activations.sites import Site
+from vlmlens.conversion import labels
+from vlmlens.edits.target import Target
 from vlmlens.inputs.batch import Inputs, selected_columns
 from vlmlens.inputs.selectors import Where
-from vlmlens.model.hookable import Hookable
+from vlmlens.model.hooked import HookedVLM
+from vlmlens.model.hooks.register import Activation
+from vlmlens.readout.reading import Metric, warn_if_last_is_not_read
+from vlmlens.sweeps.results import Sweep
 
 Regions = Where | Mapping[str, Where]
 
 
+class Part(NamedTuple):
+    """The tokens that a cell changes: a whole region, or one of its tokens."""
+
+    region: int
+    rank: int | None  # which of the region's tokens, counted in each row
+
+
+class Cell(NamedTuple):
+    layer: int
+    head: int  # 0 for an activation without heads
+    part: Part
+
+
 @dataclass(frozen=True)
-class Units:
-    sites: list[Site]  # one a region
+class Cells:
+    """What a sweep varies. `all` lists the cells in the order of the result's axes."""
+
+    sites: list[Site]  # one for each region
     source_sites: list[Site]  # where each region is read in the source
-    layers: list[int]
-    heads: int  # 1 without a head axis
-    positions: int | None  # selected tokens a row, if each is swept alone
+    parts: list[Part]
     axes: dict[str, list[Any]]
 
     @classmethod
     def of(
         cls,
-        model: Hookable,
+        model: HookedVLM,
         inputs: Inputs,
         activation: str,
         where: Regions,
+        *,
         layers: int | Iterable[int] | None,
-        by_position: bool,
+        by_position: bool = False,
         source_where: Regions | None = None,
     ) -> Self:
-        named = isinstance(where, Mapping)
-        if named and (by_position or not where):
+        if isinstance(where, Mapping) and (by_position or not where):
             raise ValueError("Give at least one named region, or one selector with by_position; not both.")
         chosen = list(Site(activation, layers=layers).heads_by_layer(model))
-        sites, theirs = (
-            [Site(activation, layers=chosen, where=selector) for selector in _selectors(where, instead)]
-            for instead in (None, source_where)
-        )
-        masks = [site.select(inputs) for site in sites]
+        regions = dict(where) if isinstance(where, Mapping) else {None: where}
+        sites = {name: Site(activation, layers=chosen, where=selector) for name, selector in regions.items()}
+        source_sites = sites | {
+            name: Site(activation, layers=chosen, where=selector)
+            for name, selector in _by_region(where, source_where).items()
+        }
+        counts = [site.select(inputs).sum(1).unique() for site in sites.values()]
+        warn_if_last_is_not_read(inputs, sites.values())
+
+        first = next(iter(sites.values()))
         axes: dict[str, list[Any]] = {"layer": chosen}
-        if sites[0].has_heads:
-            axes["head"] = list(range(sites[0].n_heads(model)))
+        parts = [Part(region, None) for region in range(len(sites))]
+        if first.has_heads:
+            axes["head"] = list(range(first.n_heads(model)))
         if isinstance(where, Mapping):
-            axes["region"] = list(where)
+            axes["region"] = labels(list(where))
         if by_position:
-            if len(counts := masks[0].sum(1).unique()) > 1:
+            if len(counts[0]) > 1:
                 raise ValueError(
-                    f"{sites[0].where} selects {counts.tolist()} tokens in different rows, so positions do not "
+                    f"{first.where} selects {counts[0].tolist()} tokens in different rows, so positions do not "
                     "line up. Sweep named regions instead: where={'name': selector, ...}."
                 )
-            axes["position"] = selected_columns(sites[0].select(inputs.chunk([0])))[0].tolist()  # without padding
-        positions = len(axes["position"]) if by_position else None
-        return cls(sites, theirs, chosen, len(axes.get("head", [0])), positions, axes)
+            axes["position"] = selected_columns(first.select(inputs.chunk([0])))[0].tolist()  # without padding
+            parts = [Part(0, rank) for rank in range(len(axes["position"]))]
+        return cls(list(sites.values()), list(source_sites.values()), parts, axes)
 
     @property
-    def count(self) -> int:
-        return len(self.layers) * self.heads * (self.positions or len(self.sites))
+    def kind(self) -> Activation:
+        return self.sites[0].kind
 
-    def parts(self, inputs: Inputs) -> list[tuple[int, Tensor]]:
-        """For each region or position: the number of its site, and its `[row, pos]` mask."""
-        masks = [site.select(inputs) for site in self.sites]
-        if self.positions is None:
-            return list(enumerate(masks))
-        return [(0, masks[0] & (masks[0].cumsum(1) == rank + 1)) for rank in range(self.positions)]
+    @property
+    def layers(self) -> list[int]:
+        return self.axes["layer"]
 
-    def shaped(self, scores: Float[Tensor, "row part layer head"]) -> Float[Tensor, "row ..."]:
-        by_layer = scores.reshape(len(scores), -1, len(self.layers), self.heads).permute(0, 2, 3, 1)
-        return by_layer.reshape(len(scores), *map(len, self.axes.values()))
+    @property
+    def n_heads(self) -> int:
+        return len(self.axes.get("head", [0]))
+
+    @property
+    def all(self) -> list[Cell]:
+        return [Cell(*cell) for cell in product(self.layers, range(self.n_heads), self.parts)]
+
+    def check_pairs(self, model: HookedVLM, base: Inputs, source: Inputs) -> None:
+        for site, source_site in zip(self.sites, self.source_sites, strict=True):
+            Target.of(model, site, base).check_pairs(source_site, base.paired(source))
+
+    def as_sweep(self, scores: Tensor, baseline: Tensor, title: str, metric: Metric, base: Inputs) -> Sweep:
+        """A result from `[row, cell]` scores."""
+        shaped = scores.reshape(len(scores), *map(len, self.axes.values()))
+        return Sweep(shaped, self.axes, baseline, title, scored=metric.tokens(base), position_axis=self.kind.axis)
 
 
-def _selectors(where: Regions, instead: Regions | None) -> list[Where]:
-    """One for each region of `where`: that of `instead`, if it has one."""
-    if not isinstance(where, Mapping) and not isinstance(instead, Mapping):
-        return [where if instead is None else instead]
-    if isinstance(where, Mapping) and instead is None:
-        return list(where.values())
-    if isinstance(where, Mapping) and isinstance(instead, Mapping) and instead.keys() <= where.keys():
-        return list({**where, **instead}.values())
+def _by_region(where: Regions, source_where: Regions | None) -> Mapping[Any, Where]:
+    if source_where is None:
+        return {}
+    if not isinstance(where, Mapping) and not isinstance(source_where, Mapping):
+        return {None: source_where}
+    if isinstance(where, Mapping) and isinstance(source_where, Mapping) and source_where.keys() <= where.keys():
+        return source_where
     raise ValueError("`source_where` takes the form of `where`: one selector, or some of the same named regions.")
-
-
-def first_column(mask: Tensor) -> int:
-    return int(torch.nonzero(mask.any(0))[0])

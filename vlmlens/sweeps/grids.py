@@ -1,35 +1,36 @@
-"""Many edits of the same rows, sharing the work that none of them changes."""
+"""A grid of the user's own edits, scored by a metric."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import product
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
-from tqdm.auto import tqdm
-
-from vlmlens.activations.budget import memory_budget, past_bytes
+from vlmlens.activations.recording import Recording
+from vlmlens.conversion import default_device_set_aside, labels, listed
 from vlmlens.edits.changes import Edit
-from vlmlens.inputs.batch import Inputs
-from vlmlens.model.generation import chooser, continue_from
-from vlmlens.model.hookable import Hookable
+from vlmlens.inputs.batch import Inputs, first_column
 from vlmlens.model.hooked import HookedVLM
+from vlmlens.model.hooks.board import Change
+from vlmlens.model.hooks.register import RESID_PRE
 from vlmlens.readout.metrics import MetricLike, as_metric
-from vlmlens.sweeps.cells import first_column
+from vlmlens.readout.reading import warn_if_last_is_not_read
+from vlmlens.sweeps.engine import Request, run_sweep
+from vlmlens.sweeps.kept import KeptRuns
+from vlmlens.sweeps.plan import Branch, Chunk, Plan
 from vlmlens.sweeps.results import Sweep
-from vlmlens.sweeps.scoring import score_branches
-from vlmlens.sweeps.trunk import Branch, Trunk, check_sweepable, rows_that_fit, variant_hooks
-
-Label = TypeVar("Label", bound=Hashable)
+from vlmlens.sweeps.run import check_sweepable
 
 
+@default_device_set_aside
 def edit_grid(
-    model: Hookable,
+    model: HookedVLM,
     inputs: Inputs,
     edits: Mapping[Any, Edit],
     *,
     metric: MetricLike,
     axes: Sequence[str] | None = None,
     memory: int | None = None,
+    kept: KeptRuns | None = None,
 ) -> Sweep:
     """Score each of some labelled edits, as `[row, edit]`.
 
@@ -37,84 +38,56 @@ def edit_grid(
     `axes=["alpha", "k"]`, scores are `[row, alpha, k]`.
     """
     check_sweepable(model, inputs)
-    labels = _grid(list(edits), axes)
-    order = list(product(*labels.values())) if axes else list(edits)
-    fetched, chosen = [edits[label].fetched(model) for label in order], as_metric(metric)
+    by_label = dict(zip(labels(list(edits)), edits.values(), strict=True))
+    if not by_label or len(by_label) < len(edits):
+        raise ValueError("A grid needs at least one edit, and a different label for each.")
+    names = [] if axes is None else listed(axes)
+    grid = _grid(list(by_label), names) if names else {"edit": list(by_label)}
+    order = list(product(*grid.values())) if names else list(by_label)
+    warn_if_last_is_not_read(inputs, [site for edit in edits.values() for site in edit.sites])
 
-    def plan(rows: Inputs, _: Inputs | None, latest: int, budget: int, extra: int) -> tuple[Trunk, list[Branch]]:
-        branches = [_branch(model, rows, edit, latest) for edit in fetched]
-        return Trunk(model, rows, [branch.start for branch in branches], budget), branches
-
-    encode = not any(edit.touches_tower for edit in fetched)
-    scores, baseline = score_branches(
-        model, inputs, None, chosen, plan, variants=len(order), encode=encode, memory=memory
-    )
-    return Sweep(scores.reshape(len(inputs), *map(len, labels.values())), labels, baseline, f"change in {chosen}")
-
-
-@torch.no_grad()
-def generate_grid(
-    model: HookedVLM,
-    inputs: Inputs,
-    edits: Mapping[Label, Edit],
-    *,
-    max_new_tokens: int = 32,
-    stop: str | Sequence[str] = (),
-    memory: int | None = None,
-) -> dict[Label, list[str]]:
-    """Each row's greedy text under each edit. All that comes before the first edited token is run once."""
-    check_sweepable(model, inputs)
-    _grid(list(edits), None)
-    stop, texts = [stop] if isinstance(stop, str) else stop, dict[Label, list[str]]()
-    resumable = {}
-    for label, edit in edits.items():
-        texts[label] = []
-        if all(change.site.in_blocks for change in edit.changes):
-            resumable[label] = edit.fetched(model)
-        else:
-            with model.edited(edit):
-                texts[label] = model.generate(inputs, max_new_tokens=max_new_tokens, stop=stop)
-    if not resumable:
-        return texts
-
-    cfg, budget = model.cfg, memory_budget(model.cfg, memory)
-    whole = model.with_room(model.encoded_if_possible(inputs), max_new_tokens)
-    chunks = list(whole.chunks(rows_that_fit(cfg, whole.shape[1], budget) * 3))  # no source rows, and no taps
-    for rows in tqdm(chunks, "Generating", delay=5, leave=False):
-        end = rows.shape[1] - (max_new_tokens - 1)
-        waiting = [(label, _branch(model, rows, edit, end - 1)) for label, edit in resumable.items()]
-        start = min(branch.start for _, branch in waiting)
-        trunk = Trunk(model, rows, [start], budget)
-        size = trunk.capacity(start, (rows.shape[1] - start) * past_bytes(cfg) + 4 * cfg.d_vocab) + 1
-        for first in range(0, len(waiting), size):
-            labels, batch = zip(*waiting[first : first + size], strict=True)
-            x = trunk.embedded.embeddings[:, start:end].repeat(len(batch), 1, 1)
-            pasts = [trunk.past(layer, start) for layer in range(cfg.n_layers)]
-            with model.running(rows, variant_hooks(batch, len(rows), first_variant=0)):
-                written = continue_from(
-                    model, trunk.embedded, x, slice(start, end), pasts, choose=chooser(), stop=stop
-                ).texts
-            for number, label in enumerate(labels):
-                texts[label] += written[number * len(rows) : (number + 1) * len(rows)]
-    return texts
+    with model.vision.assumed_unchanged():
+        fetched = [by_label[label].fetched(model, memory) for label in order]
+        needs_tower = any(edit.touches_tower for edit in fetched)
+        request = Request(model, inputs, None, as_metric(metric), memory, needs_tower, kept)
+        table = run_sweep(request, partial(_plan, fetched), len(fetched))
+    scores = table.scores.reshape(len(inputs), *map(len, grid.values()))
+    return Sweep(scores, grid, table.baseline, f"change in {request.metric}", scored=request.metric.tokens(inputs))
 
 
-def _branch(model: Hookable, inputs: Inputs, edit: Edit, latest: int) -> Branch:
-    sites, hooks = [change.site for change in edit.changes], list(edit.compile(model, inputs))
-    if not all(site.in_blocks for site in sites):
-        return Branch(None, latest, 1, hooks)
-    layer = min((min(site.heads_by_layer(model)) for site in sites), default=model.cfg.n_layers - 1)
-    return Branch(layer, min([latest, *(first_column(site.select(inputs)) for site in sites)]), 1, hooks)
+def can_resume(edit: Edit) -> bool:
+    return all(site.in_blocks for site in edit.sites)
 
 
-def _grid(labels: list[Any], axes: Sequence[str] | None) -> dict[str, list[Any]]:
-    if not labels:
-        raise ValueError("There are no edits in the grid.")
-    if not axes:
-        return {"edit": labels}
-    if not all(isinstance(label, tuple) and len(label) == len(axes) for label in labels):
+def first_changed_column(edit: Edit, inputs: Inputs) -> int:
+    return min((first_column(site.select(inputs)) for site in edit.sites), default=inputs.shape[1])
+
+
+def _plan(edits: Sequence[Edit], chunk: Chunk) -> list[Plan]:
+    """One branch of one variant for each edit."""
+    model = chunk.model
+
+    def changes(edit: Edit, recording: Recording) -> list[Change]:
+        return edit.compile(model, chunk.base)
+
+    branches = []
+    for number, edit in enumerate(edits):
+        layer = None
+        start = 0
+        if can_resume(edit):
+            layer = min((min(site.heads_by_layer(model)) for site in edit.sites), default=len(model.blocks) - 1)
+            start = chunk.start_for(first_changed_column(edit, chunk.base))
+        branches.append(Branch(layer, start, 1, [number], partial(changes, edit)))
+
+    layers = sorted({branch.layer or 0 for branch in branches})
+    bands = chunk.layer_bands(layers, RESID_PRE, 0, min(branch.start for branch in branches))
+    return [Plan.of(chunk, [branch for branch in branches if (branch.layer or 0) in band]) for band in bands]
+
+
+def _grid(given: list[Any], axes: Sequence[str]) -> dict[str, list[Any]]:
+    if not all(isinstance(label, tuple) and len(label) == len(axes) for label in given):
         raise ValueError(f"With axes {list(axes)}, each label is a tuple of {len(axes)}.")
-    grid = {name: list(dict.fromkeys(parts)) for name, parts in zip(axes, zip(*labels, strict=True), strict=True)}
-    if missing := set(product(*grid.values())) - set(labels):
+    grid = {name: list(dict.fromkeys(parts)) for name, parts in zip(axes, zip(*given, strict=True), strict=True)}
+    if missing := set(product(*grid.values())) - set(given):
         raise ValueError(f"The grid has no edit for {min(missing, key=str)}; fill it, or leave out `axes`.")
     return grid

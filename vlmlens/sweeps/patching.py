@@ -1,31 +1,32 @@
 """Exact sweeps: the effect of patching or ablating each head, layer, region or position by itself."""
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-import torch
-from torch import Tensor
-
-from vlmlens.activations.collecting import Data
-from vlmlens.activations.recording import Tap
-from vlmlens.activations.sites import Site
+from vlmlens.activations.recording import Recording
 from vlmlens.activations.values import Activations
-from vlmlens.edits.changes import Rewrite, rewriter
-from vlmlens.edits.operands import check_counts
+from vlmlens.conversion import default_device_set_aside
+from vlmlens.edits.target import Target
 from vlmlens.edits.verbs import ablate
 from vlmlens.inputs import at
-from vlmlens.inputs.batch import Inputs, left_padded, selected_columns
-from vlmlens.inputs.selectors import SelectionError
-from vlmlens.model.hookable import ColumnHook, Hookable
-from vlmlens.readout.metrics import MetricLike, as_metric, paired
-from vlmlens.sweeps.cells import Regions, Units, first_column
+from vlmlens.inputs.batch import Inputs, selected_columns
+from vlmlens.model.hooked import HookedVLM
+from vlmlens.model.hooks.board import Rewriter
+from vlmlens.readout.metrics import MetricLike, as_metric
+from vlmlens.sweeps.cells import Cell, Cells, Part, Regions
+from vlmlens.sweeps.engine import Request, run_sweep
+from vlmlens.sweeps.kept import KeptRuns
+from vlmlens.sweeps.plan import Branch, Chunk, Plan
+from vlmlens.sweeps.replacements import Ablations, Patches, Replacements, one_head_each
 from vlmlens.sweeps.results import Sweep
-from vlmlens.sweeps.scoring import score_branches
-from vlmlens.sweeps.trunk import Branch, Trunk, check_sweepable
+from vlmlens.sweeps.run import check_sweepable
+from vlmlens.sweeps.score import ScoreTable
 
 
+@default_device_set_aside
 def patch_sweep(
-    model: Hookable,
+    model: HookedVLM,
     base: Inputs,
     source: Inputs,
     activation: str,
@@ -36,6 +37,7 @@ def patch_sweep(
     layers: int | Iterable[int] | None = None,
     by_position: bool = False,
     memory: int | None = None,
+    kept: KeptRuns | None = None,
 ) -> Sweep:
     """Patch each head or layer from `source` into `base`, one at a time, and score each exactly.
 
@@ -46,23 +48,29 @@ def patch_sweep(
         activation: "z", "q", "k", "v", "resid_pre", "attn_out", "mlp_out", "vision.z", ...
         metric: Such as `logit_diff(...)`, or a function from the last position's logits,
             `[row, 1, vocab]`, to one number a row.
-        where: The positions to patch together, or a dict of named regions to patch in turn.
+        where: The positions to patch together, or a dict of named regions to patch in turn. In rows that hold
+            generated tokens, the token that the metric reads is `at.end` and not `at.last`.
         source_where: Other positions to read in the source, as when the two differ in the very word.
         layers: Only these layers.
         by_position: Patch each selected position by itself.
         memory: Bytes to spend on activations. By default, a share of what is free.
+        kept: The result of `keep_runs` on the same rows, which spares running them again.
 
     Returns:
         Scores of shape `[row, layer]`, then `head` if the activation has heads, then `region` or `position`.
     """
     check_sweepable(model, base, source)
-    units = Units.of(model, base, activation, where, layers, by_position, source_where)
-    check_pairs(units, base, source)
-    return _sweep(model, base, source, units, metric, None, memory)
+    cells = Cells.of(model, base, activation, where, layers=layers, by_position=by_position, source_where=source_where)
+    cells.check_pairs(model, base, source)
+    request = Request(model, base, source, as_metric(metric), memory, cells.kind.in_tower, kept)
+    table = patch_cells(request, cells, cells.all)
+    title = f"patching {activation}: change in {request.metric}"
+    return cells.as_sweep(table.scores, table.baseline, title, request.metric, base)
 
 
+@default_device_set_aside
 def ablation_sweep(
-    model: Hookable,
+    model: HookedVLM,
     base: Inputs,
     activation: str,
     *,
@@ -72,96 +80,65 @@ def ablation_sweep(
     layers: int | Iterable[int] | None = None,
     by_position: bool = False,
     memory: int | None = None,
+    kept: KeptRuns | None = None,
 ) -> Sweep:
     """Like `patch_sweep`, setting each head or layer to zero, or to its `mean` over a data set."""
     check_sweepable(model, base)
-    units = Units.of(model, base, activation, where, layers, by_position)
-    data: Data | Activations | None = mean
-    if isinstance(mean, Inputs) and units.sites[0].in_blocks:
-        data = model.encoded_if_possible(mean)
-    edits = [ablate(site, mean=data).fetched(model) for site in units.sites]
-    return _sweep(model, base, None, units, metric, lambda rows: [dict(e.compile(model, rows)) for e in edits], memory)
+    cells = Cells.of(model, base, activation, where, layers=layers, by_position=by_position)
+    if isinstance(mean, Inputs) and not cells.kind.in_tower:
+        mean = model.encoded_if_possible(mean)
+    edits = [ablate(site, mean=mean).fetched(model, memory) for site in cells.sites]
+    request = Request(model, base, None, as_metric(metric), memory, cells.kind.in_tower, kept)
+    wanted = cells.all
+    table = run_sweep(request, partial(_plan, cells, wanted, partial(Ablations, cells, edits)), len(wanted))
+    title = f"ablating {activation}: change in {request.metric}"
+    return cells.as_sweep(table.scores, table.baseline, title, request.metric, base)
 
 
-def check_pairs(units: Units, base: Inputs, source: Inputs) -> None:
-    for site, there in zip(units.sites, units.source_sites, strict=True):
-        try:
-            theirs = there.select(paired(base, source))
-        except SelectionError as error:
-            raise SelectionError(f"In the source, {error} `source_where` can select other positions there.") from None
-        check_counts(site, base, site.select(base).sum(1), theirs.sum(1))
+def patch_cells(request: Request, cells: Cells, wanted: Sequence[Cell]) -> ScoreTable:
+    """The exact scores of some of a sweep's cells, in the order given."""
+    return run_sweep(request, partial(_plan, cells, wanted, partial(Patches, cells)), len(wanted))
 
 
-def patching_trunk(
-    model: Hookable, base: Inputs, source: Inputs, units: Units, starts: list[int], budget: int
-) -> tuple[Trunk, list[dict[str, ColumnHook]]]:
-    """One run of base and source together, and for each region the hooks that patch all of a layer.
+def _plan(
+    cells: Cells, wanted: Sequence[Cell], replacements_for: Callable[[Chunk], Replacements], chunk: Chunk
+) -> list[Plan]:
+    """One branch for each layer and part, holding one variant for each head, or as many heads as fit."""
+    replacements = replacements_for(chunk)
+    targets = [Target.of(chunk.model, site, chunk.base) for site in cells.sites]
+    first_columns = [selected_columns(target.mask) for target in targets]
+    in_blocks = cells.sites[0].in_blocks
+    starts = {
+        part: chunk.start_for(int(first_columns[part.region][:, part.rank or 0].min())) if in_blocks else 0
+        for part in cells.parts
+    }
+    numbers: dict[int, dict[Part, dict[int, int]]] = defaultdict(lambda: defaultdict(dict))  # by layer, part and head
+    for number, cell in enumerate(wanted):
+        numbers[cell.layer][cell.part][cell.head] = number
 
-    A patch adds source minus base, both from that run, so a run patched with itself stays as it is.
-    """
-    columns = [
-        selected_columns(left_padded([*site.select(base), *there.select(source)], False))
-        for site, there in zip(units.sites, units.source_sites, strict=True)
-    ]
-    taps = [
-        Tap(site.hook_name(layer), own)
-        for site, own in zip(units.sites, columns, strict=True)
-        for layer in units.layers
-    ]
-    trunk = Trunk(model, base, starts, budget, source, taps)
-    hooks: list[dict[str, ColumnHook]] = []
-    for site in units.sites:
-        change, mask = Rewrite("patch", site, torch.add), site.select(base)
-        hooks.append({})
-        for layer in units.layers:
-            ours, theirs = trunk.tapped.pop(0).float().chunk(2)
-            hooks[-1][site.hook_name(layer)] = rewriter(change, mask, None, [theirs - ours])
-    return trunk, hooks
+    def changes(layer: int, part: Part, heads: list[int], recording: Recording) -> list[Rewriter]:
+        layer_edit = replacements.edit(part.region, layer, recording)
+        apply = one_head_each(layer_edit, targets[part.region], part.rank, heads)
+        return [Rewriter(cells.kind.hook_name(layer), apply)]
 
+    def branches(layer: int) -> Iterable[Branch]:
+        for part, number_of in numbers[layer].items():
+            size = chunk.capacity(starts[part]) if in_blocks else 1
+            for first in range(0, len(number_of), size):
+                heads = sorted(number_of)[first : first + size]
+                yield Branch(
+                    layer=layer if in_blocks else None,
+                    start=starts[part],
+                    n_variants=len(heads),
+                    cells=[number_of[head] for head in heads],
+                    changes=partial(changes, layer, part, heads),
+                )
 
-def _sweep(
-    model: Hookable,
-    base: Inputs,
-    source: Inputs | None,
-    units: Units,
-    metric: MetricLike,
-    compiled: Callable[[Inputs], list[dict[str, ColumnHook]]] | None,
-    memory: int | None,
-) -> Sweep:
-    site, chosen = units.sites[0], as_metric(metric)
-
-    def plan(rows: Inputs, others: Inputs | None, latest: int, budget: int, extra: int) -> tuple[Trunk, list[Branch]]:
-        parts = units.parts(rows)
-        starts = [min(first_column(mask), latest) if site.in_blocks else latest for _, mask in parts]
-        if others is not None:
-            trunk, hooks = patching_trunk(model, rows, others, units, starts, budget)
-        else:
-            assert compiled
-            trunk, hooks = Trunk(model, rows, starts, budget), compiled(rows)
-        branches = []
-        for (region, mask), start in zip(parts, starts, strict=True):
-            size = trunk.capacity(start, extra) if site.in_blocks else 1
-            groups = torch.eye(units.heads, dtype=torch.bool, device=model.cfg.device).split(size)
-            mask = mask.to(model.cfg.device)
-            for layer in units.layers:
-                name = site.hook_name(layer)
-                for heads in groups:
-                    hook = partial(one_head_each, site, hooks[region][name], mask, heads)
-                    branches.append(Branch(layer if site.in_blocks else None, start, len(heads), [(name, hook)]))
-        return trunk, branches
-
-    encode = not site.activation.startswith("vision.")
-    scores, baseline = score_branches(
-        model, base, source, chosen, plan, variants=units.count, encode=encode, memory=memory
+    tapped_tokens = sum(
+        tap.columns.shape[1] for region in range(len(targets)) for tap in replacements.taps(region, cells.layers[0])
     )
-    title = f"{'ablating' if source is None else 'patching'} {site.activation}: change in {chosen}"
-    return Sweep(units.shaped(scores), units.axes, baseline, title)
-
-
-def one_head_each(site: Site, whole: ColumnHook, mask: Tensor, heads: Tensor, x: Tensor, columns: slice) -> Tensor:
-    """The variants in `x` are still alike, so edit one whole, and give each its own head of that."""
-    variants = x.unflatten(0, (len(heads), -1))
-    chosen = (mask if site.activation.startswith("vision.") else mask[:, columns])[..., None]
-    if site.has_heads:
-        chosen = (chosen & heads[:, None, None])[..., None]
-    return torch.where(chosen.to(x.device), whole(variants[0], columns), variants).flatten(0, 1)
+    plans = []
+    for band in chunk.layer_bands(sorted(numbers), cells.kind, tapped_tokens, min(starts.values())):
+        taps = [tap for layer in band for region in range(len(targets)) for tap in replacements.taps(region, layer)]
+        plans.append(Plan.of(chunk, [branch for layer in band for branch in branches(layer)], taps))
+    return plans

@@ -1,25 +1,40 @@
-"""Path patching: what each head does through the queries, keys or values of chosen later heads."""
+"""Path patching: what each head does through the queries, keys or values of chosen later heads.
 
+Each sender needs two runs. In the first, it is patched while every other head keeps its base output. In the second,
+only the receivers get what reached them in the first. A branch runs both at once, layer by layer, with its variants
+in this order: one unedited, then each sender's first run, then each sender's second run.
+"""
+
+from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
+from jaxtyping import Bool
 from torch import Tensor
 
+from vlmlens.activations.recording import Recording
 from vlmlens.activations.sites import Site
+from vlmlens.conversion import default_device_set_aside
 from vlmlens.inputs import at
-from vlmlens.inputs.batch import Inputs
+from vlmlens.inputs.batch import Inputs, first_column
 from vlmlens.inputs.selectors import Where
-from vlmlens.model.hookable import ColumnHook, Hookable
+from vlmlens.model.hooked import HookedVLM
+from vlmlens.model.hooks.board import Rewriter
+from vlmlens.model.hooks.register import HEAD_OUTPUTS
 from vlmlens.readout.metrics import MetricLike, as_metric
-from vlmlens.sweeps.cells import Units, first_column
-from vlmlens.sweeps.patching import check_pairs, one_head_each, patching_trunk
+from vlmlens.sweeps.cells import Cells
+from vlmlens.sweeps.engine import Request, run_sweep
+from vlmlens.sweeps.kept import KeptRuns
+from vlmlens.sweeps.plan import Branch, Chunk, Plan
+from vlmlens.sweeps.replacements import LayerEdit, Patches, one_head_each
 from vlmlens.sweeps.results import Sweep
-from vlmlens.sweeps.scoring import score_branches
-from vlmlens.sweeps.trunk import Branch, Trunk, check_sweepable
+from vlmlens.sweeps.run import check_sweepable
 
 
+@default_device_set_aside
 def path_sweep(
-    model: Hookable,
+    model: HookedVLM,
     base: Inputs,
     source: Inputs,
     receiver: Site,
@@ -28,6 +43,7 @@ def path_sweep(
     where: Where = at.all,
     source_where: Where | None = None,
     memory: int | None = None,
+    kept: KeptRuns | None = None,
 ) -> Sweep:
     """Score the path from each earlier head's output at `where` to `receiver`, as `[row, layer, head]`.
 
@@ -35,53 +51,87 @@ def path_sweep(
     along. What then reaches the receiver, a site on "q", "k" or "v", is patched into a fresh base run.
     """
     check_sweepable(model, base, source)
-    receivers = receiver.heads_by_layer(model)
-    if receiver.activation not in ("q", "k", "v") or not max(receivers):
+    last_layer = max(receiver.heads_by_layer(model))
+    if not receiver.kind.feeds_attention or last_layer == 0:
         raise ValueError(f"The receiver is a site on 'q', 'k' or 'v' after layer 0, not {receiver}.")
-    units = Units.of(model, base, "z", where, range(max(receivers)), by_position=False, source_where=source_where)
-    check_pairs(units, base, source)
-    sender, chosen, device = units.sites[0], as_metric(metric), model.cfg.device
+    senders = Cells.of(model, base, HEAD_OUTPUTS.name, where, layers=range(last_layer), source_where=source_where)
+    if len(senders.sites) > 1:
+        raise ValueError("A path sweep takes one selector as `where`, and not named regions.")
+    senders.check_pairs(model, base, source)
+    request = Request(model, base, source, as_metric(metric), memory, needs_tower=False, kept=kept)
+    table = run_sweep(request, partial(_plan, senders, receiver), len(senders.all))
+    title = f"paths to {receiver}: change in {request.metric}"
+    return senders.as_sweep(table.scores, table.baseline, title, request.metric, base)
 
-    # A branch holds an unedited variant, then the first run of each sender, then the second run of each.
-    def send(whole: ColumnHook, mask: Tensor, heads: Tensor, x: Tensor, columns: slice) -> Tensor:
-        first = slice(len(mask), len(mask) * (1 + len(heads)))
-        x[first] = one_head_each(sender, whole, mask, heads, x[first], columns)
-        return x
 
-    def freeze(count: int, x: Tensor, columns: slice) -> Tensor:
-        variants = x.unflatten(0, (1 + 2 * count, -1))
-        variants[1 : 1 + count] = variants[0]
-        return x
+class _Runs(NamedTuple):
+    """Views of a branch's variants, each `[variant, row, pos, head, d_head]`."""
 
-    def receive(count: int, reached: Tensor, x: Tensor, columns: slice) -> Tensor:
-        first, second = x.unflatten(0, (1 + 2 * count, -1))[1:].chunk(2)
-        second.copy_(torch.where(reached[:, columns].to(x.device), first, second))
-        return x
+    unedited: Tensor
+    first: Tensor
+    second: Tensor
 
-    def plan(rows: Inputs, others: Inputs | None, latest: int, budget: int, extra: int) -> tuple[Trunk, list[Branch]]:
-        assert others is not None
-        mask, every = sender.select(rows), torch.arange(receiver.n_heads(model))
-        start = min(first_column(mask), latest)
-        trunk, (patches,) = patching_trunk(model, rows, others, units, [start], budget)
-        reached = {
-            layer: (receiver.select(rows)[..., None] & torch.isin(every, torch.tensor(own or every.tolist())))[
-                ..., None
-            ]
-            for layer, own in receivers.items()
-        }
+    @classmethod
+    def of(cls, x: Tensor, n_senders: int) -> "_Runs":
+        return cls(*x.unflatten(0, (1 + 2 * n_senders, -1)).split([1, n_senders, n_senders]))
+
+
+def _send(patch: LayerEdit, n_senders: int, x: Tensor, columns: slice) -> Tensor:
+    first = _Runs.of(x, n_senders).first
+    first.copy_(patch(first.flatten(0, 1), columns).view_as(first))
+    return x
+
+
+def _freeze(n_senders: int, x: Tensor, columns: slice) -> Tensor:
+    runs = _Runs.of(x, n_senders)
+    runs.first.copy_(runs.unedited)
+    return x
+
+
+def _receive(reached: Bool[Tensor, "row pos head 1"], n_senders: int, x: Tensor, columns: slice) -> Tensor:
+    runs = _Runs.of(x, n_senders)
+    runs.second.copy_(torch.where(reached[:, columns].to(x.device), runs.first, runs.second))
+    return x
+
+
+def _plan(senders: Cells, receiver: Site, chunk: Chunk) -> list[Plan]:
+    patches = Patches(senders, chunk)
+    (target,) = patches.targets
+    start = chunk.start_for(first_column(target.mask))
+    reached = _receiving_places(chunk, receiver)
+    size = max(1, chunk.capacity(start) // 2)
+
+    def changes(layer: int, heads: Sequence[int], recording: Recording) -> list[Rewriter]:
+        patch = one_head_each(patches.edit(0, layer, recording), target, None, heads)
+        sending = Rewriter(HEAD_OUTPUTS.hook_name(layer), partial(_send, patch, len(heads)))
+        freezing = [
+            Rewriter(HEAD_OUTPUTS.hook_name(later), partial(_freeze, len(heads)))
+            for later in senders.layers[layer + 1 :]
+        ]
+        receiving = [
+            Rewriter(receiver.hook_name(later), partial(_receive, places, len(heads)))
+            for later, places in reached.items()
+            if later > layer
+        ]
+        return [sending, *freezing, *receiving]
+
+    plans = []
+    for band in chunk.layer_bands(senders.layers, HEAD_OUTPUTS, 2 * int(target.counts.max()), start):
         branches = []
-        for layer in units.layers:
-            for heads in torch.eye(units.heads, dtype=torch.bool, device=device).split(
-                max(1, trunk.capacity(start, extra) // 2)
-            ):
-                name, count = sender.hook_name(layer), len(heads)
-                hooks: list[tuple[str, ColumnHook]] = [(name, partial(send, patches[name], mask.to(device), heads))]
-                hooks += [(sender.hook_name(later), partial(freeze, count)) for later in units.layers[layer + 1 :]]
-                hooks += [(receiver.hook_name(n), partial(receive, count, reached[n])) for n in reached if n > layer]
-                branches.append(Branch(layer, start, 1 + 2 * count, hooks, scored=count))
-        return trunk, branches
+        for layer in band:
+            for first in range(0, senders.n_heads, size):
+                heads = range(senders.n_heads)[first : first + size]
+                cells = [layer * senders.n_heads + head for head in heads]
+                branches.append(Branch(layer, start, 1 + 2 * len(heads), cells, partial(changes, layer, heads)))
+        plans.append(Plan.of(chunk, branches, [tap for layer in band for tap in patches.taps(0, layer)]))
+    return plans
 
-    scores, baseline = score_branches(
-        model, base, source, chosen, plan, variants=units.count, encode=True, memory=memory
-    )
-    return Sweep(units.shaped(scores), units.axes, baseline, f"paths to {receiver}: change in {chosen}")
+
+def _receiving_places(chunk: Chunk, receiver: Site) -> dict[int, Bool[Tensor, "row pos head 1"]]:
+    tokens = receiver.select(chunk.base)[:, :, None]
+    every_head = torch.arange(receiver.n_heads(chunk.model))
+    places = {}
+    for layer, heads in receiver.heads_by_layer(chunk.model).items():
+        is_receiver = torch.isin(every_head, every_head if heads is None else torch.tensor(heads))
+        places[layer] = (tokens & is_receiver)[..., None].to(chunk.model.device)
+    return places

@@ -1,7 +1,7 @@
 """The scores of a sweep or a grid."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +9,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmlens.analysis.intervals import Interval, bootstrap
+from vlmlens.conversion import integer
+from vlmlens.inputs.batch import Axis
+from vlmlens.readout.scored import ScoredTokens
 
 if TYPE_CHECKING:
     import pandas
@@ -29,6 +32,11 @@ class Sweep:
     """True for attribution patching, whose scores come from gradients and not from edited runs."""
     exact: "Sweep | None" = None
     """The exact scores of an estimate's top candidates, if they were asked for."""
+    _: KW_ONLY
+    scored: list[ScoredTokens] | None = None
+    """The tokens that the metric scored in each row, if it scores particular ones."""
+    position_axis: Axis = "token"
+    """What the labels of a `position` axis count: "token"s of the prompt, "patch"es of the tower, or "image_token"s."""
 
     @property
     def mean(self) -> Float[Tensor, "..."]:
@@ -41,11 +49,14 @@ class Sweep:
 
     def top(self, k: int, *, by: str = "largest") -> list[Any]:
         """The labels of the `k` "largest", "smallest" or "absolute" means, such as `(layer, head)` pairs."""
+        k = integer(k, "k")
         ranked = {"largest": self.mean, "smallest": -self.mean, "absolute": self.mean.abs()}
         if by not in ranked or not 0 < k <= self.mean.numel():
             raise ValueError(f"`by` is one of {list(ranked)}, and k from 1 to {self.mean.numel()}; not {by!r}, {k}.")
-        if undefined := int(self.mean.isnan().sum()):
-            raise ValueError(f"{undefined} of the means are NaN, so there is no ranking. Did the run overflow?")
+        if undefined := int((~self.mean.isfinite()).sum()):
+            raise ValueError(
+                f"{undefined} of the means are NaN or infinite, so there is no ranking. Did the run overflow?"
+            )
         labels = list(product(*self.axes.values()))
         order = ranked[by].flatten().argsort(descending=True, stable=True)[:k].tolist()
         return [labels[index] if len(self.axes) > 1 else labels[index][0] for index in order]
@@ -61,5 +72,9 @@ class Sweep:
     def __repr__(self) -> str:
         shape = " × ".join(f"{len(labels)} {name}" for name, labels in self.axes.items())
         value = self.mean.flatten()[self.mean.abs().argmax()]
-        best = "has NaN" if value.isnan() else f"strongest {self.top(1, by='absolute')[0]}: {value:+.3g}"
+        best = (
+            "has NaN or infinity"
+            if not value.isfinite()
+            else f"strongest {self.top(1, by='absolute')[0]}: {value:+.3g}"
+        )
         return f"Sweep({self.title}; {len(self.scores)} row × {shape}; {best})"

@@ -21,7 +21,7 @@ from vlmlens.binding.stimuli.shapes import Item, Stimulus
 from vlmlens.binding.task import ACCURACY, Trial, names
 from vlmlens.inputs.selectors import Selector
 from vlmlens.model.identity import digests
-from vlmlens.readout.metrics import Metric
+from vlmlens.readout.reading import Metric
 from vlmlens.runs.result import RESULTS, Result, Table
 from vlmlens.runs.run import Run
 from vlmlens.runs.study import Options, Study

@@ -16,7 +16,6 @@ from vlmlens.binding.pairs import pair_source
 from vlmlens.binding.task import Trial
 from vlmlens.composition.replicates import as_table, optional_lab, replicated, spread_layers, table_bars
 from vlmlens.composition.sampling import orthogonal, seeded, unit_vectors
-from vlmlens.readout.metrics import first_tokens
 from vlmlens.runs.result import Result
 from vlmlens.runs.run import Run
 from vlmlens.runs.study import Options, Study
@@ -127,16 +126,11 @@ def _in_the_model(run: Run, lab: Lab) -> dict[str, Interval]:
 
 def _with_gradients(lab: Lab, trials: list[Trial], layers: list[int]) -> dict[str, Tensor]:
     inputs, names = lab.inputs(trials), [f"blocks.{layer}.hook_resid_pre" for layer in layers]
-    named, missing = (
-        first_tokens(lab.model, inputs, [item.color for item in items])
-        for items in zip(*((t.named[0], t.answer) for t in trials), strict=True)
-    )
-    rows = torch.arange(len(trials))
     _, cache = lab.model.run_with_cache(
         inputs,
         names_filter=names,
         pos_slice=at.last,
-        backward=lambda logits: (logits[rows, -1, named] - logits[rows, -1, missing]).sum(),
+        backward=logit_diff([t.named[0].color for t in trials], [t.answer.color for t in trials]),
     )
     return {
         key: torch.cat([cache[name + suffix].float().cpu() for name in names], 1)

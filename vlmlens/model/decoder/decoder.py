@@ -1,0 +1,113 @@
+"""The decoder's two ends, and its blocks between them, over modules adopted from transformers."""
+
+import warnings
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from vlmlens.inputs.batch import Inputs
+from vlmlens.model.checksums import users_hooks
+from vlmlens.model.decoder.block import Block
+from vlmlens.model.decoder.kernels import projected
+from vlmlens.model.decoder.norm import Norm
+from vlmlens.model.decoder.rotary import Frequencies
+from vlmlens.model.decoder.span import Embedded
+from vlmlens.model.decoder.visibility import Visibility
+from vlmlens.model.decoder.weights import device_of, is_plain
+from vlmlens.model.hooks.points import HookPoint
+
+_WEIGHTS_AT_ONCE = 2**24  # of the unembedding, when they are cast to float32
+
+
+class Decoder:
+    """The language model's arithmetic. It copies no weight: each part calls the module that transformers loaded."""
+
+    def __init__(self, hf: Any, n_deepstack: int) -> None:
+        language = hf.get_decoder()
+        self.n_deepstack = n_deepstack
+        self.embed = language.embed_tokens
+        self.hook_embed = HookPoint()
+        self.rotary = language.rotary_emb
+        self.blocks: Any = nn.ModuleList(
+            Block(layer, index, has_deepstack=index < n_deepstack) for index, layer in enumerate(language.layers)
+        )
+        self.ln_final = Norm(language.norm)
+        self.unembed = hf.get_output_embeddings()
+        self.frequencies = Frequencies(hf)
+        self._adopted = [(parent, *named) for parent in (hf, *language.modules()) for named in parent.named_children()]
+        self._bypassed = [module for layer in language.layers for module in (layer, layer.self_attn, layer.mlp)]
+
+    @property
+    def device(self) -> torch.device:
+        return device_of(self.embed)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.ln_final.hf.weight.dtype
+
+    def check_ready(self) -> None:
+        """Catch changes to the transformers model that the blocks would pass over."""
+        self.frequencies.restore()
+        for parent, name, child in self._adopted:
+            if parent._modules.get(name) is not child:
+                raise ValueError(
+                    f"The transformers model's {name} was replaced after it was adopted, as when an adapter is "
+                    "added or merged. Call HookedVLM.from_hf on it again."
+                )
+        for module in self._bypassed:
+            if users_hooks(module):
+                warnings.warn(
+                    f"A torch hook on transformers' {type(module).__name__} has no effect on vlmlens's runs, which "
+                    "use their own blocks. Attach it to a hook point from `model.hook_dict`.",
+                    stacklevel=2,
+                )
+
+    def embedded(self, inputs: Inputs, features: Float[Tensor, "stream token d_model"] | None) -> Embedded:
+        """The tokens' embeddings, with the image features in place of their placeholders."""
+        device = self.device
+        if (largest := int(inputs.tokens.max())) >= len(self.embed.weight):
+            raise ValueError(f"Token id {largest} is outside the vocabulary of {len(self.embed.weight)}.")
+        text = self.embed(inputs.tokens.to(device, copy=True))  # a copy, in case it was made in inference mode
+        streams = torch.cat([text[None], text.new_zeros(self.n_deepstack, *text.shape)])
+        if features is not None:
+            image_columns = (inputs.image_index >= 0).flatten().nonzero()[:, 0].to(device)
+            streams = streams.flatten(1, 2).index_copy_(1, image_columns, features.to(streams)).view_as(streams)
+        cos, sin = self.rotary(text, inputs.positions.squeeze(0).to(device))
+        return Embedded(
+            embeddings=streams[0],
+            deepstack=streams[1:],
+            cos=cos.to(device)[:, :, None],
+            sin=sin.to(device)[:, :, None],
+            visibility=Visibility(None if inputs.mask.all() else inputs.mask.to(device, copy=True)),
+        )
+
+    def logits(self, normed: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
+        """Every logit, in the model's own dtype, as transformers computes them."""
+        return projected(self.unembed, normed.to(device_of(self.unembed)))
+
+    def precise_logits(self, normed: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
+        """Every logit, in float32. In bfloat16 a logit near 20 can only be a multiple of 0.125."""
+        if normed.dtype.itemsize >= 4 or not self._has_readable_weights():
+            return self.logits(normed).float()
+        normed = normed.to(device_of(self.unembed), torch.float32)
+        parts = self.unembed.weight.split(max(1, _WEIGHTS_AT_ONCE // normed.shape[-1]))
+        logits = torch.cat([normed @ part.float().T for part in parts], dim=-1)
+        return logits if self.unembed.bias is None else logits + self.unembed.bias
+
+    def logits_of(
+        self, normed: Float[Tensor, "*variant batch d_model"], tokens: Int[Tensor, "batch token"]
+    ) -> Float[Tensor, "*variant batch token"]:
+        """Only the logits of each row's `tokens`, in float32."""
+        if not self._has_readable_weights():
+            logits = self.precise_logits(normed)
+            return logits.gather(-1, tokens.to(logits.device).expand(*normed.shape[:-1], -1))
+        normed = normed.to(device_of(self.unembed), torch.float32)
+        tokens = tokens.to(normed.device)
+        # Not a matrix product, which can round equal variants differently by their place in the batch.
+        logits = (normed[..., None, :] * self.unembed.weight[tokens].float()).sum(-1)
+        return logits if self.unembed.bias is None else logits + self.unembed.bias[tokens]
+
+    def _has_readable_weights(self) -> bool:
+        return is_plain(self.unembed) and not users_hooks(self.unembed)

@@ -1,0 +1,59 @@
+"""Reading adopted modules as matrices, whatever they store."""
+
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class ComputeType:
+    """A layer's present dtype. It is read from a norm, since a quantised projection stores integers."""
+
+    norm: Any
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.norm.weight.dtype
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether `module.weight` is the whole story: not quantised, adapted or offloaded."""
+    is_offloaded = getattr(getattr(module, "_hf_hook", None), "offload", False)
+    is_quantised = hasattr(module, "quantization_scheme")  # compressed-tensors keeps the class and swaps `forward`
+    return type(module) in (nn.Linear, nn.Embedding) and not is_offloaded and not is_quantised
+
+
+def device_of(module: nn.Module) -> torch.device:
+    """Where a module computes. An offloaded one keeps its weights elsewhere, and AWQ and GPTQ keep buffers."""
+    placed = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+    if placed is not None:
+        return torch.device(placed)
+    if hasattr(module, "base_layer"):  # a PEFT layer
+        return device_of(module.get_submodule("base_layer"))
+    return next(chain(module.parameters(), module.buffers())).device
+
+
+# These call `forward` and not the module, so that no raw hook takes the measuring for a run.
+
+
+def matrix(linear: Any, dtype: torch.dtype) -> Float[Tensor, "d_in d_out"]:
+    """A view of a plain layer's weight; for any other, the map that it applies, measured."""
+    if is_plain(linear):
+        return linear.weight.T
+    identity = torch.eye(linear.in_features, dtype=dtype, device=device_of(linear))
+    return linear.forward(identity) - bias(linear, dtype)
+
+
+def bias(linear: Any, dtype: torch.dtype) -> Float[Tensor, " d_out"]:
+    return linear.forward(torch.zeros(1, linear.in_features, dtype=dtype, device=device_of(linear)))[0]
+
+
+def embedding_table(embedding: Any) -> Float[Tensor, "vocab d_model"]:
+    """A plain embedding's weight; for any other, the vector that it gives each token."""
+    if is_plain(embedding):
+        return embedding.weight
+    return embedding.forward(torch.arange(len(embedding.weight), device=device_of(embedding)))

@@ -1,0 +1,170 @@
+"""The forward path, spelt once. Plain runs, recording, generation and sweeps all go through `Pass`.
+
+    with Pass(parts, inputs) as run:      # the open edits are now compiled for these inputs
+        embedded = run.embed()
+        stream = run.through_blocks(embedded)
+
+`through_blocks` runs everything by default. A `Segment` narrows it to some columns and layers, which is all
+that generation and sweeps need.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, Protocol, Self
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from vlmlens.inputs.batch import Inputs
+from vlmlens.model.decoder.decoder import Decoder
+from vlmlens.model.decoder.span import DEFAULT_BLOCK_ENTRIES, Embedded, Past, Residual, Span
+from vlmlens.model.decoder.visibility import Cut
+from vlmlens.model.decoder.weights import device_of
+from vlmlens.model.hooks.board import Change, HookBoard, Rewriter
+from vlmlens.model.hooks.points import Cursor, Step
+from vlmlens.model.hooks.tower import Tower
+from vlmlens.model.overflow import Trace
+
+
+class Model(Protocol):
+    """The three things that a `HookedVLM` holds."""
+
+    decoder: Decoder
+    board: HookBoard
+    vision: Tower
+
+
+class Watcher(NamedTuple):
+    """A step that reads the tensor at a hook point and hands it on."""
+
+    hook_name: str
+    step: Step
+    before_edits: bool = False
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The part of a run to compute."""
+
+    columns: slice = field(default_factory=lambda: slice(None))
+    embeddings: Residual | None = None  # of those columns, in place of the batch's own
+    residual: Residual | None = None  # what enters `first_layer`, for a run that resumes there
+    first_layer: int = 0
+    stop_layer: int | None = None
+    pasts: Sequence[Past] | None = None  # for each layer, the keys and values of the earlier columns
+    keep_keys: bool = False  # add this segment's keys and values to `pasts`, for the next step of a generation
+    joining: Mapping[int, int] = field(default_factory=dict)  # by layer: how many copies of variant 0 join there
+    watched_queries: Int[Tensor, "batch query"] | None = None  # see `Span`
+    block_entries: int = DEFAULT_BLOCK_ENTRIES  # see `Span`
+
+
+class Stream(NamedTuple):
+    residual: Residual
+    trace: Trace
+
+
+class Pass:
+    """One batch on its way through the model, with the open edits, then `changes`, then the raw hooks applied."""
+
+    def __init__(
+        self,
+        model: Model,
+        inputs: Inputs,
+        *,
+        changes: Iterable[Change] = (),
+        watchers: Iterable[Watcher] = (),
+        needs_graph: bool = False,
+    ) -> None:
+        model.decoder.check_ready()
+        self.model = model
+        self.inputs = inputs
+        open_changes = [change for edit in model.board.edits for change in edit.compile(model, inputs)]
+        all_changes = [*open_changes, *changes]
+        self.cuts = [change for change in all_changes if isinstance(change, Cut)]
+        rewriters = [change for change in all_changes if isinstance(change, Rewriter)]
+
+        before: dict[str, list[Step]] = defaultdict(list)
+        after: dict[str, list[Step]] = defaultdict(list)
+        for watcher in watchers:
+            (before if watcher.before_edits else after)[watcher.hook_name].append(watcher.step)
+        for rewriter in rewriters:
+            before[rewriter.hook_name].append(partial(self._rewrite, rewriter))
+        self._cursor = Cursor(inputs, slice(0, inputs.shape[1]), dict(before), dict(after))
+
+        # A trainable weight or an edit's value starts a graph by itself. Users' code might ask for any gradient.
+        self.needs_graph = torch.is_grad_enabled() and (
+            needs_graph
+            or any(rewriter.calls_user_code for rewriter in rewriters)
+            or bool(model.board.raw_hooks())
+            or model.board.has_backward_hooks()
+        )
+
+    def __enter__(self) -> Self:
+        shared = vars(self.model.board.cursor)
+        self._outer = dict(shared)  # a hook may start a run of its own
+        shared.update(vars(self._cursor))
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        vars(self.model.board.cursor).update(self._outer)
+
+    def embed(self) -> Embedded:
+        decoder = self.model.decoder
+        features = self.model.vision.features(self.inputs, decoder.device, needs_graph=self.needs_graph)
+        return decoder.embedded(self.inputs, features)
+
+    def through_blocks(self, embedded: Embedded, segment: Segment | None = None) -> Stream:
+        decoder = self.model.decoder
+        segment = segment or Segment()
+        span = self._span(embedded, segment)
+        self.model.board.cursor.columns = span.columns
+
+        x = segment.residual
+        if x is None:
+            x = embedded.embeddings[:, span.columns] if segment.embeddings is None else segment.embeddings
+            if self.needs_graph and not x.requires_grad:  # frozen weights would leave no graph
+                x = x.detach().requires_grad_()
+            x = decoder.hook_embed(x.clone())  # a copy, so that an in-place hook cannot edit what is used again
+
+        sums = [_row_sums(x)]
+        for layer in range(len(decoder.blocks))[segment.first_layer : segment.stop_layer]:
+            block = decoder.blocks[layer]
+            device = device_of(block.ln1.hf)
+            if span.cos.device != device:
+                span = span.to(device)
+            x = x.to(device)
+            if copies := segment.joining.get(layer):
+                x = torch.cat([x, x[: span.rows].repeat(copies, 1, 1)])
+            past = segment.pasts[layer] if segment.pasts else Past()
+            x = block(x, span, past if segment.keep_keys else Past(past.shared))
+            sums.append(_row_sums(x))
+        return Stream(x, Trace(self.inputs, x.dtype, segment.first_layer, sums))
+
+    def _span(self, embedded: Embedded, segment: Segment) -> Span:
+        start, stop, _ = segment.columns.indices(embedded.cos.shape[1])
+        watched = segment.watched_queries
+        return Span(
+            columns=slice(start, stop),
+            cos=embedded.cos[:, start:stop],
+            sin=embedded.sin[:, start:stop],
+            deepstack=embedded.deepstack[:, :, start:stop],
+            visibility=embedded.visibility,
+            cuts=self.cuts,
+            watched_queries=None if watched is None else watched.to(embedded.cos.device),
+            block_entries=segment.block_entries,
+        )
+
+    def _rewrite(self, rewriter: Rewriter, x: Tensor) -> Tensor:
+        columns = self.model.board.cursor.columns
+        if rewriter.variants is None:
+            return rewriter.apply(x, columns)
+        entries = slice(rewriter.variants.start * len(self.inputs), rewriter.variants.stop * len(self.inputs))
+        x[entries] = rewriter.apply(x[entries], columns)
+        return x
+
+
+def _row_sums(x: Residual) -> Tensor:
+    return x.detach().sum((1, 2), dtype=torch.promote_types(x.dtype, torch.float32))

@@ -1,0 +1,1 @@
+"""Hook points, the register that describes them, the cache, and the hooks of the vision tower."""

@@ -1,0 +1,157 @@
+"""The register of activations: for each, its hook name, its axes and where a change to it starts to matter.
+
+Other code asks an entry here, and never tests a name as a string.
+"""
+
+import re
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from vlmlens.inputs.batch import Axis
+from vlmlens.model.config import Config
+
+
+class Stage(Enum):
+    """The part of the model that must be rerun when an activation changes."""
+
+    TOWER = auto()  # the vision tower, and all after it
+    EMBEDDING = auto()  # every block, at every position
+    BLOCK = auto()  # its own block and the later ones, from the first changed position on
+    FINAL = auto()  # only the unembedding
+
+
+class Features(Enum):
+    """The axes after the position axis."""
+
+    SCALAR = auto()
+    STREAM = auto()
+    NEURONS = auto()
+    QUERY_HEADS = auto()
+    KEY_VALUE_HEADS = auto()
+    STREAM_BY_HEAD = auto()
+    TOWER_STREAM = auto()
+    TOWER_HEADS = auto()
+    ATTENTION_MAP = auto()  # the one exception: [batch, head, query, key]
+
+
+_WITH_HEADS = (Features.QUERY_HEADS, Features.KEY_VALUE_HEADS, Features.STREAM_BY_HEAD, Features.TOWER_HEADS)
+
+
+@dataclass(frozen=True)
+class Activation:
+    name: str  # what a `Site` calls it
+    template: str  # its hook name, with {} for the layer
+    features: Features
+    stage: Stage = Stage.BLOCK
+    axis: Axis = "token"
+    is_site: bool = True
+    in_stream: bool = False  # it lies in the residual stream's space, so its vectors suit any other that does
+    past_the_heads: bool = False  # a change here reaches the logits without passing a head's or an MLP's output
+    feeds_attention: bool = False  # a path can end here
+    on_request: bool = False  # too large to cache by default
+    hidden_value: float = 0  # what an attention map holds for a key that the query cannot see
+
+    @property
+    def has_heads(self) -> bool:
+        return self.features in _WITH_HEADS
+
+    @property
+    def has_layers(self) -> bool:
+        return "{}" in self.template
+
+    @property
+    def is_map(self) -> bool:
+        return self.features is Features.ATTENTION_MAP
+
+    @property
+    def in_tower(self) -> bool:
+        return self.stage is Stage.TOWER
+
+    def hook_name(self, layer: int) -> str:
+        return self.template.format(layer)
+
+    def shape(self, cfg: Config, keys: int = 0) -> tuple[int, ...]:
+        """The size of one token's features. A query's row of an attention map has `keys` entries a head."""
+        return {
+            Features.SCALAR: (1,),
+            Features.STREAM: (cfg.d_model,),
+            Features.NEURONS: (cfg.d_mlp,),
+            Features.QUERY_HEADS: (cfg.n_heads, cfg.d_head),
+            Features.KEY_VALUE_HEADS: (cfg.n_key_value_heads, cfg.d_head),
+            Features.STREAM_BY_HEAD: (cfg.n_heads, cfg.d_model),
+            Features.TOWER_STREAM: (cfg.d_vision,),
+            Features.TOWER_HEADS: (cfg.n_vision_heads, cfg.d_vision // cfg.n_vision_heads),
+            Features.ATTENTION_MAP: (cfg.n_heads, keys),
+        }[self.features]
+
+
+def _stream(name: str) -> Activation:
+    return Activation(name, f"blocks.{{}}.hook_{name}", Features.STREAM, in_stream=True, past_the_heads=True)
+
+
+def _attention(name: str, features: Features, **traits: bool | float) -> Activation:
+    return Activation(name, f"blocks.{{}}.attn.hook_{name}", features, **traits)  # type: ignore[arg-type]
+
+
+def _tower(name: str, hook: str, features: Features) -> Activation:
+    return Activation(f"vision.{name}", f"vision.blocks.{{}}.{hook}", features, Stage.TOWER, "patch")
+
+
+def _norm(module: str, stage: Stage) -> list[Activation]:
+    name = module.rpartition(".")[2]
+    return [
+        Activation(
+            f"{name}.{part}",
+            f"{module}.hook_{part}",
+            features,
+            stage,
+            is_site=False,
+            past_the_heads=stage is Stage.FINAL,
+        )
+        for part, features in (("scale", Features.SCALAR), ("normalized", Features.STREAM))
+    ]
+
+
+EMBED = Activation("embed", "hook_embed", Features.STREAM, Stage.EMBEDDING, in_stream=True)
+RESID_PRE = _stream("resid_pre")
+RESID_POST = _stream("resid_post")
+MLP_OUT = Activation("mlp_out", "blocks.{}.hook_mlp_out", Features.STREAM, in_stream=True)
+DEEPSTACK = Activation("deepstack", "blocks.{}.hook_deepstack", Features.STREAM, past_the_heads=True)
+ROTATED_KEYS = _attention("rot_k", Features.KEY_VALUE_HEADS)
+VALUES = _attention("v", Features.KEY_VALUE_HEADS, feeds_attention=True)
+HEAD_OUTPUTS = _attention("z", Features.QUERY_HEADS)
+
+ACTIVATIONS = (
+    EMBED,
+    RESID_PRE,
+    _stream("resid_mid"),
+    RESID_POST,
+    _stream("attn_out"),
+    MLP_OUT,
+    DEEPSTACK,
+    _attention("q", Features.QUERY_HEADS, feeds_attention=True),
+    _attention("rot_q", Features.QUERY_HEADS),
+    _attention("k", Features.KEY_VALUE_HEADS, feeds_attention=True),
+    ROTATED_KEYS,
+    VALUES,
+    _attention("attn_scores", Features.ATTENTION_MAP, is_site=False, hidden_value=-float("inf")),
+    _attention("pattern", Features.ATTENTION_MAP, is_site=False),
+    HEAD_OUTPUTS,
+    _attention("result", Features.STREAM_BY_HEAD, past_the_heads=True, on_request=True),
+    Activation("mlp_pre", "blocks.{}.mlp.hook_pre", Features.NEURONS),
+    Activation("mlp_pre_linear", "blocks.{}.mlp.hook_pre_linear", Features.NEURONS, is_site=False),
+    Activation("mlp_post", "blocks.{}.mlp.hook_post", Features.NEURONS),
+    *_norm("blocks.{}.ln1", Stage.BLOCK),
+    *_norm("blocks.{}.ln2", Stage.BLOCK),
+    *_norm("ln_final", Stage.FINAL),
+    _tower("resid_pre", "hook_resid_pre", Features.TOWER_STREAM),
+    _tower("resid_post", "hook_resid_post", Features.TOWER_STREAM),
+    _tower("z", "attn.hook_z", Features.TOWER_HEADS),
+    Activation("vision.projected", "vision.hook_projected", Features.STREAM, Stage.TOWER, "image_token"),
+)
+BY_NAME = {activation.name: activation for activation in ACTIVATIONS}
+_BY_TEMPLATE = {activation.template: activation for activation in ACTIVATIONS}
+
+
+def activation_of(hook_name: str) -> Activation:
+    return _BY_TEMPLATE[re.sub(r"\.\d+\.", ".{}.", hook_name)]

@@ -1,0 +1,247 @@
+"""transformers' own vision tower, with hook points of one form for every family."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from vlmlens.inputs.batch import Inputs, left_padded
+from vlmlens.inputs.rows import Encoder, Picture
+from vlmlens.model.adapter import Adapter
+from vlmlens.model.checksums import (
+    adapter_states,
+    config_settings,
+    digest,
+    users_hooks,
+    weights_digest,
+    weights_stamp,
+)
+from vlmlens.model.decoder.kernels import fast_linears
+from vlmlens.model.feature_store import FeatureStore
+from vlmlens.model.hooks.points import HookPoint, unless_changed
+from vlmlens.model.memory import is_out_of_memory
+
+Features = Float[Tensor, "stream token d_model"]
+
+_GPU_PATCHES = 32_768  # a tower call's worth on a GPU; on a CPU one image fills the cores
+
+
+class TowerBlock(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.hook_resid_pre = HookPoint()
+        self.attn = nn.ModuleDict({"hook_z": HookPoint()})
+        self.hook_resid_post = HookPoint()
+
+
+class Tower(nn.Module):
+    """Turns pictures into *features*: the vectors that take the place of their tokens' embeddings."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        super().__init__()
+        self.adapter = adapter
+        self.blocks: Any = nn.ModuleList(TowerBlock() for _ in adapter.tower_blocks())
+        self.hook_projected = HookPoint()
+        self._digest_by_stamp: dict[str, str] = {}
+        self._held_encoder: list[Encoder] | None = None
+
+    def hooked(self) -> list[str]:
+        return [point.name for point in self.modules() if isinstance(point, HookPoint) and point.active]
+
+    def features(self, inputs: Inputs, device: torch.device, *, needs_graph: bool) -> Features | None:
+        """The features of all the batch's image tokens, in order."""
+        hooked = self.hooked()
+        if not hooked:
+            return self._plain_features(inputs, device) if inputs.pictures else None
+        if not runs_tower(inputs):
+            cause = "these inputs are already encoded" if inputs.pictures else "there is no image"
+            raise ValueError(
+                f"{hooked[0]} is hooked, but the vision tower does not run: {cause}. Pass inputs straight "
+                "from `prepare`, or narrow the filter to names that start with 'blocks.'."
+            )
+        return self._hooked_features(inputs, device, needs_graph)
+
+    @torch.no_grad()
+    def encode(
+        self, inputs: Inputs, device: torch.device, *, progress: bool = False, store: FeatureStore | None = None
+    ) -> Inputs:
+        """Give each picture the present tower's features, running it once for each distinct picture that lacks them."""
+        if not inputs.pictures:
+            return inputs
+        encoder = self.encoder(device)
+        known = {picture.key: picture.features for picture in inputs.pictures if _is_current(picture, encoder)}
+        missing = list({picture.key: picture for picture in inputs.pictures if picture.key not in known}.values())
+        if store is not None:
+            stored = {picture.key: store.features_of(picture, encoder) for picture in missing}
+            known |= {key: features for key, features in stored.items() if features is not None}
+            missing = [picture for picture in missing if picture.key not in known]
+        with tqdm(total=len(missing), desc="Encoding", disable=not (progress and missing), delay=5, leave=False) as bar:
+            for picture, features in self._encoded(missing, device):
+                known[picture.key] = features
+                if store is not None:
+                    store.keep_features(picture, encoder, features)
+                bar.update()
+
+        def encoded(picture: Picture) -> Picture:
+            return replace(picture, features=known[picture.key], encoder=encoder)
+
+        return inputs.with_rows([replace(row, pictures=tuple(map(encoded, row.pictures))) for row in inputs.rows])
+
+    def encoder(self, device: torch.device) -> Encoder:
+        """The tower as it is now: its weights, adapters, torch hooks, config and precision."""
+        if self._held_encoder:
+            return self._held_encoder[0]
+        hf = self.adapter.hf
+        modules = list(_modules_outside(hf, (hf.get_decoder(), hf.get_output_embeddings())))
+        stamp = weights_stamp(modules)
+        if stamp not in self._digest_by_stamp:
+            self._digest_by_stamp = {stamp: weights_digest(modules)}
+        uses_autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+        state = digest(
+            self._digest_by_stamp[stamp],
+            adapter_states(modules),
+            [id(hook) for module in modules for hook in users_hooks(module)],
+            config_settings(hf.config, with_text=False),
+            type(self.adapter).embed.__qualname__,
+            torch.get_autocast_dtype(device.type) if uses_autocast else None,
+        )
+        encoder = Encoder(hf.config.name_or_path, state)
+        if self._held_encoder is not None:
+            self._held_encoder.append(encoder)
+        return encoder
+
+    @contextmanager
+    def assumed_unchanged(self) -> Iterator[None]:
+        """Within one call of vlmlens nothing changes the tower, so it is looked at only once."""
+        outer = self._held_encoder
+        self._held_encoder = [] if outer is None else outer
+        try:
+            yield
+        finally:
+            self._held_encoder = outer
+
+    def _plain_features(self, inputs: Inputs, device: torch.device) -> Features:
+        if runs_tower(inputs):  # these features are used at once, so nothing needs to know what made them
+            distinct = {picture.key: picture for picture in inputs.pictures}
+            by_key = {picture.key: features for picture, features in self._encoded(list(distinct.values()), device)}
+            return torch.cat([by_key[picture.key] for picture in inputs.pictures], dim=1).to(device)
+        pictures = self.encode(inputs.chunk(range(len(inputs))), device).pictures
+        return torch.cat([picture.features for picture in pictures if picture.features is not None], dim=1).to(device)
+
+    def _encoded(self, pictures: Sequence[Picture], device: torch.device) -> Iterator[tuple[Picture, Features]]:
+        """Each picture's features. They wait on the CPU, so a large data set does not fill the accelerator."""
+        largest = max((len(picture.patch_boxes) for picture in pictures), default=1)
+        size = 1 if device.type == "cpu" else max(1, _GPU_PATCHES // largest)
+        while pictures:
+            group = pictures[:size]
+            try:
+                with torch.no_grad(), fast_linears():
+                    features = self.adapter.embed(self._pixels(group, device))
+            except RuntimeError as error:
+                if len(group) == 1 or not is_out_of_memory(error):
+                    raise
+                size = len(group) // 2
+                continue
+            features = features if features.is_meta else features.cpu()
+            parts = features.split([len(picture.token_boxes) for picture in group], dim=1)
+            yield from zip(group, (part.clone() for part in parts), strict=True)
+            pictures = pictures[len(group) :]
+
+    def _hooked_features(self, inputs: Inputs, device: torch.device, needs_graph: bool) -> Features:
+        """One call on all the pictures, since a hook expects the whole batch."""
+        pixels = self._pixels(inputs.pictures, device)
+        pixels["pixel_values"] = pixels["pixel_values"].detach().requires_grad_(needs_graph)
+        taps = _Taps(inputs, self.adapter.real_patches(pixels), device)
+        with self._tapped(taps), fast_linears():
+            streams = self.adapter.embed(pixels).to(device)
+        token_counts = [int((row.image_index >= 0).sum()) for row in inputs.rows]
+        streams = torch.cat([taps.shown(self.hook_projected, streams[0], token_counts)[None], streams[1:]])
+        if len(inputs.pictures) == 1 or streams.is_meta or taps.row_changed.all():
+            return streams
+        # A plain run encodes in other groups, which rounds differently. Rows that were only watched get its numbers.
+        rows = torch.repeat_interleave(torch.tensor(token_counts)).to(device)
+        return unless_changed(self._plain_features(inputs, device), streams, taps.row_changed[rows, None])
+
+    def _pixels(self, pictures: Sequence[Picture], device: torch.device) -> dict[str, Tensor]:
+        pixels = self.adapter.collate([picture.pixels for picture in pictures])
+        return {key: value.to(device) for key, value in pixels.items()}
+
+    @contextmanager
+    def _tapped(self, taps: "_Taps") -> Iterator[None]:
+        """Route the tower's tensors through the hook points, leaving its modules as they were."""
+        n_heads, _ = self.adapter.tower_shape()
+        with ExitStack() as stack:
+            for points, (block, projection) in zip(self.blocks, self.adapter.tower_blocks(), strict=True):
+                stack.enter_context(
+                    block.register_forward_pre_hook(partial(taps.on_input, points.hook_resid_pre, None))
+                )
+                stack.enter_context(
+                    projection.register_forward_pre_hook(partial(taps.on_input, points.attn.hook_z, n_heads))
+                )
+                # First in line, because transformers collects hidden states with hooks of its own.
+                stack.enter_context(
+                    block.register_forward_hook(partial(taps.on_output, points.hook_resid_post), prepend=True)
+                )
+            yield
+
+
+class _Taps:
+    """Shows hook points the tower's tensors as a left-padded batch of rows, and notes which rows they change."""
+
+    def __init__(self, inputs: Inputs, is_real: Bool[Tensor, " patch"] | None, device: torch.device) -> None:
+        self.patch_counts = [sum(len(picture.patch_boxes) for picture in row.pictures) for row in inputs.rows]
+        self.is_real = is_real
+        self.row_changed = torch.zeros(len(inputs), dtype=torch.bool, device=device)
+
+    def on_input(self, point: HookPoint, n_heads: int | None, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return self._tapped(point, args[0], n_heads), *args[1:]
+
+    def on_output(self, point: HookPoint, _: nn.Module, args: Any, output: Tensor) -> Tensor:
+        return self._tapped(point, output, None)
+
+    def shown(self, point: HookPoint, flat: Tensor, counts: list[int]) -> Tensor:
+        if not point.active:
+            return flat
+        rows = flat.split(counts)
+        batch = point(left_padded(list(rows), 0))
+        hooked = [row[len(row) - count :] for row, count in zip(batch, counts, strict=True)]
+        if point.may_change:
+            differs = torch.stack([(new != old).any() for new, old in zip(hooked, rows, strict=True)])
+            self.row_changed |= differs.to(self.row_changed.device)
+        return torch.cat(hooked)
+
+    def _tapped(self, point: HookPoint, x: Tensor, n_heads: int | None) -> Tensor:
+        if not point.active:
+            return x
+        flat = x.reshape(-1, x.shape[-1])
+        if n_heads is not None:
+            flat = flat.unflatten(1, (n_heads, -1))
+        if self.is_real is None:
+            return self.shown(point, flat, self.patch_counts).view_as(x)
+        is_real = self.is_real.to(x.device)
+        return flat.index_put((is_real,), self.shown(point, flat[is_real], self.patch_counts)).view_as(x)
+
+
+def runs_tower(inputs: Inputs) -> bool:
+    return bool(inputs.pictures) and all(picture.features is None for picture in inputs.pictures)
+
+
+def _is_current(picture: Picture, encoder: Encoder) -> bool:
+    if picture.features is None or picture.encoder is None:
+        return False
+    if picture.encoder.digest != encoder.digest and picture.encoder.model_name != encoder.model_name:
+        raise ValueError("These inputs were encoded by another model; call this model's `prepare` and `encode`.")
+    return picture.encoder.digest == encoder.digest
+
+
+def _modules_outside(module: nn.Module, excluded: Sequence[nn.Module]) -> Iterator[nn.Module]:
+    if not any(module is other for other in excluded):
+        yield module
+        for child in module.children():
+            yield from _modules_outside(child, excluded)

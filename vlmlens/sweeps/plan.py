@@ -1,0 +1,122 @@
+"""Step 1 of a sweep: which variants to run, from where, and in which batches.
+
+A change in layer 20 at column 80 cannot affect an earlier layer or an earlier column. So a variant is described by
+that layer and column, and variants that begin at the same column can share one batch, each joining at its layer.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from vlmlens.activations.budget import Budget
+from vlmlens.activations.recording import Recording, Tap
+from vlmlens.inputs.batch import Inputs
+from vlmlens.model.hooked import HookedVLM
+from vlmlens.model.hooks.board import Change
+from vlmlens.model.hooks.register import Activation
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some base rows and their source rows, with any tokens that the metric appends."""
+
+    model: HookedVLM
+    base: Inputs
+    source: Inputs | None
+    budget: Budget
+    read_width: int  # how many of the last columns the metric reads
+    logit_bytes: int  # what scoring one row of one variant needs
+
+    def start_for(self, first_changed: int) -> int:
+        """The column at which a variant must begin: where it is first changed, or where the metric first reads."""
+        return min(first_changed, self.base.shape[1] - self.read_width)
+
+    def capacity(self, start: int) -> int:
+        """How many edited variants from `start` fit in half the budget, beside the unedited one."""
+        width = self.base.shape[1]
+        a_row = (width - start) * self.budget.working + self.budget.attention(width - start, width) + self.logit_bytes
+        return max(1, self.budget.count(len(self.base) * a_row, share=0.5) - 1)
+
+    def layer_bands(
+        self, layers: Sequence[int], activation: Activation, tapped_tokens: int, start: int
+    ) -> list[list[int]]:
+        """Groups of layers whose tapped values fit in half the budget. Usually one group holds them all."""
+        cfg = self.budget.cfg
+        tapped = tapped_tokens * math.prod(activation.shape(cfg))
+        residual = (self.base.shape[1] - start) * cfg.d_model
+        size = self.budget.count(len(self.base) * (tapped + residual) * cfg.dtype.itemsize, share=0.5)
+        return [list(layers[first : first + size]) for first in range(0, len(layers), size)]
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Some variants that equal the unedited run before `layer` and before the column `start`."""
+
+    layer: int | None  # None for a change ahead of the blocks, which needs a whole run
+    start: int
+    n_variants: int
+    cells: Sequence[int]  # where the scores of the last `len(cells)` variants go in the result
+    changes: Callable[[Recording], Sequence[Change]]  # made from the trunk's values; they see only these variants
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Branches that run together, in the order of their layers."""
+
+    branches: Sequence[Branch]
+
+    @property
+    def first_layer(self) -> int | None:
+        return self.branches[0].layer
+
+    @property
+    def start(self) -> int:
+        return self.branches[0].start
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Batches to run, and what their changes need from the unedited runs.
+
+    A tap's rows are counted over the base rows and then the source rows; see `side_by_side`.
+    """
+
+    batches: Sequence[Batch]
+    taps: Sequence[Tap] = ()
+
+    @classmethod
+    def of(cls, chunk: Chunk, branches: Iterable[Branch], taps: Sequence[Tap] = ()) -> "Plan":
+        batches = []
+        by_start: dict[int, list[Branch]] = defaultdict(list)
+        for branch in branches:
+            if branch.layer is None:
+                batches.append(Batch([branch]))
+            else:
+                by_start[branch.start].append(branch)
+        for start, group in by_start.items():
+            batches += _batches(sorted(group, key=lambda branch: branch.layer or 0), chunk.capacity(start))
+        return cls(batches, taps)
+
+
+Planner = Callable[[Chunk], Sequence[Plan]]
+
+
+def side_by_side(base: Inputs, source: Inputs | None) -> Inputs:
+    """Base and source rows as one batch, each row still numbered as in the user's."""
+    if source is None:
+        return base
+    widths = {axis: max(width, source.widths[axis]) for axis, width in base.widths.items()}
+    return Inputs(base.rows + source.rows, base.numbers + source.numbers, base.total, full_widths=widths)
+
+
+def _batches(branches: Sequence[Branch], capacity: int) -> list[Batch]:
+    groups: list[list[Branch]] = [[]]
+    size = 0
+    for branch in branches:
+        if groups[-1] and size + branch.n_variants > capacity:
+            groups.append([])
+            size = 0
+        groups[-1].append(branch)
+        size += branch.n_variants
+    return [Batch(group) for group in groups]

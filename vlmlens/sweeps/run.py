@@ -1,0 +1,149 @@
+"""Step 2 of a sweep: one unedited run, and edited variants that branch off it.
+
+The unedited run is the *trunk*. It keeps each layer's keys and values, and the residual stream where a batch
+begins. A batch holds only the columns from its start on, and attends to the trunk's keys and values for the rest.
+It begins with one unedited variant, number 0. At each layer, the variants that are first changed there join as
+copies of it. Scores are differences from variant 0, so rounding that depends on the batch's shape cancels.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from vlmlens.activations.recording import Recording, Tap
+from vlmlens.inputs.batch import Inputs
+from vlmlens.model.decoder.span import Embedded, KeysAndValues, Past
+from vlmlens.model.forward import Pass, Segment, Stream
+from vlmlens.model.hooked import HookedVLM
+from vlmlens.model.hooks.board import Change
+from vlmlens.model.hooks.register import RESID_PRE, ROTATED_KEYS, VALUES
+from vlmlens.model.overflow import Trace
+from vlmlens.sweeps.plan import Batch, Chunk, Plan, side_by_side
+
+Recorder = Callable[[Sequence[Tap]], Recording]  # reads taps from the base and source rows, side by side
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How the variants of one batch end."""
+
+    normed: Float[Tensor, "variant row column d_model"]  # the unedited variant, and then one for each cell
+    cells: list[int]
+    variants: list[int]  # each one's place in the batch that was run
+    trace: Trace
+
+
+class SharedPast:
+    """Every layer's keys and values in the unedited run, for the columns before the variants."""
+
+    def __init__(self, model: HookedVLM, columns: Int[Tensor, "row column"]) -> None:
+        self.n_layers = len(model.blocks)
+        self.taps = [Tap(kind, layer, columns) for layer in range(self.n_layers) for kind in (ROTATED_KEYS, VALUES)]
+        self._kept: list[KeysAndValues] = []
+        if not columns.shape[1]:
+            self.taps = []
+
+    def take(self, recording: Recording, embedded: Embedded) -> None:
+        """Move this past's values out of a recording. It has no taps afterwards."""
+        for key_tap, value_tap in zip(self.taps[::2], self.taps[1::2], strict=True):
+            pair = recording.pop(key_tap), recording.pop(value_tap)
+            visibility = embedded.visibility.to(pair[0].device)
+            real = (visibility.without_padding(x, slice(x.shape[1])) for x in pair)
+            self._kept.append(KeysAndValues(*(x.transpose(1, 2).contiguous() for x in real)))
+        self.taps = []
+
+    def before(self, start: int) -> list[Past]:
+        if not start:
+            return [Past() for _ in range(self.n_layers)]
+        return [Past(KeysAndValues(keys[:, :, :start], values[:, :, :start])) for keys, values in self._kept]
+
+
+class Trunk:
+    """The unedited run of a chunk. It serves one plan at a time, and records its keys and values only once."""
+
+    def __init__(self, chunk: Chunk, plans: Sequence[Plan], recorder: Recorder) -> None:
+        self.chunk = chunk
+        self.recorder = recorder
+        both_width = side_by_side(chunk.base, chunk.source).shape[1]
+        self.base_columns = torch.arange(both_width)[-chunk.base.shape[1] :].expand(len(chunk.base), -1)
+        starts = [batch.start for plan in plans for batch in plan.batches if batch.first_layer is not None]
+        self.past = SharedPast(chunk.model, self.base_columns[:, : max(starts, default=0)])
+
+    @cached_property
+    def embedded(self) -> Embedded:
+        with Pass(self.chunk.model, self.chunk.base) as run:
+            return run.embed()
+
+    def outcomes(self, plan: Plan) -> Iterable[Outcome]:
+        resumed = [batch for batch in plan.batches if batch.first_layer is not None]
+        earliest = min((batch.start for batch in resumed), default=0)
+        columns = self.base_columns[:, earliest:]
+        layers = {batch.first_layer or 0 for batch in resumed}
+        residual_taps = {layer: Tap(RESID_PRE, layer, columns, before_edits=True) for layer in layers}
+        recording = self.recorder([*self.past.taps, *residual_taps.values(), *plan.taps])
+        self.past.take(recording, self.embedded)
+
+        for batch in plan.batches:
+            if batch.first_layer is None:
+                yield self._whole_run(batch, recording)
+            else:
+                residual = recording[residual_taps[batch.first_layer]]
+                yield self._resumed_run(batch, recording, residual[:, batch.start - earliest :])
+
+    def _resumed_run(self, batch: Batch, recording: Recording, residual: Tensor) -> Outcome:
+        changes: list[Change] = []
+        joining: Counter[int] = Counter()
+        variants = [0]
+        next_variant = 1
+        for branch in batch.branches:
+            theirs = slice(next_variant, next_variant + branch.n_variants)
+            changes += [replace(change, variants=theirs) for change in branch.changes(recording)]
+            joining[branch.layer or 0] += branch.n_variants
+            variants += range(theirs.stop - len(branch.cells), theirs.stop)
+            next_variant = theirs.stop
+        segment = Segment(
+            columns=slice(batch.start, None),
+            residual=residual,
+            first_layer=batch.first_layer or 0,
+            pasts=self.past.before(batch.start),
+            joining=joining,
+            block_entries=self.chunk.budget.block_entries,
+        )
+        with Pass(self.chunk.model, self.chunk.base, changes=changes) as run:
+            stream = run.through_blocks(self.embedded, segment)
+        normed = self._normed(stream)
+        cells = [cell for branch in batch.branches for cell in branch.cells]
+        return Outcome(normed if len(variants) == len(normed) else normed[variants], cells, variants, stream.trace)
+
+    def _whole_run(self, batch: Batch, recording: Recording) -> Outcome:
+        (branch,) = batch.branches
+        stream = self._from_the_start(branch.changes(recording))
+        return Outcome(torch.cat([self._unedited, self._normed(stream)]), list(branch.cells), [0, 0], stream.trace)
+
+    @cached_property
+    def _unedited(self) -> Tensor:
+        return self._normed(self._from_the_start([]))
+
+    def _from_the_start(self, changes: Sequence[Change]) -> Stream:
+        with Pass(self.chunk.model, self.chunk.base, changes=changes) as run:
+            embedded = run.embed() if changes and self.chunk.model.vision.hooked() else self.embedded
+            return run.through_blocks(embedded, Segment(block_entries=self.chunk.budget.block_entries))
+
+    def _normed(self, stream: Stream) -> Tensor:
+        last_columns = stream.residual[:, -self.chunk.read_width :]
+        return self.chunk.model.ln_final(last_columns).unflatten(0, (-1, len(self.chunk.base)))
+
+
+def check_sweepable(model: HookedVLM, *batches: Inputs) -> None:
+    for inputs in batches:
+        model.check_inputs(inputs)
+    if hooked := model.raw_hooks():
+        raise ValueError(
+            f"A hook is attached to {hooked[0]}, but a sweep reruns only parts of the model, which a raw hook "
+            "cannot follow. Remove it, or say it as an edit (`transform` takes a function) in `model.edited`."
+        )
