@@ -9,8 +9,6 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from vlmlens.model.decoder.kernels import projected
-
 
 class Timing(NamedTuple):
     median: float
@@ -61,12 +59,11 @@ def agree(name, theirs, ours, dtype):
 
 
 def peak_rate(device, dtype):
-    """The best FLOP/s of a large square product, by torch's default kernel or by the one that vlmlens picks."""
+    """The best FLOP/s of a large square product."""
     side = 2048 if device == "cpu" else 8192
     x = torch.randn(side, side, device=device, dtype=dtype)
     linear = torch.nn.Linear(side, side, bias=False, device=device, dtype=dtype)
-    kernels = lambda: linear(x), lambda: projected(linear, x)
-    return 2 * side**3 / min(timed(kernel)[0] for kernel in kernels * 8)
+    return 2 * side**3 / min(timed(lambda: linear(x))[0] for _ in range(16))
 
 
 @contextmanager

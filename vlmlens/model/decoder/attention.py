@@ -9,7 +9,6 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformer_lens import FactoredMatrix
 
-from vlmlens.model.decoder.kernels import projected
 from vlmlens.model.decoder.mixing import Scores, at_queries, attend, mixed, scores_of
 from vlmlens.model.decoder.span import Heads, Past, Residual, Span
 from vlmlens.model.decoder.visibility import Cut, apply_cuts
@@ -54,18 +53,22 @@ class Attention(nn.Module):
         v = self.hook_v(v)
         past.append(span.visibility.without_padding(k, span.columns), span.visibility.without_padding(v, span.columns))
 
-        z = attend(q, past, span)
+        if q.requires_grad or k.requires_grad or v.requires_grad:  # overflow in padding would spread backwards too
+            q = span.visibility.without_padding(q, span.columns)
+            z = span.visibility.without_padding(attend(q, past, span), span.columns)
+        else:
+            z = attend(q, past, span)
         cuts = [cut for cut in span.cuts if cut.layer == self.index]
         if cuts:
             z = self._with_cuts(z, q, past, span, cuts)
         if self.hook_attn_scores.active or self.hook_pattern.active:
             z = self._with_maps_shown(z, q, past, span, cuts)
         z = self.hook_z(z)
-        output = projected(self.o_proj, z.flatten(2))
+        output = self.o_proj(z.flatten(2))
         return self._with_results_shown(output, z) if self.hook_result.active else output
 
     def _into_heads(self, projection: nn.Module, x: Residual) -> Heads:
-        return projected(projection, x).unflatten(-1, (-1, self.d_head))
+        return projection(x).unflatten(-1, (-1, self.d_head))
 
     def _with_cuts(self, z: Heads, q: Heads, past: Past, span: Span, cuts: Sequence[Cut]) -> Heads:
         """Spell out attention again for just the queries that lose a key, a block at a time."""

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from vlmlens.inputs.batch import Inputs
 from vlmlens.model.checksums import users_hooks
 from vlmlens.model.decoder.block import Block
-from vlmlens.model.decoder.kernels import projected
 from vlmlens.model.decoder.norm import Norm
 from vlmlens.model.decoder.rotary import Frequencies
 from vlmlens.model.decoder.span import Embedded
@@ -85,7 +84,7 @@ class Decoder:
 
     def logits(self, normed: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
         """Every logit, in the model's own dtype, as transformers computes them."""
-        return projected(self.unembed, normed.to(device_of(self.unembed)))
+        return self.unembed(normed.to(device_of(self.unembed)))
 
     def precise_logits(self, normed: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
         """Every logit, in float32. In bfloat16 a logit near 20 can only be a multiple of 0.125."""

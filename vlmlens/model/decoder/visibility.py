@@ -36,11 +36,11 @@ class Visibility:
             visible = visible & (query < self.seen_until[:, None, None, :n_keys])
         return visible | (key == query)  # padding sees itself, so that its softmax is defined
 
-    def without_padding(self, keys_or_values: Tensor, columns: slice) -> Tensor:
+    def without_padding(self, heads: Tensor, columns: slice) -> Tensor:
         """Zeros in place of padding. A mask alone would let NaN through, since 0 × NaN is NaN."""
         if self.is_real is None:
-            return keys_or_values
-        by_variant = keys_or_values.unflatten(0, (-1, len(self.is_real)))
+            return heads
+        by_variant = heads.unflatten(0, (-1, len(self.is_real)))
         return torch.where(self.is_real[:, columns, None, None], by_variant, 0).flatten(0, 1)
 
     def to(self, device: torch.device) -> "Visibility":

@@ -22,7 +22,6 @@ from vlmlens.model.checksums import (
     weights_digest,
     weights_stamp,
 )
-from vlmlens.model.decoder.kernels import fast_linears
 from vlmlens.model.feature_store import FeatureStore
 from vlmlens.model.hooks.points import HookPoint, unless_changed
 from vlmlens.model.memory import is_out_of_memory
@@ -141,7 +140,7 @@ class Tower(nn.Module):
         while pictures:
             group = pictures[:size]
             try:
-                with torch.no_grad(), fast_linears():
+                with torch.no_grad():
                     features = self.adapter.embed(self._pixels(group, device))
             except RuntimeError as error:
                 if len(group) == 1 or not is_out_of_memory(error):
@@ -158,7 +157,7 @@ class Tower(nn.Module):
         pixels = self._pixels(inputs.pictures, device)
         pixels["pixel_values"] = pixels["pixel_values"].detach().requires_grad_(needs_graph)
         taps = _Taps(inputs, self.adapter.real_patches(pixels), device)
-        with self._tapped(taps), fast_linears():
+        with self._tapped(taps):
             streams = self.adapter.embed(pixels).to(device)
         token_counts = [int((row.image_index >= 0).sum()) for row in inputs.rows]
         streams = torch.cat([taps.shown(self.hook_projected, streams[0], token_counts)[None], streams[1:]])
