@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 
 from tests import checkpoints
 from tests.plain import Plain
-from vlmlens import HookedVLM
+from vlmlens import HookedVLM, cli
 
 os.environ["OMP_NUM_THREADS"] = "1"  # for child processes; the tests run two at a time
 torch.set_num_threads(1)
@@ -45,6 +46,21 @@ def model(load, family):
 @pytest.fixture
 def plain(load_plain, family):
     return load_plain(family)
+
+
+@pytest.fixture
+def vlmlens(monkeypatch, capsys, tmp_path):
+    """Runs a command line in `tmp_path`. Returns its status, its output and its errors."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(line):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["vlmlens", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return call
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+from enum import EnumType
 from pathlib import Path
 
 import typer
@@ -18,6 +19,7 @@ PACKAGES = [
     ".analysis",
     ".plots",
     ".runs",
+    ".tasks",
     ".binding",
     ".composition",
     ".composition.mechanisms",
@@ -29,7 +31,11 @@ HIDDEN = re.compile(re.search(r'filters: \["!(.*)"\]', (Path(__file__).parents[1
 
 
 def spelled(name, value):
-    if not callable(value) or (inspect.isclass(value) and not inspect.isfunction(value.__init__)):
+    if (
+        not callable(value)
+        or isinstance(value, EnumType)
+        or (inspect.isclass(value) and not inspect.isfunction(value.__init__))
+    ):
         return name
     signature = inspect.signature(value)
     bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]

@@ -4,22 +4,8 @@ import sys
 import pytest
 from vlmlens_adapters import ADAPTERS
 
-from vlmlens import binding, cli, composition, extras
+from vlmlens import binding, composition, extras
 from vlmlens.model import adapter
-
-
-@pytest.fixture
-def vlmlens(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def call(line):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["vlmlens", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code or 0, *capsys.readouterr()
-
-    return call
 
 
 def test_help_imports_nothing_heavy():

@@ -1,9 +1,9 @@
 """Thin commands over the studies. Imports wait inside the commands, so that --help answers at once."""
 
-import difflib
 import os
 import sys
 from enum import StrEnum
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -25,13 +25,17 @@ Dtype = StrEnum("Dtype", ["float32", "bfloat16", "float16"])
 DtypeOption = Annotated[Dtype | None, typer.Option(help="By default float32 on a CPU, else the checkpoint's.")]
 DeviceOption = Annotated[
     str | None,
-    typer.Option(help="cpu, cuda:N, or auto to spread the model. By default this process's GPU, if any."),
+    typer.Option(help="cpu, cuda:N, mps, or auto to spread the model. By default this process's GPU, if any."),
+]
+LoadOption = Annotated[
+    list[Path] | None, typer.Option(exists=True, dir_okay=False, help="A Python file that registers your own studies.")
 ]
 
 
-@app.command()
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def run(
-    study: Annotated[str, typer.Argument(help="A name from `vlmlens list`, or binding or composition for all.")],
+    context: typer.Context,
+    study: Annotated[str, typer.Argument(help="A study or a suite from `vlmlens list`, or your own FILE.py.")],
     model: Annotated[str | None, typer.Option(help="A Hub name or a folder. By default a 500M model.")] = None,
     trials: Annotated[int | None, typer.Option(min=1, help="Overrides the preset's counts.")] = None,
     seed: Annotated[int, typer.Option(min=0)] = 0,
@@ -44,45 +48,70 @@ def run(
     grid: Annotated[int | None, typer.Option(min=2, max=3, help="rsa, entropy: only this grid size.")] = None,
     no_model: Annotated[bool, typer.Option("--no-model", help="composition: only the synthetic parts.")] = False,
     split_images: Annotated[bool, typer.Option("--split-images", help="Leave image splitting on.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Discard what OUT/STUDY/ holds.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what OUT/STUDY/ holds.")] = False,
     dtype: DtypeOption = None,
     device: DeviceOption = None,
+    features: Annotated[
+        Path | None, typer.Option(file_okay=False, help="Keep image features here between runs.")
+    ] = None,
+    load: LoadOption = None,
 ) -> None:
-    """Run a study, or resume it, and write its results and report."""
+    """Run a study, or resume it, and write its results and report. A study's own options follow its name."""
     from vlmlens import binding, composition
     from vlmlens.runs.folder import REPORT
+    from vlmlens.runs.outside import options_from_flags
     from vlmlens.runs.processes import is_main
     from vlmlens.runs.report import INDEX
+    from vlmlens.runs.study import studies_of
+    from vlmlens.runs.suite import run_suite
 
-    suites: dict[str, Any] = {"binding": binding, "composition": composition}
-    chosen = list(suites[study].STUDIES.values()) if study in suites else [_study(study, *suites)]
-    given: dict[str, Any] = {name: x for name, x in {"scenes": scenes, "coco": coco, "grid": grid}.items() if x}
-    for name in [*given, *["model"] * bool(model)]:
-        if not any(own.accepts(name) for own in chosen):
+    _register(load)
+    chosen = list(studies_of(study).values()) or [_one_study(study)]
+    named = {"model": model, "scenes": scenes, "coco": coco, "grid": grid}
+    arguments: dict[str, Any] = {name: value for name, value in named.items() if value is not None}
+    for name in arguments:
+        if not any(name in each.parameters for each in chosen):
             raise ValueError(f"{study} takes no --{name}.")
-    if no_model and (model or chosen[0].name in binding.STUDIES):
+    arguments |= options_from_flags(chosen, context.args, already=[*named, "circuit"])
+    with_model = [each.parameters["model"] for each in chosen if "model" in each.parameters]
+    if no_model and (model or any(parameter.default is not None for parameter in with_model)):
         raise ValueError("--no-model goes with the composition studies, and without --model.")
-    if any(own.accepts("model") for own in chosen) and not no_model:
-        given["model"] = _load(model, dtype, device)
+    if with_model and not no_model:
+        arguments["model"] = _load(model, dtype, device)
 
-    options = {"trials": trials, "seed": seed, "preset": preset and preset.value, "out": out}
-    given |= options | {"overwrite": overwrite, "split_images": split_images}
-    results = suites[study].run_all(**given).values() if study in suites else [chosen[0].function(**given)]
+    options: Any = {
+        "trials": trials,
+        "seed": seed,
+        "preset": preset and preset.value,
+        "out": out,
+        "overwrite": overwrite,
+        "split_images": split_images,
+        "features": features,
+    }
+    papers: dict[str, Any] = {"binding": binding, "composition": composition}
+    if study in papers:
+        results = list(papers[study].run_all(**arguments, **options).values())
+    elif studies_of(study):
+        results = list(run_suite(chosen, arguments, options).values())
+    else:
+        results = [chosen[0].function(**arguments, **options)]
     if is_main():
-        print(*results, f"Report: {out / INDEX if study in suites else out / study / REPORT}", sep="\n")
+        page = out / INDEX if studies_of(study) else out / chosen[0].name / REPORT
+        print(*results, f"Report: {page}", sep="\n")
 
 
 @app.command("list")
-def list_studies() -> None:
+def list_studies(load: LoadOption = None) -> None:
     """Name the studies."""
-    from vlmlens import binding, composition
+    from vlmlens.runs.study import registered_studies
 
-    for suite, studies in (("binding", binding.STUDIES), ("composition", composition.STUDIES)):
-        print(
-            f"{suite:<19}All of these:",
-            *(f"  {name:<17}{own.title}" for name, own in studies.items()),
-            sep="\n",
-        )
+    _register(load)
+    for suite, studies in groupby(registered_studies().values(), lambda study: study.suite):
+        if suite:
+            print(f"{suite:<18} All of these:")
+        for study in studies:
+            name = f"  {study.name}" if suite else study.name
+            print(f"{name:<18} {study.title}")
 
 
 @app.command()
@@ -108,50 +137,68 @@ def check(
 @app.command()
 def report(
     folder: Annotated[Path, typer.Argument(exists=True, file_okay=False, help="An --out folder, or one study's.")],
+    load: LoadOption = None,
 ) -> None:
     """Redraw the reports from stored results, with no model."""
     from vlmlens.runs.report import write_index, write_report
     from vlmlens.runs.result import RESULTS, Result
+    from vlmlens.runs.study import study_named
 
-    alone = (folder / RESULTS).exists()
-    if not (found := [folder] if alone else sorted(path.parent for path in folder.glob(f"*/{RESULTS}"))):
+    _register(load)
+    is_one_study = (folder / RESULTS).exists()
+    found = [folder] if is_one_study else sorted(path.parent for path in folder.glob(f"*/{RESULTS}"))
+    if not found:
         raise ValueError(f"{folder} holds no {RESULTS}. If a run was cut short, repeat its command to finish it.")
-    for own in found:
-        result = Result.load(own)
-        print(write_report(_study(result.study), result, own))
-    if not alone:
+    problems = []
+    for study_folder in found:
+        try:
+            result = Result.load(study_folder)
+            print(write_report(study_named(result.study), result, study_folder))
+        except (ValueError, FileNotFoundError) as problem:
+            problems.append(str(problem))
+    if not is_one_study:
         print(write_index(folder))
+    if problems:
+        raise ValueError(" ".join(problems))
 
 
-def _study(name: str, *others: str) -> "Study":
-    from vlmlens import binding, composition
+def _register(files: list[Path] | None) -> None:
+    """A study registers itself when its module is imported."""
+    from vlmlens import binding, composition  # noqa: F401
+    from vlmlens.runs.outside import load_studies
 
-    studies = binding.STUDIES | composition.STUDIES
-    if name not in studies:
-        nearest = difflib.get_close_matches(name, [*studies, *others], n=1, cutoff=0)[0]
-        raise ValueError(f"There is no study {name!r}; the nearest is {nearest!r}. `vlmlens list` names them all.")
-    return studies[name]
+    for file in files or []:
+        load_studies(file)
+
+
+def _one_study(name: str) -> "Study":
+    from vlmlens.runs.outside import load_studies
+    from vlmlens.runs.study import study_named
+
+    if not name.endswith(".py"):
+        return study_named(name)
+    studies = load_studies(Path(name))
+    if len(studies) > 1:
+        names = ", ".join(study.name for study in studies)
+        raise ValueError(f"{name} registers {names}. Choose one with `vlmlens run STUDY --load {name}`.")
+    return studies[0]
 
 
 def _load(name: str | None, dtype: Dtype | None, device: str | None) -> "HookedVLM":
-    import torch
     from vlmlens_adapters import DEFAULT_MODEL
 
     from vlmlens import HookedVLM
+    from vlmlens.model.devices import default_device
 
-    gpus = torch.cuda.device_count()
-    known = [
-        "cpu",
-        "auto",
-        *["cuda"] * bool(gpus),
-        *(f"cuda:{n}" for n in range(gpus)),
-        *["mps"] * torch.mps.is_available(),
-    ]
-    if device is None and gpus:
-        device = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % gpus}"
-    if device not in (None, *known):
-        raise ValueError(f"There is no device {device!r} here; there are {', '.join(known)}.")
-    return HookedVLM.from_pretrained(name or DEFAULT_MODEL, dtype=dtype and dtype.value, device_map=device)
+    return HookedVLM.from_pretrained(
+        name or DEFAULT_MODEL, dtype=dtype and dtype.value, device=device or default_device()
+    )
+
+
+def _how_to_resume(words: list[str]) -> str:
+    if "--overwrite" in words:
+        return "To resume from the finished trials, repeat the command without --overwrite."
+    return "The same command resumes from the finished trials."
 
 
 def main() -> None:
@@ -165,5 +212,5 @@ def main() -> None:
         print("vlmlens:", *(usage() if usage else str(error)).split(), file=sys.stderr)
         status = 2 if usage else 1
     if status == 130:
-        print("vlmlens: Interrupted. The same command resumes from the finished trials.", file=sys.stderr)
+        print(f"vlmlens: Interrupted. {_how_to_resume(sys.argv[1:])}", file=sys.stderr)
     sys.exit(status)

@@ -1,16 +1,20 @@
-"""Files that are whole or absent, carry a format version, and name themselves when damaged."""
+"""Files that are whole or absent, carry a format version and a checksum, and name themselves when damaged."""
 
+import hashlib
 import json
 import os
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_FIRST_WITH_CHECKSUMS = 2
 
 PathLike = str | os.PathLike[str]
 
@@ -24,26 +28,33 @@ class StoredTensors(NamedTuple):
     notes: dict[str, str]
 
 
-def write_bytes(path: PathLike, content: bytes) -> None:
-    """Write beside the target and rename, so that a kill or a full disk leaves what was there."""
-    target = Path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name}.partial")
+def write_files(contents: Mapping[Path, bytes]) -> None:
+    """Write all beside their targets and then rename them, so that a kill or a full disk leaves what was there."""
+    partials = {path: path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial") for path in contents}
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
+        for path, content in contents.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partials[path].open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        for path, partial in partials.items():
+            partial.replace(path)
     except OSError as error:
-        raise OSError(error.errno, error.strerror, str(target)) from None
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        partial.unlink(missing_ok=True)
+        for partial in partials.values():
+            if partial.exists():
+                partial.unlink()
+
+
+def json_bytes(content: Mapping[str, Any]) -> bytes:
+    sealed = {"format_version": FORMAT_VERSION, **content, "checksum": _json_checksum(content)}
+    return json.dumps(sealed, indent=1, allow_nan=False).encode()
 
 
 def write_json(path: PathLike, content: Mapping[str, Any]) -> None:
-    text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1, allow_nan=False)
-    write_bytes(path, text.encode())
+    write_files({Path(path): json_bytes(content)})
 
 
 def read_json(path: PathLike, required: tuple[str, ...]) -> dict[str, Any]:
@@ -51,30 +62,60 @@ def read_json(path: PathLike, required: tuple[str, ...]) -> dict[str, Any]:
         content = json.loads(Path(path).read_bytes())
     except ValueError as error:
         raise DamagedFileError(f"{path} is damaged: {error}.") from None
-    _check_version(path, content.pop("format_version", None) if isinstance(content, dict) else None)
+    version = content.pop("format_version", None) if isinstance(content, dict) else None
+    _check_version(path, version)
+    _check_checksum(path, version, content.pop("checksum", None), _json_checksum(content))
     if missing := [key for key in required if key not in content]:
         raise DamagedFileError(f"{path} is damaged, or another kind of file: it has no {missing[0]!r}.")
     return content
 
 
-def write_tensors(path: PathLike, tensors: Mapping[str, Tensor], notes: Mapping[str, str] | None = None) -> None:
-    owned = {name: x.detach().cpu().contiguous().clone() for name, x in tensors.items()}
-    write_bytes(path, save(owned, {"format_version": str(FORMAT_VERSION), **(notes or {})}))
+def tensor_bytes(tensors: Mapping[str, Tensor], notes: Mapping[str, str]) -> bytes:
+    copies = {name: x.detach().cpu().contiguous().clone() for name, x in tensors.items()}
+    seal = {"format_version": str(FORMAT_VERSION), "checksum": tensors_checksum(copies, notes)}
+    return save(copies, {**notes, **seal})
+
+
+def write_tensors(path: PathLike, tensors: Mapping[str, Tensor], notes: Mapping[str, str]) -> None:
+    write_files({Path(path).expanduser(): tensor_bytes(tensors, notes)})
 
 
 def read_tensors(path: PathLike) -> StoredTensors:
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(Path(path).expanduser(), "pt") as file:
             notes = file.metadata() or {}
-            version = notes.pop("format_version", "")
-            _check_version(path, int(version) if version.isdigit() else None)
-            return StoredTensors({name: file.get_tensor(name).clone() for name in file.keys()}, notes)  # noqa: SIM118
+            written = notes.pop("format_version", "")
+            version = int(written) if written.isdigit() else None
+            _check_version(path, version)
+            tensors = {name: file.get_tensor(name).cpu().clone() for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise DamagedFileError(f"{path} is damaged: {error}.") from None
+    _check_checksum(path, version, notes.pop("checksum", None), tensors_checksum(tensors, notes))
+    return StoredTensors(tensors, notes)
+
+
+def tensors_checksum(tensors: Mapping[str, Tensor], notes: Mapping[str, str]) -> str:
+    checksum = hashlib.sha256(json.dumps(notes, sort_keys=True).encode())
+    for name, values in sorted(tensors.items()):
+        checksum.update(f"{name} {str(values.dtype).removeprefix('torch.')} {list(values.shape)}".encode())
+        if values.numel():
+            flat = values.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+            checksum.update(flat.view(torch.uint8).numpy().data)
+    return checksum.hexdigest()
+
+
+def _json_checksum(content: Mapping[str, Any]) -> str:
+    """Of the values, so that a file stays whole when an editor or git lays it out anew."""
+    return hashlib.sha256(json.dumps(json.loads(json.dumps(content)), sort_keys=True).encode()).hexdigest()
 
 
 def _check_version(path: PathLike, version: object) -> None:
     if not isinstance(version, int):
-        raise ValueError(f"{path} has no format_version, so vlmlens did not write it, or it is damaged.")
+        raise DamagedFileError(f"{path} is damaged, or vlmlens did not write it: it has no format_version.")
     if version > FORMAT_VERSION:
         raise ValueError(f"{path} has format {version}; this vlmlens reads up to {FORMAT_VERSION}. Upgrade it.")
+
+
+def _check_checksum(path: PathLike, version: Any, stored: str | None, actual: str) -> None:
+    if stored != actual and (stored is not None or version >= _FIRST_WITH_CHECKSUMS):
+        raise DamagedFileError(f"{path} is damaged: its content does not match its checksum.")

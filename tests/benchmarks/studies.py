@@ -6,9 +6,9 @@ from scipy.stats import spearmanr
 from tests.benchmarks.measuring import Timing, agree, show, timed
 from tests.benchmarks.subjects import small, wide
 from vlmlens import HookedVLM, Site, analysis, at, attribution_sweep, binding, collect, logit_diff, patch_sweep
-from vlmlens.binding.stimuli.layouts import distinct
 from vlmlens.binding.studies.circuit import contexts
-from vlmlens.binding.task import grid_trial
+from vlmlens.tasks.description import grid_trial
+from vlmlens.tasks.layouts import distinct
 
 
 def rsa(device):

@@ -26,7 +26,7 @@ class Planted(Lab):
         super().__init__(model)
         self.scenes = {}
         for name, module in list(sys.modules.items()):
-            if name.startswith("vlmlens.binding"):
+            if name.startswith(("vlmlens.binding", "vlmlens.tasks")):
                 for function in ("collect", "generate_grid", "edit_grid"):
                     if hasattr(module, function):
                         monkeypatch.setattr(module, function, getattr(self, function))

@@ -5,13 +5,12 @@ import pytest
 from tests.binding.data import write_coco
 from tests.binding.planted import Planted, PlantedListing
 from vlmlens import binding
-from vlmlens.binding.controls import gain
-from vlmlens.binding.stimuli.layouts import distinct
-from vlmlens.binding.studies.coco import first_object
-from vlmlens.binding.studies.counting import read_count
-from vlmlens.binding.studies.entropy import ERRORS, error_kind
+from vlmlens.binding.studies.entropy import Error, error_kind
 from vlmlens.binding.studies.transfer import relation_question
-from vlmlens.binding.task import grid_trial
+from vlmlens.tasks.description import grid_trial
+from vlmlens.tasks.judges import first_object, read_count
+from vlmlens.tasks.layouts import distinct
+from vlmlens.tasks.rates import gain
 
 
 @pytest.fixture
@@ -73,7 +72,7 @@ def test_transferred_ids_mend_every_answer(lab):
 def test_entropy_errors_and_their_repair(lab):
     found = binding.entropy(lab, grid=2, trials=16)
     assert (found.headline["accuracy_2x2_high"], found.headline["accuracy_2x2_low"]) == (1, 0.25)
-    assert rates(found, "Errors, as shares of all trials", ERRORS[0]) == {
+    assert rates(found, "Errors, as shares of all trials", Error.REPEATS) == {
         "2×2, high entropy": 0,
         "2×2, low entropy": 0.75,
     }
@@ -101,7 +100,7 @@ def test_what_the_model_writes_is_read():
         error_kind(text, trial)
         for text in (" Red circle on a blue square", " blue square", " red star", " pink heart", " red, and a circle")
     ]
-    assert kinds == [None, *ERRORS]
+    assert kinds == [None, *Error]
     assert [read_count(text) for text in ("1. a 2. b\n**Answer:** 2.", "Answer: four", "5.", "1. red")] == [
         2,
         4,

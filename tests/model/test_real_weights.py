@@ -3,7 +3,7 @@ import torch
 
 from tests.plain import STEM, TEXT, Plain, close
 from vlmlens import HookedVLM, at, logit_diff, patch_sweep
-from vlmlens.binding.stimuli.layouts import side_by_side
+from vlmlens.tasks.layouts import side_by_side
 
 
 def test_smolvlm_matches_transformers_and_reads_the_colour_in_layer_23():

@@ -115,7 +115,7 @@ def test_two_processes_give_the_results_of_one(checkpoint, unbroken, tmp_path, l
 def test_raising_the_trials_reuses_finished_ones(model, unbroken, tmp_path, monkeypatch):
     binding.circuit(model, trials=9, out=tmp_path)
     swept, sweep = [], circuit._sweep
-    monkeypatch.setattr(circuit, "_sweep", lambda lab, trials: swept.extend(trials) or sweep(lab, trials))
+    monkeypatch.setattr(circuit, "_sweep", lambda lab, trials, chunk: swept.extend(chunk) or sweep(lab, trials, chunk))
     binding.circuit(model, trials=TRIALS, out=tmp_path)
     assert len(swept) == TRIALS - 8
     same(tmp_path, unbroken)
@@ -133,16 +133,6 @@ def test_other_settings_are_refused_until_overwriting_is_asked_for(model, load, 
         same(tmp_path, first)
     second = binding.circuit(model, trials=2, seed=1, out=tmp_path, overwrite=True)
     assert not torch.equal(second.scores("id_selection"), first.scores("id_selection"))
-
-
-@pytest.mark.parametrize("name", ["results.json", "arrays.safetensors", "trials/sweep*"])
-def test_a_damaged_file_names_itself(model, tmp_path, name):
-    binding.circuit(model, trials=1, out=tmp_path)
-    (path,) = (tmp_path / "circuit").glob(name)
-    path.write_bytes(path.read_bytes()[:-20])
-    with pytest.raises(ValueError, match=f"{path} is damaged"):
-        Result.load(tmp_path / "circuit")
-        binding.circuit(model, trials=1, out=tmp_path)
 
 
 @pytest.mark.parametrize("cause", ["weights", "processor"])

@@ -3,12 +3,8 @@
 import os
 from typing import Unpack
 
-from vlmlens.binding import studies
-from vlmlens.binding.heads import Circuit
-from vlmlens.binding.lab import Lab
-from vlmlens.binding.stimuli.annotations import read_annotations
-from vlmlens.binding.stimuli.photographs import read_scenes
-from vlmlens.binding.stimuli.shapes import Item, Scene
+from vlmlens.binding.heads import SUITE, Circuit
+from vlmlens.binding.representations import grid_sizes
 from vlmlens.binding.studies.circuit import circuit, known_circuit
 from vlmlens.binding.studies.coco import coco
 from vlmlens.binding.studies.counting import counting
@@ -22,8 +18,12 @@ from vlmlens.binding.studies.steer import steer
 from vlmlens.binding.studies.transfer import transfer
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.runs.result import Result
-from vlmlens.runs.study import Options, Study
+from vlmlens.runs.study import Options, studies_of
 from vlmlens.runs.suite import run_suite
+from vlmlens.tasks.annotations import read_annotations
+from vlmlens.tasks.lab import Lab
+from vlmlens.tasks.pairs import pair_source
+from vlmlens.tasks.scenes import Item, Scene
 
 __all__ = [
     "Circuit",
@@ -44,20 +44,7 @@ __all__ = [
     "transfer",
 ]
 
-_ORDER = (
-    "circuit",
-    "rsa",
-    "pca",
-    "relative",
-    "steer",
-    "keys",
-    "transfer",
-    "entropy",
-    "repair",
-    "coco",
-    "counting",
-)
-STUDIES: dict[str, Study] = {name: getattr(studies, name).STUDY for name in _ORDER}
+STUDIES = studies_of(SUITE)
 
 
 def run_all(
@@ -69,13 +56,17 @@ def run_all(
     **options: Unpack[Options],
 ) -> dict[str, Result]:
     """Run every binding study, and write `out/index.html`. A circuit already in `out` is used as it is."""
-    for path, read in ((scenes, read_scenes), (coco, read_annotations)):
-        if path is not None:
-            read(path)  # a bad file should stop the run now, and not in an hour
+    # Bad arguments should stop the run now, and not in an hour.
+    grid_sizes(grid)
+    pair_source(scenes, coco, seed=0)
+    if coco is not None:
+        read_annotations(coco)
+
     lab = Lab.of(model, options)
     if options.get("overwrite"):
         found = circuit(lab, **(options | {"preset": options.get("preset") or "quick"}))
     else:
         found = known_circuit(lab, None, options)
+    others = [study for study in studies_of(SUITE).values() if study.function is not circuit]
     arguments = {"model": lab, "circuit": found, "scenes": scenes, "coco": coco, "grid": grid}
-    return run_suite([(STUDIES[name], arguments) for name in _ORDER[1:]], options, done=[found])
+    return {found.study: found} | run_suite(others, arguments, options)

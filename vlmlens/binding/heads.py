@@ -1,22 +1,42 @@
 """The circuit as later work uses it: heads ranked by stage."""
 
 import os
-from typing import Self
+from enum import StrEnum
+from typing import NamedTuple, Self
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from vlmlens.activations.sites import Head
+from vlmlens.conversion import integer
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.identity import ModelIdentity
 from vlmlens.runs.result import Result
 
-STAGES = {
-    "id_retrieval": "ID retrieval",
-    "id_selection": "ID selection",
-    "feature_retrieval": "Feature retrieval",
-}
+SUITE = "binding"
+
+
+class Stage(StrEnum):
+    """The three steps by which a model names the object that a prompt has left out."""
+
+    ID_RETRIEVAL = "id_retrieval"
+    ID_SELECTION = "id_selection"
+    FEATURE_RETRIEVAL = "feature_retrieval"
+
+    @property
+    def heading(self) -> str:
+        return {"id_retrieval": "ID retrieval", "id_selection": "ID selection"}.get(self, "Feature retrieval")
+
+
+class TopHeads(NamedTuple):
+    """A group of conditions that edit the `k` strongest heads, of one stage or of a study's only ranking."""
+
+    k: int
+    stage: Stage | None = None
+
+    def __str__(self) -> str:
+        return f"K = {self.k}" if self.stage is None else f"{self.stage.heading}, K = {self.k}"
 
 
 class Circuit(Result):
@@ -24,20 +44,21 @@ class Circuit(Result):
 
     def scores(self, stage: str) -> Float[Tensor, "trial layer head"]:
         """The scores for "id_retrieval", "id_selection" or "feature_retrieval"."""
-        if stage not in STAGES:
-            raise ValueError(f"The stages are {', '.join(STAGES)}; not {stage!r}.")
+        if stage not in list(Stage):
+            raise ValueError(f"The stages are {', '.join(Stage)}; not {stage!r}.")
         return self.arrays[stage]
 
     def top(self, stage: str, k: int) -> list[Head]:
         """The `k` heads with the highest mean score in a stage, as `(layer, head)`."""
         heads = ranked(self.scores(stage).mean(0))
+        k = integer(k, "k")
         if not 0 < k <= len(heads):
             raise ValueError(f"k is from 1 to {len(heads)}, not {k}.")
         return heads[:k]
 
     def overall(self) -> list[Head]:
         """All heads, ranked by the highest of their three mean scores."""
-        return ranked(torch.stack([self.scores(stage).mean(0) for stage in STAGES]).amax(0))
+        return ranked(torch.stack([self.scores(stage).mean(0) for stage in Stage]).amax(0))
 
     def check(self, model: HookedVLM) -> None:
         """Raise unless this circuit was found in `model`."""
@@ -45,6 +66,7 @@ class Circuit(Result):
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:
+        """Open the folder of a `circuit` study, such as `results/circuit`."""
         found = super().load(folder)
         if found.study != "circuit":
             raise ValueError(f"{folder} holds the {found.study} study, not a circuit.")
@@ -52,6 +74,11 @@ class Circuit(Result):
 
 
 def ranked(scores: Float[Tensor, "layer head"]) -> list[Head]:
-    if scores.isnan().any():
-        raise ValueError("Some heads' scores are NaN, so there is no ranking. If the run overflowed, widen its dtype.")
-    return [divmod(index, scores.shape[1]) for index in scores.flatten().argsort(descending=True, stable=True).tolist()]
+    if not scores.isfinite().all():
+        raise ValueError("Some heads' scores are NaN or infinite, so there is no ranking. Did the run overflow?")
+    order = scores.flatten().argsort(descending=True, stable=True)
+    return [divmod(index, scores.shape[1]) for index in order.tolist()]
+
+
+def head_name(head: Head) -> str:
+    return f"L{head[0]}H{head[1]}"

@@ -2,9 +2,8 @@
 
 from typing import Unpack
 
-from vlmlens.binding.lab import Lab
-from vlmlens.composition import detectors, mechanisms, studies
-from vlmlens.composition.replicates import optional_lab
+from vlmlens.composition import detectors, mechanisms
+from vlmlens.composition.replicates import SUITE, optional_lab
 from vlmlens.composition.studies.capacity import capacity
 from vlmlens.composition.studies.dark_matter import dark_matter
 from vlmlens.composition.studies.differences import differences
@@ -15,8 +14,9 @@ from vlmlens.composition.studies.predict_control import predict_control
 from vlmlens.composition.studies.toy_composition import toy_composition
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.runs.result import Result
-from vlmlens.runs.study import Options, Study
+from vlmlens.runs.study import Options, studies_of
 from vlmlens.runs.suite import run_suite
+from vlmlens.tasks.lab import Lab
 
 __all__ = [
     "capacity",
@@ -32,20 +32,10 @@ __all__ = [
     "toy_composition",
 ]
 
-_ORDER = (
-    "capacity",
-    "echo",
-    "dark_matter",
-    "predict_control",
-    "toy_composition",
-    "differences",
-    "id_subspace",
-    "mechanism",
-)
-STUDIES: dict[str, Study] = {study.name: study for study in (getattr(studies, name).STUDY for name in _ORDER)}
+STUDIES = studies_of(SUITE)
 
 
 def run_all(model: HookedVLM | Lab | None = None, **options: Unpack[Options]) -> dict[str, Result]:
     """Run every composition study, and write `out/index.html`. Without a model, only the synthetic parts."""
-    arguments = {"model": optional_lab(model, options)[0]}
-    return run_suite([(study, arguments) for study in STUDIES.values()], options)
+    lab, _ = optional_lab(model, options)
+    return run_suite(studies_of(SUITE).values(), {"model": lab}, options)

@@ -18,7 +18,8 @@ def train_autoencoder(
     seed: int,
 ) -> tuple[Float[Tensor, "list d"], Bool[Tensor, "list place"]]:
     """Train on the `seen` lists. Returns every list's code, and which of its symbols were decoded."""
-    d, places = symbols.shape[1], lists.shape[1]
+    d = symbols.shape[1]
+    places = lists.shape[1]
 
     def network(n_in: int, n_out: int) -> nn.Module:
         if kind == "linear":
@@ -28,11 +29,12 @@ def train_autoencoder(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         fan = 2 if kind == "recursive" else places  # how many vectors one application joins
-        encoder, decoder = network(fan * d, d), network(d, places * len(symbols))
+        encoder = network(fan * d, d)
+        decoder = network(d, places * len(symbols))
         batches = lists[seen][torch.randint(int(seen.sum()), (_STEPS, _BATCH))]
 
-    def run(own: Tensor) -> tuple[Tensor, Tensor]:
-        x = symbols[own] * d**0.5
+    def run(batch: Tensor) -> tuple[Tensor, Tensor]:
+        x = symbols[batch] * d**0.5
         while x.shape[1] > 1:
             x = encoder(x.reshape(len(x), -1, fan * d))
         return x[:, 0], decoder(x[:, 0]).unflatten(1, (places, -1))

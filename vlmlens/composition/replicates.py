@@ -1,42 +1,35 @@
-"""Repeating a synthetic experiment with fresh random worlds."""
+"""The two parts of a composition study: synthetic worlds drawn afresh, and an optional part on a model."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
-import plotly.graph_objects as go
 import torch
 from torch import Generator, Tensor
 
-from vlmlens.analysis.intervals import Interval, student
-from vlmlens.binding.lab import Lab
-from vlmlens.binding.stimuli.layouts import generator
+from vlmlens.analysis.intervals import student
+from vlmlens.composition.measures import Estimates
 from vlmlens.composition.sampling import seeded
 from vlmlens.model.hooked import HookedVLM
-from vlmlens.plots.charts import bars
-from vlmlens.runs.result import Table, as_interval
 from vlmlens.runs.run import Run
 from vlmlens.runs.study import Options
+from vlmlens.runs.trials import Trials
+from vlmlens.tasks.lab import Lab
+from vlmlens.tasks.seeds import derived_seed
+
+SUITE = "composition"
 
 
 def replicated(
-    run: Run, stage: str, count: int, experiment: Callable[[Generator], Mapping[str, Tensor | float]]
-) -> dict[str, Interval]:
-    """Each measure's mean over `count` worlds, with Student's interval."""
+    run: Run, stage: str, count: int, experiment: Callable[[Generator], Mapping[Any, Tensor | float]]
+) -> Estimates:
+    """Each measure's mean over `count` random worlds, with Student's interval."""
 
-    def compute(chunk: range) -> dict[str, Tensor]:
-        worlds = [experiment(seeded(int(generator(run.seed, stage, index).integers(2**62)))) for index in chunk]
+    def compute(chunk: range) -> dict[Any, Tensor]:
+        worlds = [experiment(seeded(derived_seed(run.seed, stage, index))) for index in chunk]
         return {name: torch.stack([torch.as_tensor(world[name]).float() for world in worlds]) for name in worlds[0]}
 
-    return {name: student(values) for name, values in run.stage(stage, count, compute, batch=1).items()}
-
-
-def as_table(measures: Mapping[str, Interval], heading: str) -> Table:
-    """Measures named "row: column", laid out so."""
-    rows: dict[str, dict[str, object]] = {}
-    for name, value in measures.items():
-        row, _, column = name.partition(": ")
-        rows.setdefault(row, {heading: row})[column] = value
-    columns = dict.fromkeys(column for row in rows.values() for column in row)
-    return [columns | row for row in rows.values()]
+    by_world = run.stage(stage, count, compute, batch=1)
+    return Trials({name: student(values) for name, values in by_world.items()})
 
 
 def optional_lab(
@@ -51,15 +44,6 @@ def optional_lab(
     return lab, []
 
 
-def spread_layers(lab: Lab, shares: tuple[float, ...]) -> list[int]:
-    """Layers at these shares of the model's depth, fixed before any result is seen."""
-    return sorted({int(share * lab.model.cfg.n_layers) for share in shares})
-
-
-def table_bars(table: Table, title: str) -> go.Figure:
-    """A cluster of bars for each row of a table, whose first column names it."""
-    groups = {
-        str(next(iter(row.values()))): {name: as_interval(x) for name, x in row.items() if isinstance(x, dict)}
-        for row in table
-    }
-    return bars(groups, title=title)
+def spread_layers(lab: Lab | None, shares: tuple[float, ...]) -> list[int]:
+    """Layers at these shares of the model's depth, fixed before any result is seen. Without a model there are none."""
+    return sorted({int(share * lab.model.cfg.n_layers) for share in shares}) if lab else []

@@ -45,9 +45,17 @@ class ImageLayout(Protocol):
         """The rotary positions of one unpadded prompt."""
 
 
-class _Processed(NamedTuple):
+class Processed(NamedTuple):
     picture: Picture
     processor: Any  # repeats this image's preprocessing for a prompt, without redoing it
+
+
+class KnownPictures(Protocol):
+    """Preprocessed pictures by their `content_key`, as in a dict."""
+
+    def get(self, key: str, /) -> Processed | None: ...
+
+    def __setitem__(self, key: str, processed: Processed, /) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -60,17 +68,17 @@ class Prompter:
     image_token_id: int
     window: int | None  # a sliding attention window, which prompts must fit inside
 
-    def prepare(self, conversations: Sequence[Conversation]) -> Inputs:
-        """Each distinct image is read and preprocessed once, however many rows show it."""
-        by_source: dict[tuple[int, bool], _Processed] = {}
-        by_content: dict[str, _Processed] = {}
+    def prepare(self, conversations: Sequence[Conversation], *, known: KnownPictures | None = None) -> Inputs:
+        """Each distinct image is read and preprocessed once, however many rows show it, and not at all if `known`."""
+        by_source: dict[tuple[int, bool], Processed] = {}
+        known = {} if known is None else known
         rows = []
         for conversation in tqdm(conversations, "Preparing", delay=5, leave=False):
             alone = len(conversation.images) == 1
-            images: list[_Processed] = []
+            images: list[Processed] = []
             for source in conversation.images:
                 if (id(source), alone) not in by_source:
-                    by_source[id(source), alone] = self._process(source, alone=alone, known=by_content)
+                    by_source[id(source), alone] = self._looked_up(source, alone=alone, known=known)
                 images.append(by_source[id(source), alone])
                 self.check_length(sum(len(image.picture.token_boxes) for image in images))
             rows.append(self._row(conversation, images))
@@ -88,19 +96,26 @@ class Prompter:
                 "and sliding-window attention is not implemented."
             )
 
-    def _process(self, source: ImageLike, *, alone: bool, known: dict[str, _Processed]) -> _Processed:
-        image = load_image(source)
-        content = hashlib.sha256(f"{image.size} {alone}".encode() + image.tobytes()).hexdigest()
-        if content not in known:
-            processor = copy.copy(self.layout.processor)
-            processor.image_processor = _Remembering(processor.image_processor)
-            pixels = self.layout.pixels(processor, image, alone=alone)
-            token_boxes = _cut_to_image(self.layout.token_boxes(pixels, image.size), image)
-            patch_boxes = _cut_to_image(self.layout.patch_boxes(pixels, image.size), image)
-            known[content] = _Processed(Picture(image, _digest(pixels), pixels, token_boxes, patch_boxes), processor)
-        return known[content]
+    def content_key(self, image: Image, *, alone: bool) -> str:
+        settings = f"{image.size} {alone} {self.layout.processor.image_processor.to_json_string()}"
+        return hashlib.sha256(settings.encode() + image.tobytes()).hexdigest()
 
-    def _row(self, conversation: Conversation, images: list[_Processed]) -> Row:
+    def processed(self, image: Image, *, alone: bool) -> Processed:
+        processor = copy.copy(self.layout.processor)
+        processor.image_processor = _Remembering(processor.image_processor)
+        pixels = self.layout.pixels(processor, image, alone=alone)
+        token_boxes = _cut_to_image(self.layout.token_boxes(pixels, image.size), image)
+        patch_boxes = _cut_to_image(self.layout.patch_boxes(pixels, image.size), image)
+        return Processed(Picture(image, _digest(pixels), pixels, token_boxes, patch_boxes), processor)
+
+    def _looked_up(self, source: ImageLike, *, alone: bool, known: KnownPictures) -> Processed:
+        image = load_image(source)
+        key = self.content_key(image, alone=alone)
+        processed = known.get(key) or self.processed(image, alone=alone)
+        known[key] = processed
+        return processed
+
+    def _row(self, conversation: Conversation, images: list[Processed]) -> Row:
         pictures = [image.picture for image in images]
         processor = images[0].processor if len(images) == 1 else self.layout.processor
         self._check_text(conversation)

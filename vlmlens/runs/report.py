@@ -1,6 +1,7 @@
 """HTML pages that open offline, drawn from stored results alone."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from plotly.offline import get_plotlyjs
 from vlmlens.runs.folder import REPORT
 from vlmlens.runs.result import RESULTS, Result, as_interval
 from vlmlens.runs.study import Study
-from vlmlens.storage import read_json, write_bytes, write_json
+from vlmlens.storage import DamagedFileError, read_json, write_files, write_json
 
 INDEX, SKIPPED = "index.html", "skipped.json"
 
@@ -27,24 +28,32 @@ def write_report(study: Study, result: Result, folder: Path) -> Path:
 
 def write_index(out: Path, skipped: Mapping[str, str] | None = None) -> Path:
     """One page over every study in `out`, with those that were skipped and why."""
-    stored = read_json(out / SKIPPED, ("skipped",))["skipped"] if (out / SKIPPED).exists() else {}
-    done = {
-        path.parent.name: read_json(path, ("title", "model", "findings")) for path in sorted(out.glob(f"*/{RESULTS}"))
-    }
-    skipped = {name: reason for name, reason in {**stored, **(skipped or {})}.items() if name not in done}
-    if skipped != stored:
+    stored = None
+    with suppress(FileNotFoundError, DamagedFileError):  # it holds only reasons, which the next run gives again
+        stored = read_json(out / SKIPPED, ("skipped",))["skipped"]
+    done = {}
+    damaged = {}
+    for path in sorted(out.glob(f"*/{RESULTS}")):
+        try:
+            done[path.parent.name] = read_json(path, ("title", "model", "findings"))
+        except DamagedFileError as error:
+            damaged[path.parent.name] = str(error)
+    skipped = {name: reason for name, reason in {**(stored or {}), **(skipped or {})}.items() if name not in done}
+    if skipped != stored and (skipped or (out / SKIPPED).exists()):
         write_json(out / SKIPPED, {"skipped": skipped})
-    return _write(out / INDEX, done=done, skipped=skipped)
+    return _write(out / INDEX, done=done, skipped=skipped | damaged)
 
 
 def _write(path: Path, **content: Any) -> Path:
     pages = Environment(loader=PackageLoader("vlmlens.runs"), autoescape=True, undefined=StrictUndefined)
     pages.filters["cell"] = _cell
-    write_bytes(path, pages.get_template(path.name).render(**content).encode())
+    write_files({path: pages.get_template(path.name).render(**content).encode()})
     return path
 
 
 def _cell(value: Any) -> str:
     if isinstance(value, dict) and "mean" in value:
         return repr(as_interval(value))
-    return "–" if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)
+    if value is None:
+        return "–"
+    return f"{value:.3g}" if isinstance(value, float) else str(value)

@@ -1,7 +1,8 @@
 """One run of a study, from its options to its files."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
 from importlib.metadata import version
@@ -9,109 +10,127 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor
 
-from vlmlens.analysis.intervals import Interval
+from vlmlens.conversion import integer
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.identity import ModelIdentity, digests
-from vlmlens.runs.folder import TRIALS, claimed
+from vlmlens.model.overflow import NonFiniteError, NonFiniteWarning
+from vlmlens.runs.folder import TRIALS, Claim, claimed, has_format_1_trials, mark_finished
 from vlmlens.runs.processes import is_main, rank_and_count, wait_for_all
 from vlmlens.runs.report import write_report
-from vlmlens.runs.result import Result, Table, as_json, flat_arrays, flat_headline
-from vlmlens.runs.study import Options, Study
-from vlmlens.runs.trials import Compute, run_trials
+from vlmlens.runs.result import Report, Result, as_json, flat_arrays, flat_headline
+from vlmlens.runs.study import Options, Study, checked_options
+from vlmlens.runs.trials import Compute, Stage, Trials, run_trials
 
-_GPU_BATCHES = 16  # a chunk on a GPU holds this many of a CPU's
-
-
-def check_options(options: Options) -> None:
-    if unknown := set(options) - set(Options.__annotations__):
-        raise TypeError(f"There is no option {min(unknown)!r}. All studies take: {', '.join(Options.__annotations__)}.")
-    if options.get("preset") not in (None, "quick", "paper"):
-        raise ValueError(f"The preset is 'quick' or 'paper', not {options.get('preset')!r}.")
-    if (trials := options.get("trials")) is not None and trials < 1:
-        raise ValueError(f"A study needs at least 1 trial, not {trials}.")
-    if options.get("seed", 0) < 0:
-        raise ValueError(f"The seed is 0 or more, not {options.get('seed')}.")
+_CHUNKS_ON_AN_ACCELERATOR = 16  # computed in one call
+_PACKAGES = ("vlmlens", "torch", "transformers", "transformer-lens", "scikit-learn")
 
 
 class Run:
-    """A context that holds the study's folder. `trials` is the default count for "quick" and for "paper"."""
+    """Holds a study's folder inside a `with` block, runs its stages, and writes its results.
+
+    Args:
+        study: What `register_study` returned.
+        model: The model that the trials run on, or None for a synthetic study.
+        options: The options that all studies take.
+        trials: The default number of trials, for the "quick" preset and for the "paper" one.
+        **settings: Whatever else the trials depend on. A folder that was begun with other settings is refused.
+    """
 
     def __init__(
-        self,
-        study: Study,
-        model: HookedVLM | None,
-        options: Options,
-        *,
-        trials: tuple[int, int],
-        **settings: Any,
+        self, study: Study, model: HookedVLM | None, options: Options, *, trials: tuple[int, int], **settings: Any
     ) -> None:
-        check_options(options)
-        self.study, self.model, self.options = study, model, options
-        self.seed, self.paper = options.get("seed", 0), options.get("preset") == "paper"
+        self._study = study
+        self._model = model
+        self._options = checked_options(options)
+        self.seed = self._options.get("seed", 0)
         self.trials = self.count(*trials)
-        self.claim: dict[str, Any] = {
-            "identity": model and asdict(ModelIdentity.of(model)),
-            "dtype": model and str(model.cfg.dtype).removeprefix("torch."),
-            "settings": as_json({"trials": self.trials, "seed": self.seed, **settings}),
-        }
-        if model:
-            self.claim["settings"] |= {"split_images": options.get("split_images", False), **digests(model)}
+        settings = as_json({"trials": self.trials, "seed": self.seed, **settings})
+        self._claim = Claim(None, None, settings)
+        if model is not None:
+            settings |= {"split_images": self._options.get("split_images", False), **digests(model)}
+            self._claim = Claim(asdict(ModelIdentity.of(model)), str(model.dtype).removeprefix("torch."), settings)
 
     def count(self, quick: int, paper: int) -> int:
-        return self.options.get("trials") or (paper if self.paper else quick)
+        """The number of trials that the user asked for, or else that of their preset."""
+        return self._options.get("trials") or (paper if self._options.get("preset") == "paper" else quick)
 
     def __enter__(self) -> Self:
-        out = self.options.get("out")
+        out = self._options.get("out")
         if out is None and rank_and_count()[1] > 1:
             raise ValueError("Several processes share their trials through a folder; pass `out`.")
         with ExitStack() as stack:
-            self.folder = Path(out or stack.enter_context(tempfile.TemporaryDirectory())).expanduser() / self.study.name
+            if torch.get_default_device().type != "cpu":  # see `default_device_set_aside`
+                stack.enter_context(torch.device("cpu"))
+            if out is None:
+                out = stack.enter_context(tempfile.TemporaryDirectory())
+            self._folder = Path(out).expanduser() / self._study.name
             if is_main():
-                stack.enter_context(claimed(self.folder, self.claim, overwrite=self.options.get("overwrite", False)))
+                stack.enter_context(claimed(self._folder, self._claim, overwrite=self._options.get("overwrite", False)))
             wait_for_all()
+            self._accepts_format_1 = has_format_1_trials(self._folder)
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self._stack.close()
+        self._stack.__exit__(*error)
 
-    def stage(self, name: str, count: int, compute: Compute, *, batch: int, given: Any = None) -> dict[str, Any]:
-        """Per-trial tensors and lists, computed `batch` trials at a time and kept as they finish."""
-        on_gpu = self.model is not None and self.model.cfg.device.type != "cpu"
-        with torch.no_grad():
-            return run_trials(
-                self.folder / TRIALS, name, count, compute, batch * (_GPU_BATCHES if on_gpu else 1), given
-            )
-
-    def finish(
+    def stage(
         self,
+        name: str,
+        count: int,
+        compute: Compute,
         *,
-        headline: Mapping[str, Any],
-        findings: Sequence[str],
-        tables: Mapping[str, Table],
-        arrays: Mapping[str, Tensor | Interval],
-        records: Mapping[str, Any] | None = None,
-        examples: Sequence[dict[str, str]] = (),
-    ) -> Result:
-        result = Result(
-            study=self.study.name,
-            title=self.study.title,
-            model=self.model.cfg.model_name if self.model else None,
-            versions={
-                name: version(name) for name in ("vlmlens", "torch", "transformers", "transformer-lens", "scikit-learn")
-            },
-            headline=flat_headline(headline),
-            findings=list(findings),
-            tables=as_json(tables),
-            records=as_json(records or {}),
-            examples=list(examples),
-            arrays=flat_arrays(arrays),
-            **self.claim,
+        batch: int,
+        given: Any = None,
+        prepare: Callable[[range], None] | None = None,
+    ) -> Trials:
+        """Run `count` trials without gradients, keeping them on disk as they finish. An overflow stops the study.
+
+        Args:
+            name: Tells this stage's files from the other stages'.
+            count: The number of trials.
+            compute: Takes a range of trial numbers. Returns a dict of tensors and lists, each with one entry a trial.
+                A trial's entries must depend on its number alone, and not on which trials share its range.
+            batch: The trials in one file. An accelerator computes several files' worth at once.
+            given: Results of earlier stages that these trials depend on. If they change, the trials are made anew.
+            prepare: On an accelerator, this is told of the next range in advance; see `Lab.ahead`.
+        """
+        stage = Stage(
+            folder=self._folder / TRIALS,
+            name=name,
+            count=integer(count, "A stage's count", minimum=1),
+            chunk_size=integer(batch, "`batch`", minimum=1),
+            given=given,
+            stamp=self._claim.stamp(self._study.name),
+            accepts_format_1=self._accepts_format_1,
         )
-        if is_main() and self.options.get("out") is not None:
-            result.save(self.folder)
-            write_report(self.study, result, self.folder)
+        try:
+            with torch.no_grad(), warnings.catch_warnings(action="error", category=NonFiniteWarning):
+                if self._model is None or self._model.device.type == "cpu":
+                    return run_trials(stage, compute)
+                return run_trials(stage, compute, chunks_at_once=_CHUNKS_ON_AN_ACCELERATOR, prepare=prepare)
+        except NonFiniteWarning as warning:
+            raise NonFiniteError(f"The {name} stage of {self._study.name} stopped. {warning}") from None
+
+    def finish(self, report: Report) -> Result:
+        """Write results.json, arrays.safetensors and report.html, if the run has an `out`, and return the result."""
+        result = Result(
+            study=self._study.name,
+            title=self._study.title,
+            model=self._model.cfg.model_name if self._model else None,
+            versions={package: version(package) for package in _PACKAGES},
+            headline=flat_headline(report.headline),
+            findings=list(report.findings),
+            tables=as_json(report.tables),
+            records=as_json(report.records),
+            examples=list(report.examples),
+            arrays=flat_arrays(report.arrays),
+            **asdict(self._claim),
+        )
+        if is_main() and self._options.get("out") is not None:
+            result.save(self._folder)
+            mark_finished(self._folder)
+            write_report(self._study, result, self._folder)
         wait_for_all()
         return result

@@ -1,6 +1,6 @@
 """Several studies in a row, with one index page."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,14 @@ from vlmlens.runs.result import Result
 from vlmlens.runs.study import NotApplicableError, Options, Study
 
 
-def run_suite(
-    studies: Iterable[tuple[Study, dict[str, Any]]], options: Options, done: Iterable[Result] = ()
-) -> dict[str, Result]:
-    """Give each study those of its arguments that it takes. One that cannot apply is listed as skipped."""
-    results, skipped = {result.study: result for result in done}, {}
-    for study, arguments in studies:
+def run_suite(studies: Iterable[Study], arguments: Mapping[str, Any], options: Options) -> dict[str, Result]:
+    """Give each study those of the arguments that it takes. One that cannot apply is listed as skipped."""
+    results = {}
+    skipped = {}
+    for study in studies:
+        taken = {name: value for name, value in arguments.items() if name in study.parameters}
         try:
-            results[study.name] = study.function(**{k: v for k, v in arguments.items() if study.accepts(k)}, **options)
+            results[study.name] = study.function(**taken, **options)
         except NotApplicableError as reason:
             skipped[study.name] = str(reason)
             tqdm.write(f"Skipped {study.name}: {reason}")

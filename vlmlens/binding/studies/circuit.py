@@ -1,7 +1,8 @@
 """Section 3.4 and appendix A.3: the three sets of heads."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 
@@ -10,21 +11,31 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vlmlens import Edit, HookedVLM, Site, at, collect, edit_grid, logit_diff, patch_sweep, plots
+from vlmlens import Edit, HookedVLM, Metric, Selector, Site, at, collect, edit_grid, logit_diff, patch_sweep, plots
 from vlmlens.activations.sites import Head
 from vlmlens.analysis import bootstrap
-from vlmlens.binding.controls import RANDOM_HEADS, TREATED, column, controlled, rate_bars, rate_table
-from vlmlens.binding.heads import STAGES, Circuit, ranked
-from vlmlens.binding.lab import BLANK, NONE, Lab
-from vlmlens.binding.stimuli.layouts import held_out_kinds, side_by_side
-from vlmlens.binding.stimuli.shapes import Item, Stimulus
-from vlmlens.binding.task import ACCURACY, Trial, names
-from vlmlens.inputs.selectors import Selector
+from vlmlens.binding.heads import SUITE, Circuit, Stage, TopHeads, head_name, ranked
+from vlmlens.binding.representations import accuracy
 from vlmlens.model.identity import digests
-from vlmlens.readout.reading import Metric
-from vlmlens.runs.result import RESULTS, Result, Table
-from vlmlens.runs.run import Run
-from vlmlens.runs.study import Options, Study
+from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs.result import RESULTS, Table
+from vlmlens.runs.trials import Trials
+from vlmlens.tasks.controls import BASELINES, DRAWN_BY_TRIAL, WITH_CONTROLS, Condition, Treatment, controlled
+from vlmlens.tasks.description import COLOUR, Trial
+from vlmlens.tasks.judges import names
+from vlmlens.tasks.lab import Lab, same_share
+from vlmlens.tasks.layouts import Kind, held_out_kinds, side_by_side
+from vlmlens.tasks.rates import Rates, rate_bars, rate_table, rates
+from vlmlens.tasks.scenes import Item, Stimulus
+
+PAPERS_KS = (8, 32, 82)
+EXPECTED_COLOUR, TOGETHER = "expected colour", "Top heads patched together"
+_ENOUGH_FRESH_TRIALS = 8  # with fewer, an interval says nothing
+_ROLES = {
+    Stage.ID_RETRIEVAL: "These find where the object that the prompt names is in the picture.",
+    Stage.ID_SELECTION: "These pick the position of the object that is still to be named.",
+    Stage.FEATURE_RETRIEVAL: "These read the colour at that position, for the answer.",
+}
 
 
 class Contexts(NamedTuple):
@@ -38,18 +49,56 @@ class Contexts(NamedTuple):
     def scene(self) -> Stimulus:
         return self.clean.scene
 
-    def expected(self, stage: str) -> Item:
+    @property
+    def scenes(self) -> list[Stimulus]:
+        return [trial.scene for trial in self]
+
+    def source(self, stage: Stage) -> Trial:
+        return self.changed if stage is Stage.FEATURE_RETRIEVAL else self.swapped
+
+    def expected(self, stage: Stage) -> Item:
         """What the model should say if this stage is patched."""
-        return self.changed.answer if stage == "feature_retrieval" else self.clean.named[0]
+        return self.changed.answer if stage is Stage.FEATURE_RETRIEVAL else self.clean.named[0]
+
+
+@dataclass(frozen=True)
+class _Shift:
+    """Names the scores of equation 1 under one condition."""
+
+    condition: Condition
+
+    def __str__(self) -> str:
+        return f"shift {self.condition}"
+
+
+@dataclass(frozen=True)
+class _Lead:
+    """Names the right colour's lead over the one that a stage's patch should bring."""
+
+    stage: Stage
+
+    def __str__(self) -> str:
+        return f"lead {self.stage}"
+
+
+@dataclass(frozen=True)
+class _Measured:
+    trials: list[Contexts]
+    swept: Trials  # each stage's scores, and what the model wrote
+    fresh: list[Contexts]
+    together: Trials  # the top heads patched together, on the fresh trials
+    ks: list[int]
 
 
 def contexts(seed: int, part: str, index: int) -> Contexts:
     named, target, other = held_out_kinds(seed, part, index, count=3)
 
-    def trial(missing: tuple[str, str], side: int) -> Trial:
-        return Trial(side_by_side(*(named, missing)[:: -1 if side else 1]), (side,), 1 - side)
+    def trial(missing: Kind, named_side: int) -> Trial:
+        scene = side_by_side(missing, named) if named_side else side_by_side(named, missing)
+        return Trial(scene, (named_side,), 1 - named_side)
 
-    return Contexts(trial(target, index % 2), trial(target, 1 - index % 2), trial(other, index % 2))
+    side = index % 2
+    return Contexts(trial(target, side), trial(target, 1 - side), trial(other, side))
 
 
 def circuit(model: HookedVLM | Lab, **options: Unpack[Options]) -> Circuit:
@@ -67,135 +116,184 @@ def circuit(model: HookedVLM | Lab, **options: Unpack[Options]) -> Circuit:
     """
     lab = Lab.of(model, options)
     with Run(STUDY, lab.model, options | {"preset": options.get("preset") or "paper"}, trials=(24, 50)) as run:
-        trials = [contexts(run.seed, "fit", index) for index in range(run.trials)]
-        found = run.stage("sweep", run.trials, lambda chunk: _sweep(lab, [trials[i] for i in chunk]), batch=2)
-        scores = {stage: found.pop(stage) for stage in STAGES}
-        top = {stage: ranked(own.mean(0)) for stage, own in scores.items()}
-        task = rate_table(found, [t.clean for t in trials], ACCURACY)
-
-        ks = sorted({lab.heads(k) for k in (8, 32, 82)})
-        fresh = [contexts(run.seed, "test", index) for index in range(max(2, run.trials // 3))]
-        chosen = {stage: heads[: ks[-1]] for stage, heads in top.items()}
-        said = run.stage(
-            "sufficiency",
-            len(fresh),
-            lambda c: _together(lab, fresh, c, chosen, ks, run.seed),
-            batch=2,
-            given=chosen,
-        )
-        sufficiency = _sufficiency(said, fresh, ks)
-
-        right, blank = (column(task, "colour")[name] for name in (NONE, BLANK))
-        able = bool(right.mean >= 0.6 and right.mean > blank.mean)
-        flips, shifts = column(sufficiency, "expected colour"), column(sufficiency, "score")
-        findings = [
-            f"The model names the missing colour in {right} of trials; with a blank image, in {blank}."
-            + ("" if able else " It cannot do this task, so the heads below are no evidence of a binding circuit."),
-        ]
-        for stage, title in STAGES.items():
-            treated, control = (f"{title}, K = {ks[-1]}: {name}" for name in (TREATED, RANDOM_HEADS))
-            findings.append(
-                f"{title}: top heads {', '.join(f'{layer}.{head}' for layer, head in top[stage][:5])}. The top "
-                f"{ks[-1]} together score {shifts[treated]} against the right colour's lead of "
-                f"{said[f'lead {stage}'].mean():.1f} logits (random heads: {shifts[control].mean:.2f}), "
-                f"and give the expected colour in {flips[treated]} of fresh trials."
-            )
-        result = run.finish(
-            headline={
-                "top_heads": {s: heads[:20] for s, heads in top.items()},
-                "accuracy": right,
-                "blank_accuracy": blank,
-                "can_do_task": able,
-            },
-            findings=findings,
-            tables={"Accuracy": task}
-            | {f"{title} heads": _ranking(scores[stage]) for stage, title in STAGES.items()}
-            | {"Top heads patched together": sufficiency},
-            arrays=scores,
-            records={"prompts": [t.clean.stem for t in trials], "answers": found, "sufficiency": said},
-            examples=[
-                trials[0].clean.example(),
-                trials[0].swapped.example("Swapped: the source for ID retrieval and ID selection"),
-                trials[0].changed.example("Another target: the source for feature retrieval"),
-            ],
-        )
-    return Circuit(**vars(result))
+        return Circuit(**vars(run.finish(_report(_measure(run, lab)))))
 
 
 def known_circuit(lab: Lab, given: Circuit | None, options: Options) -> Circuit:
     """The circuit for another study: the one given, or the one in `out/circuit`, found first if missing."""
     out = options.get("out")
-    if given is None and out is not None and (folder := Path(out, "circuit").expanduser()).joinpath(RESULTS).exists():
+    folder = None if out is None else Path(out, STUDY.name).expanduser()
+    if given is None and folder is not None and (folder / RESULTS).exists():
         given = Circuit.load(folder)
         given.check(lab.model)
-        if other := [name for name, own in digests(lab.model).items() if given.settings.get(name) != own]:
-            raise ValueError(
-                f"The circuit in {folder} was found with a model that differs from this one in its {other[0]}. "
-                "Choose another --out, or pass it as `circuit` to use it all the same."
-            )
+        _check_same_weights(given, lab.model, folder)
     if given is None:
         trials = options.get("trials")
-        own: Options = {
+        quick: Options = {
             "trials": trials and min(trials, 50),
             "preset": options.get("preset") or "quick",
             "overwrite": False,
         }
-        given = circuit(lab, **(options | own))
+        given = circuit(lab, **(options | quick))
     given.check(lab.model)
     return given
 
 
-def _positions(trials: Sequence[Contexts], stage: str) -> Selector:
-    if stage != "id_retrieval":
-        return at.last
-    return at.each([at.text(t.clean.named[0].name) | t.clean.delimiters for t in trials])
+def _check_same_weights(found: Circuit, model: HookedVLM, folder: Path) -> None:
+    present = digests(model)
+    if found.dtype != str(model.dtype).removeprefix("torch."):  # a circuit serves the same model in any dtype
+        del present["weights_checksum"]
+    for name, digest in present.items():
+        if found.settings.get(name, digest) != digest:
+            raise ValueError(
+                f"The circuit in {folder} was found with a model that differs from this one in its {name}. "
+                "Choose another --out, or pass it as `circuit` to use it all the same."
+            )
 
 
-def _metric(trials: Sequence[Contexts], stage: str) -> Metric:
-    return logit_diff([t.expected(stage).color for t in trials], [t.clean.answer.color for t in trials])
+def _measure(run: Run, lab: Lab) -> _Measured:
+    trials = [contexts(run.seed, "fit", index) for index in range(run.trials)]
+    swept = run.stage("sweep", len(trials), partial(_sweep, lab, trials), batch=2, prepare=lab.ahead(trials))
+
+    ks = sorted({lab.heads(k) for k in PAPERS_KS})
+    top = {stage: ranked(swept[stage].mean(0))[: ks[-1]] for stage in Stage}
+    fresh = [contexts(run.seed, "test", index) for index in range(max(2, run.trials // 3))]
+    patch_together = partial(_patch_together, lab, fresh, top, ks, run.seed)
+    together = run.stage(
+        "sufficiency", len(fresh), patch_together, batch=2, given=[top, DRAWN_BY_TRIAL], prepare=lab.ahead(fresh)
+    )
+    return _Measured(trials, swept, fresh, together, ks)
 
 
-def _sweep(lab: Lab, trials: list[Contexts]) -> dict[str, Tensor | list[str]]:
-    clean, swapped, changed = (lab.inputs(own) for own in zip(*trials, strict=True))
-    found: dict[str, Tensor | list[str]] = {**lab.describe([t.clean for t in trials], clean)}
-    for stage, source in zip(STAGES, (swapped, swapped, changed), strict=True):
-        metric = _metric(trials, stage)
-        found[stage] = patch_sweep(lab.model, clean, source, "z", where=_positions(trials, stage), metric=metric).scores
+def _sweep(lab: Lab, trials: list[Contexts], chunk: range) -> dict[Any, Any]:
+    batch = [trials[index] for index in chunk]
+    clean = lab.inputs([trial.clean for trial in batch])
+    swapped = lab.inputs([trial.swapped for trial in batch])
+    changed = lab.inputs([trial.changed for trial in batch])
+    found: dict[Any, Any] = lab.describe([trial.clean for trial in batch], clean)
+    for stage in Stage:
+        source = changed if stage is Stage.FEATURE_RETRIEVAL else swapped
+        sweep = patch_sweep(lab.model, clean, source, "z", where=_positions(batch, stage), metric=_metric(batch, stage))
+        found[stage] = sweep.scores
     return found
 
 
-def _together(
-    lab: Lab, fresh: list[Contexts], chunk: range, top: dict[str, list[Head]], ks: list[int], seed: int
-) -> dict[str, Any]:
-    """What the model writes under each edit; and under "shift …", the score of equation 1."""
-    trials, edits, shifts = [fresh[index] for index in chunk], dict[str, Edit](), dict[str, Tensor]()
-    sites = [Site("z", where=_positions(trials, stage)) for stage in STAGES]
-    inputs = [lab.inputs(own) for own in zip(*trials, strict=True)]
-    clean, swapped, changed = (collect(lab.model, rows, sites) for rows in inputs)
-    for stage, site, base, source in zip(STAGES, sites, clean, [*swapped[:2], changed[2]], strict=True):
-        own: dict[str, Edit] = {}
+def _patch_together(
+    lab: Lab, fresh: list[Contexts], top: dict[Stage, list[Head]], ks: list[int], seed: int, chunk: range
+) -> dict[Any, Any]:
+    """What the model writes under each condition, and that condition's score."""
+    batch = [fresh[index] for index in chunk]
+    clean = lab.inputs([trial.clean for trial in batch])
+    edits: dict[Condition, Edit] = {}
+    scores: dict[Any, Tensor] = {}
+    for stage in Stage:
+        site = Site("z", where=_positions(batch, stage))
+        source = collect(lab.model, lab.inputs([trial.source(stage) for trial in batch]), site)
+        change = source - collect(lab.model, clean, site)
+        stage_edits: dict[Condition, Edit] = {}
         for k in ks:
-            heads, prefix = replace(site, heads=top[stage][:k]), f"{STAGES[stage]}, K = {k}: "
-            own |= controlled(lab.model, heads, source - base, seed, chunk.start, source=source, prefix=prefix)
-        grid = edit_grid(lab.model, inputs[0], own, metric=_metric(trials, stage))
-        shifts |= {f"shift {name}": x for name, x in zip(own, grid.scores.T, strict=True)}
-        shifts[f"lead {stage}"], edits = -grid.baseline, edits | own
-    return lab.answers(inputs[0], edits, tokens=4) | shifts
+            heads = replace(site, heads=top[stage][:k])
+            stage_edits |= controlled(
+                lab.model, heads, change, seed=seed, trials=chunk, source=source, group=TopHeads(k, stage)
+            )
+        grid = edit_grid(lab.model, clean, stage_edits, metric=_metric(batch, stage))
+        scores |= {_Shift(condition): shifts for condition, shifts in zip(stage_edits, grid.scores.T, strict=True)}
+        scores[_Lead(stage)] = -grid.baseline
+        edits |= stage_edits
+    return lab.answers(clean, edits, tokens=4) | scores
 
 
-def _sufficiency(found: dict[str, Any], fresh: list[Contexts], ks: list[int]) -> Table:
-    table = []
-    for stage, title in STAGES.items():
-        said = {f"{title}: {NONE}": found[NONE]}
-        said |= {name: x for k in ks for name, x in found.items() if name.startswith(f"{title}, K = {k}:")}
-        outcomes = {
-            "expected colour": lambda text, t, stage=stage: names(text, t.expected(stage), shape=False),
-            "expected colour and shape": lambda text, t, stage=stage: names(text, t.expected(stage)),
-        }
-        for row in rate_table(said, fresh, outcomes):
-            shift = found.get(f"shift {row['condition']}", torch.zeros(len(fresh)))
-            table.append(row | {"score": bootstrap(shift)})
-    return table
+def _positions(trials: Sequence[Contexts], stage: Stage) -> Selector:
+    return at.each([trial.clean.phrase for trial in trials]) if stage is Stage.ID_RETRIEVAL else at.last
+
+
+def _metric(trials: Sequence[Contexts], stage: Stage) -> Metric:
+    return logit_diff([trial.expected(stage).color for trial in trials], [trial.clean.answer.color for trial in trials])
+
+
+def _conditions(stage: Stage, ks: Sequence[int]) -> list[Condition]:
+    edited = [Condition(treatment, TopHeads(k, stage)) for k in ks for treatment in WITH_CONTROLS]
+    return [Condition(Treatment.NONE, stage.heading), *edited]
+
+
+def _sufficiency(measured: _Measured, stage: Stage) -> Rates:
+    judges = {
+        EXPECTED_COLOUR: lambda text, trial: names(text, trial.expected(stage), shape=False),
+        "expected colour and shape": lambda text, trial: names(text, trial.expected(stage)),
+    }
+    unedited, *edited = _conditions(stage, measured.ks)
+    texts = {unedited: measured.together[Treatment.NONE]} | {each: measured.together[each] for each in edited}
+    found = rates(texts, texts, measured.fresh, judges)
+    found[unedited]["score"] = bootstrap(torch.zeros(len(measured.fresh)))
+    for condition in edited:
+        found[condition]["score"] = bootstrap(measured.together[_Shift(condition)])
+    return found
+
+
+def _report(measured: _Measured) -> Report:
+    scores = {stage: measured.swept[stage] for stage in Stage}
+    top = {stage: ranked(scores[stage].mean(0)) for stage in Stage}
+    task = accuracy(measured.swept, [trial.clean for trial in measured.trials])
+    right = task[Condition(Treatment.NONE)][COLOUR]
+    blank = task[Condition(Treatment.BLANK)][COLOUR]
+    can_do_task = bool(right.mean >= 0.6 and right.mean > blank.mean)
+    sufficiency = {condition: row for stage in Stage for condition, row in _sufficiency(measured, stage).items()}
+
+    findings = [
+        f"The model names the missing colour in {round(float(right.mean) * right.n)} of {right.n} trials, and in "
+        f"{round(float(blank.mean) * blank.n)} with a blank image."
+    ]
+    if not can_do_task:
+        findings.append("It cannot do this task, so the heads below are no evidence of a binding circuit.")
+    findings += _sufficiency_findings(measured, sufficiency)
+    findings.append("The strongest heads of each stage follow. L19H2 means layer 19, head 2, counted from 0.")
+    for stage in Stage:
+        role = f" {_ROLES[stage]}" if can_do_task else ""
+        findings.append(f"{stage.heading}: {', '.join(map(head_name, top[stage][:3]))}.{role}")
+
+    first = measured.trials[0]
+    return Report(
+        headline={
+            "top_heads": {stage: heads[:20] for stage, heads in top.items()},
+            "accuracy": right,
+            "blank_accuracy": blank,
+            "can_do_task": can_do_task,
+        },
+        findings=findings,
+        tables={
+            "Accuracy": rate_table(task),
+            **{f"{stage.heading} heads": _ranking(scores[stage]) for stage in Stage},
+            TOGETHER: rate_table(sufficiency),
+        },
+        arrays=scores,
+        records={
+            "prompts": [trial.clean.stem for trial in measured.trials],
+            "answers": {treatment: measured.swept[treatment] for treatment in BASELINES},
+            "sufficiency": measured.together,
+        },
+        examples=[
+            first.clean.example(),
+            first.swapped.example("Swapped: the source for ID retrieval and ID selection"),
+            first.changed.example("Another target: the source for feature retrieval"),
+        ],
+    )
+
+
+def _sufficiency_findings(measured: _Measured, sufficiency: Rates) -> list[str]:
+    if len(measured.fresh) < _ENOUGH_FRESH_TRIALS:
+        return [f"To measure how much of the answer the heads explain, use {3 * _ENOUGH_FRESH_TRIALS} trials or more."]
+    findings = []
+    for stage in Stage:
+        group = TopHeads(measured.ks[-1], stage)
+        treated = sufficiency[Condition(Treatment.TREATED, group)]
+        control = sufficiency[Condition(Treatment.RANDOM_HEADS, group)]
+        findings.append(
+            f"{stage.heading}: patched together, the top {group.k} heads move {treated['score']} logits, against the "
+            f"right colour's lead of {measured.together[_Lead(stage)].mean():.1f} (random heads: "
+            f"{control['score'].mean:.2f}). They give the expected colour in {treated[EXPECTED_COLOUR]} of fresh "
+            "trials."
+        )
+    return findings
 
 
 def _ranking(scores: Float[Tensor, "trial layer head"]) -> Table:
@@ -206,15 +304,13 @@ def _ranking(scores: Float[Tensor, "trial layer head"]) -> Table:
 
 
 def _figures(result: Result) -> Iterator[go.Figure]:
-    means = {title: result.arrays[stage].mean(0) for stage, title in STAGES.items()}
+    means = {stage.heading: result.arrays[stage].mean(0) for stage in Stage}
     yield plots.stage_map(means, title="Each head, coloured by its strongest stage")
-    for title, scores in means.items():
-        yield plots.head_map(scores, title=f"{title}: mean score")
-    yield rate_bars(
-        result.tables["Top heads patched together"],
-        "expected colour",
-        "Top heads patched together, on fresh trials",
-    )
+    for heading, scores in means.items():
+        yield plots.head_map(scores, title=f"{heading}: mean score")
+    ks = sorted({same_share(k, scores.numel()) for k in PAPERS_KS})
+    conditions = [condition for stage in Stage for condition in _conditions(stage, ks)]
+    yield rate_bars(result.tables[TOGETHER], conditions, EXPECTED_COLOUR, f"{TOGETHER}, on fresh trials")
 
 
-STUDY = Study(circuit, "The binding circuit", _figures)
+STUDY = register_study(circuit, title="The binding circuit", figures=_figures, suite=SUITE, place=0)

@@ -1,69 +1,81 @@
 """Appendix B: position IDs in real photographs."""
 
 import os
-import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Unpack
+from functools import partial
+from typing import Any, NamedTuple, Unpack
 
 import plotly.graph_objects as go
+from torch import Tensor
 
-from vlmlens import Edit, HookedVLM, Site, at, collect
-from vlmlens.binding.controls import (
-    RANDOM_DIRECTION,
-    RANDOM_HEADS,
-    TREATED,
-    column,
-    controlled,
-    rate_bars,
-    rate_table,
+from vlmlens import (
+    Edit,
+    HookedVLM,
+    Site,
+    at,
+    collect,
 )
-from vlmlens.binding.heads import Circuit
-from vlmlens.binding.lab import NONE, Lab
-from vlmlens.binding.stimuli.annotations import Photograph, fingerprint, read_annotations
-from vlmlens.binding.stimuli.layouts import generator
+from vlmlens.activations.sites import Head
+from vlmlens.binding.heads import SUITE, Circuit, Stage, TopHeads
 from vlmlens.binding.studies.circuit import known_circuit
-from vlmlens.binding.task import REQUEST
-from vlmlens.runs.result import Result, example
-from vlmlens.runs.run import Run
-from vlmlens.runs.study import NotApplicableError, Options, Study
-
-OPENING, SPLITS, TOKENS = "In this image there is 1. a", 3, 7
-_AFTER_THE_NOUN = r"and|or|in|on|with|at|of|by|to|for|from|near|next|under|behind|is|are|that|which|who"
-_PARTICIPLE = (
-    r"(?<=\w) (?:sitting|standing|lying|laying|walking|riding|holding|wearing|flying|grazing|playing|parked|placed|"
-    r"filled)"
+from vlmlens.runs import NotApplicableError, Options, Report, Result, Run, example, register_study
+from vlmlens.runs.trials import Trials
+from vlmlens.tasks.annotations import Photograph, fingerprints, read_annotations
+from vlmlens.tasks.controls import (
+    DRAWN_BY_TRIAL,
+    WITH_CONTROLS,
+    Condition,
+    Treatment,
+    controlled,
 )
+from vlmlens.tasks.description import (
+    REQUEST,
+)
+from vlmlens.tasks.judges import first_object, same_object
+from vlmlens.tasks.lab import Lab
+from vlmlens.tasks.rates import rate_bars, rate_table, rates
+from vlmlens.tasks.scenes import Stimulus
+from vlmlens.tasks.seeds import generator
 
-
-def first_object(text: str) -> str | None:
-    """The noun phrase that `text` opens with, without what is then said about it."""
-    phrase = re.split(rf"[^a-z '-]|\b(?:{_AFTER_THE_NOUN})\b|{_PARTICIPLE}\b", text.lower().strip(), maxsplit=1)[0]
-    return " ".join(phrase.split()) or None
-
-
-def same_object(first: str | None, second: str | None) -> bool:
-    """Whether two phrases end in the same noun."""
-    return bool(first and second and first.split()[-1] == second.split()[-1])
-
-
-def second_item(first: str | None) -> str:
-    return f"{OPENING} {first} 2. a"
+OPENING = "In this image there is 1. a"
+REPEATS = "repeats the first object"
+OUTCOMES = {
+    REPEATS: lambda text, listing: same_object(first_object(text), listing.first),
+    "names the second object": lambda text, listing: same_object(first_object(text), listing.second),
+}
+_SPLITS = 3
+_TOKENS = 7
 
 
 @dataclass(frozen=True)
 class Listing:
+    """The two objects that the model lists in a photograph."""
+
     scene: Photograph
     index: int
     first: str
     second: str
 
 
-OUTCOMES = {
-    "repeats the first object": lambda text, listing: same_object(first_object(text), listing.first),
-    "names the second object": lambda text, listing: same_object(first_object(text), listing.second),
-}
+class _Split(NamedTuple):
+    targets: list[Listing]
+    answers: Trials
+
+
+@dataclass(frozen=True)
+class _Measured:
+    photographs: list[Photograph]
+    listed: Trials
+    usable: list[Listing]
+    dropped: Counter[str]
+    splits: list[_Split]
+    ks: list[int]
+
+
+def second_item(first: str | None) -> str:
+    return f"{OPENING} {first} 2. a"
 
 
 def coco(
@@ -88,109 +100,127 @@ def coco(
     """
     if coco is None:
         raise NotApplicableError("The coco study needs photographs: pass --coco DIR, a folder in COCO's layout.")
-    lab, every = Lab.of(model, options), read_annotations(coco)
+    lab = Lab.of(model, options)
+    available = read_annotations(coco)
     ks = sorted({lab.heads(k) for k in (50, 100, 200)})
-    with Run(STUDY, lab.model, options, trials=(50, 5000), data=fingerprint(every), ks=ks) as run:
-        top = known_circuit(lab, circuit, options).top("id_selection", ks[-1])
-        photographs = [every[n] for n in generator(run.seed, "photographs", 0).permutation(len(every))[: run.trials]]
-        found = run.stage("list", len(photographs), lambda chunk: _list(lab, [photographs[n] for n in chunk]), batch=10)
-        kept, dropped = [], Counter[str]()
-        for index, (first, second) in enumerate(zip(found["first"], found["second"], strict=True)):
-            if first and second and not same_object(first, second):
-                kept.append(Listing(photographs[index], index, first, second))
-            else:
-                dropped[
-                    "the same object twice" if first and second else "no second object" if first else "no first object"
-                ] += 1
+    with Run(STUDY, lab.model, options, trials=(50, 5000), **fingerprints(available), ks=ks) as run:
+        top = known_circuit(lab, circuit, options).top(Stage.ID_SELECTION, ks[-1])
+        order = generator(run.seed, "photographs", 0).permutation(len(available))
+        return run.finish(_report(_measure(run, lab, [available[index] for index in order[: run.trials]], top, ks)))
 
-        said, targets, by_split = dict[str, list[str]](), list[Listing](), []
-        for split in range(SPLITS if len(kept) > 1 else 0):
-            order = [kept[n] for n in generator(run.seed, "split", split).permutation(len(kept))]
-            source, target = order[: len(kept) // 2], order[len(kept) // 2 :]
-            mean = lab.pooled(found["z"][[listing.index for listing in source]], "z").mean()
 
-            def tested(
-                chunk: range, target: list[Listing] = target, mean: Any = mean, split: int = split
-            ) -> dict[str, list[str]]:
-                own, edits = [target[n] for n in chunk], dict[str, Edit]()
-                stems = [second_item(listing.first) for listing in own]
-                inputs = lab.prepare([listing.scene for listing in own], REQUEST, stems)
-                change = mean - collect(lab.model, inputs, Site("z", where=at.last))
-                for k in ks:
-                    site = Site("z", heads=top[:k], where=at.last)
-                    edits |= controlled(
-                        lab.model,
-                        site,
-                        change,
-                        run.seed,
-                        SPLITS * chunk.start + split,
-                        source=mean,
-                        prefix=f"K = {k}: ",
-                    )
-                return lab.answers(inputs, edits, tokens=TOKENS) | lab.blank_answers(
-                    own[0].scene, REQUEST, stems, tokens=TOKENS
-                )
+def _measure(run: Run, lab: Lab, photographs: list[Photograph], top: list[Head], ks: list[int]) -> _Measured:
+    listed = run.stage(
+        "list", len(photographs), partial(_list, lab, photographs), batch=10, prepare=lab.ahead(photographs)
+    )
+    usable = []
+    dropped: Counter[str] = Counter()
+    for index, (first, second) in enumerate(zip(listed["first"], listed["second"], strict=True)):
+        if not first:
+            dropped["no first object"] += 1
+        elif not second:
+            dropped["no second object"] += 1
+        elif same_object(first, second):
+            dropped["the same object twice"] += 1
+        else:
+            usable.append(Listing(photographs[index], index, first, second))
+    n_splits = _SPLITS if len(usable) > 1 else 0
+    splits = [_test_split(run, lab, split, usable, listed["z"], top, ks) for split in range(n_splits)]
+    return _Measured(photographs, listed, usable, dropped, splits, ks)
 
-            texts = run.stage(f"split{split}", len(target), tested, batch=5, given=[top, [x.index for x in order]])
-            by_split += rate_table(
-                {f"split {split}, {name}": x for name, x in texts.items() if name.endswith(f": {TREATED}")},
-                target,
-                OUTCOMES,
+
+def _list(lab: Lab, photographs: list[Photograph], chunk: range) -> dict[str, Any]:
+    batch = [photographs[index] for index in chunk]
+    opened = lab.prepare(batch, REQUEST, OPENING)
+    first = [first_object(text) for text in lab.answers(opened, tokens=_TOKENS)[Treatment.NONE]]
+    continued = lab.prepare(batch, REQUEST, [second_item(name) for name in first])
+    second = [first_object(text) for text in lab.answers(continued, tokens=_TOKENS)[Treatment.NONE]]
+    return {"first": first, "second": second, "z": collect(lab.model, opened, Site("z", where=at.last)).values}
+
+
+def _test_split(
+    run: Run, lab: Lab, split: int, usable: list[Listing], outputs: Tensor, top: list[Head], ks: list[int]
+) -> _Split:
+    """Estimate a first object's ID on half of the photographs, and patch it into the other half."""
+    shuffled = [usable[index] for index in generator(run.seed, "split", split).permutation(len(usable))]
+    half = len(usable) // 2
+    first_id = lab.pooled(outputs[[listing.index for listing in shuffled[:half]]], "z").mean()
+    targets = shuffled[half:]
+
+    def answer(chunk: range) -> dict[Any, list[str]]:
+        scenes: list[Stimulus] = [targets[index].scene for index in chunk]
+        stems = [second_item(targets[index].first) for index in chunk]
+        inputs = lab.prepare(scenes, REQUEST, stems)
+        change = first_id - collect(lab.model, inputs, Site("z", where=at.last))
+        trials = [_SPLITS * index + split for index in chunk]
+        edits: dict[Condition, Edit] = {}
+        for k in ks:
+            site = Site("z", heads=top[:k], where=at.last)
+            edits |= controlled(
+                lab.model, site, change, seed=run.seed, trials=trials, source=first_id, group=TopHeads(k)
             )
-            said, targets = {name: said.get(name, []) + own for name, own in texts.items()}, targets + target
+        return lab.answers(inputs, edits, tokens=_TOKENS) | lab.blank_answers(scenes, REQUEST, stems, tokens=_TOKENS)
 
-        table = rate_table(said, targets, OUTCOMES)
-        rates = column(table, "repeats the first object")
-        findings = [
-            f"{len(kept)} of {len(photographs)} photographs were usable"
-            + "".join(f"; {n} dropped: {why}" for why, n in dropped.items())
-            + "."
-        ]
-        findings += [
-            f"With K = {k} the model repeats its first object in {rates[f'K = {k}: {TREATED}']} of trials; with "
-            "random heads in "
-            f"{rates[f'K = {k}: {RANDOM_HEADS}']}, and with a random direction in "
-            f"{rates[f'K = {k}: {RANDOM_DIRECTION}']}."
-            for k in ks
-            if rates
-        ] or ["That is too few to estimate an ID on some and test it on others."]
-        return run.finish(
-            headline={"usable": len(kept), "dropped": dropped}
-            | {f"repeat_rate_k{k}": rates[f"K = {k}: {TREATED}"] for k in ks if rates},
-            findings=findings,
-            tables={
-                "All splits": table,
-                "Each split": by_split,
-                "Dropped photographs": [{"reason": r, "photographs": n} for r, n in dropped.items()],
-            },
-            arrays={},
-            records={
-                "photographs": [p.path.name for p in photographs],
-                "first": found["first"],
-                "second": found["second"],
-                "targets": [x.index for x in targets],
-                "answers": said,
-            },
-            examples=[
-                example(x.scene.draw(), f"{x.scene.path.name}: {second_item(x.first)} {x.second}") for x in kept[:4]
-            ],
-        )
+    given = [top, [listing.index for listing in shuffled], DRAWN_BY_TRIAL]
+    answers = run.stage(f"split{split}", len(targets), answer, batch=5, given=given, prepare=lab.ahead(targets))
+    return _Split(targets, answers)
 
 
-def _list(lab: Lab, photographs: list[Photograph]) -> dict[str, Any]:
-    opened = lab.prepare(photographs, REQUEST, OPENING)
-    first = [first_object(text) for text in lab.answers(opened, tokens=TOKENS)[NONE]]
-    continued = lab.prepare(photographs, REQUEST, [second_item(name) for name in first])
-    second = [first_object(text) for text in lab.answers(continued, tokens=TOKENS)[NONE]]
-    return {
-        "first": first,
-        "second": second,
-        "z": collect(lab.model, opened, Site("z", where=at.last)).values,
+def _conditions(ks: Sequence[int]) -> list[Condition]:
+    edited = [Condition(treatment, TopHeads(k)) for k in ks for treatment in WITH_CONTROLS]
+    return [Condition(Treatment.NONE), *edited, Condition(Treatment.BLANK)]
+
+
+def _report(measured: _Measured) -> Report:
+    targets = [listing for split in measured.splits for listing in split.targets]
+    conditions = _conditions(measured.ks) if targets else []
+    answers = {each: [text for split in measured.splits for text in split.answers[each]] for each in conditions}
+    found = rates(answers, conditions, targets, OUTCOMES)
+    treated = [condition for condition in conditions if condition.treatment == Treatment.TREATED]
+    by_split = {
+        f"split {number}, {condition}": outcomes
+        for number, split in enumerate(measured.splits)
+        for condition, outcomes in rates(split.answers, treated, split.targets, OUTCOMES).items()
     }
+
+    reasons = "".join(f"; {count} dropped: {reason}" for reason, count in measured.dropped.items())
+    findings = [f"{len(measured.usable)} of {len(measured.photographs)} photographs were usable{reasons}."]
+    headline: dict[str, Any] = {"usable": len(measured.usable), "dropped": measured.dropped}
+    if not targets:
+        findings.append("That is too few to estimate an ID on some and test it on others.")
+    for k in measured.ks if targets else ():
+        patched, in_random_heads, random_direction = (found[Condition(t, TopHeads(k))][REPEATS] for t in WITH_CONTROLS)
+        headline[f"repeat_rate_k{k}"] = patched
+        findings.append(
+            f"With K = {k} the model repeats its first object in {patched} of trials; with random heads in "
+            f"{in_random_heads}, and with a random direction in {random_direction}."
+        )
+    return Report(
+        headline=headline,
+        findings=findings,
+        tables={
+            "All splits": rate_table(found),
+            "Each split": rate_table(by_split),
+            "Dropped photographs": [{"reason": reason, "photographs": n} for reason, n in measured.dropped.items()],
+        },
+        records={
+            "photographs": [photograph.path.name for photograph in measured.photographs],
+            "first": measured.listed["first"],
+            "second": measured.listed["second"],
+            "targets": [listing.index for listing in targets],
+            "answers": answers,
+        },
+        examples=[
+            example(listing.scene.draw(), f"{listing.scene.path.name}: {second_item(listing.first)} {listing.second}")
+            for listing in measured.usable[:4]
+        ],
+    )
 
 
 def _figures(result: Result) -> Iterator[go.Figure]:
-    yield rate_bars(result.tables["All splits"], "repeats the first object", "Repeating the first object")
+    yield rate_bars(
+        result.tables["All splits"], _conditions(result.settings["ks"]), REPEATS, "Repeating the first object"
+    )
 
 
-STUDY = Study(coco, "Position IDs in real photographs", _figures)
+STUDY = register_study(coco, title="Position IDs in real photographs", figures=_figures, suite=SUITE, place=9)

@@ -1,31 +1,26 @@
 """Appendix C: the binding heads in counting."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import product
-from typing import NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import plotly.graph_objects as go
 
 from vlmlens import Edit, HookedVLM, Site, ablate, add, at, collect, generate_grid
-from vlmlens.binding.controls import (
-    RANDOM_DIRECTION,
-    RANDOM_HEADS,
-    column,
-    gain,
-    noise_like,
-    other_heads,
-    rate_bars,
-    rate_table,
-)
-from vlmlens.binding.heads import Circuit
-from vlmlens.binding.lab import BLANK, NONE, Lab
-from vlmlens.binding.stimuli.layouts import cells, generator, on_grid
-from vlmlens.binding.stimuli.shapes import Scene
+from vlmlens.activations.sites import Head
+from vlmlens.binding.heads import SUITE, Circuit, TopHeads
 from vlmlens.binding.studies.circuit import known_circuit
-from vlmlens.runs.result import Result, example
-from vlmlens.runs.run import Run
-from vlmlens.runs.study import Options, Study
+from vlmlens.runs import Options, Report, Result, Run, example, register_study
+from vlmlens.runs.trials import Trials
+from vlmlens.tasks.controls import BASELINES, DRAWN_BY_TRIAL, Condition, Treatment, noise_like, random_heads_ablated
+from vlmlens.tasks.judges import read_count
+from vlmlens.tasks.lab import Lab
+from vlmlens.tasks.layouts import cells, on_grid
+from vlmlens.tasks.rates import gain, rate_bars, rate_table, rates
+from vlmlens.tasks.scenes import Scene
+from vlmlens.tasks.seeds import generator
 
 # The paper's stimulus, word for word.
 PROMPT = (
@@ -38,7 +33,11 @@ PROMPT = (
 )
 MAX_TOKENS = 192
 _KINDS = list(product(("red", "blue", "green", "yellow"), ("triangle", "square", "circle", "cross")))
-_WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
+CORRECT, TOP_HEADS, BOTTOM_HEADS = "correct", "top heads", "bottom heads"
+OUTCOMES = {
+    CORRECT: lambda text, trial: read_count(text) == len(trial.scene.items),
+    "gave no count": lambda text, trial: read_count(text) is None,
+}
 
 
 class Count(NamedTuple):
@@ -46,22 +45,11 @@ class Count(NamedTuple):
 
 
 def counting_trial(seed: int, index: int) -> Count:
-    rng, count = generator(seed, "counting", index), 3 + index % 6
-    kinds, places = rng.permutation(len(_KINDS))[:count], rng.permutation(9)[:count]
-    return Count(on_grid([_KINDS[n] for n in kinds], [cells(3)[n] for n in places], 3))
-
-
-def read_count(text: str) -> int | None:
-    """The number after the last "Answer:", or a number that is the whole text."""
-    number = rf"(\d+|{'|'.join(_WORDS)})\b"
-    found = re.findall(rf"answer\W*{number}", text.lower()) or re.findall(rf"^\W*{number}\W*$", text.lower())
-    return None if not found else int(found[-1]) if found[-1].isdigit() else _WORDS.index(found[-1])
-
-
-OUTCOMES = {
-    "correct": lambda text, trial: read_count(text) == len(trial.scene.items),
-    "gave no count": lambda text, trial: read_count(text) is None,
-}
+    rng = generator(seed, "counting", index)
+    count = 3 + index % 6
+    kinds = [_KINDS[n] for n in rng.permutation(len(_KINDS))[:count]]
+    places = [cells(3)[n] for n in rng.permutation(9)[:count]]
+    return Count(on_grid(kinds, places, 3))
 
 
 def counting(model: HookedVLM | Lab, *, circuit: Circuit | None = None, **options: Unpack[Options]) -> Result:
@@ -77,56 +65,78 @@ def counting(model: HookedVLM | Lab, *, circuit: Circuit | None = None, **option
     with Run(STUDY, lab.model, options, trials=(24, 300), ks=ks) as run:
         order = known_circuit(lab, circuit, options).overall()
         trials = [counting_trial(run.seed, index) for index in range(run.trials)]
-
-        def tested(chunk: range) -> dict[str, list[str]]:
-            inputs, blank = (
-                lab.prepare([trials[n].scene for n in chunk], PROMPT),
-                lab.prepare([Scene(392)], PROMPT),
-            )
-            noise = noise_like(collect(lab.model, inputs, Site("z", where=at.last), pool=True), run.seed, chunk.start)
-            edits: dict[str, Edit] = {}
-            for k in ks:
-                sets = {
-                    "top heads": order[:k],
-                    "bottom heads": order[-k:],
-                    RANDOM_HEADS: other_heads(lab.model, order[:k], run.seed, chunk.start),
-                }
-                sites = {name: Site("z", heads=heads, where=at.last | at.generated) for name, heads in sets.items()}
-                edits |= {f"K = {k}: {name}": ablate(site) for name, site in sites.items()}
-                edits[f"K = {k}: {RANDOM_DIRECTION}"] = add(sites["top heads"], noise)
-            *plain, empty = generate_grid(lab.model, inputs + blank, {NONE: Edit()}, max_new_tokens=MAX_TOKENS)[NONE]
-            longest = max(len(lab.model.tokenizer.tokenize(text)) for text in plain)
-            edited = generate_grid(lab.model, inputs, edits, max_new_tokens=min(MAX_TOKENS, 2 * longest + 2))
-            return {NONE: plain, **edited, BLANK: [empty] * len(chunk)}
-
-        said = run.stage("count", run.trials, tested, batch=3, given=order)
-        table = rate_table(said, trials, OUTCOMES)
-        rates = column(table, "correct")
-        gaps = {
-            k: gain(said[f"K = {k}: top heads"], said[f"K = {k}: bottom heads"], trials, OUTCOMES["correct"])
-            for k in ks
-        }
-        return run.finish(
-            headline={"accuracy": rates[NONE]} | {f"top_minus_bottom_k{k}": gap for k, gap in gaps.items()},
-            findings=[
-                f"The model counts {rates[NONE]} of pictures correctly; its answer to a blank image would be "
-                f"right in {rates[BLANK]}.",
-                *(
-                    f"K = {k}: accuracy is {rates[f'K = {k}: top heads'].mean:.2f} without the top heads and "
-                    f"{rates[f'K = {k}: bottom heads'].mean:.2f} without the bottom ones, a difference of {gap}; "
-                    f"random heads, {rates[f'K = {k}: {RANDOM_HEADS}'].mean:.2f}."
-                    for k, gap in gaps.items()
-                ),
-            ],
-            tables={"Counting": table},
-            arrays={},
-            records={"counts": [len(trial.scene.items) for trial in trials], "answers": said},
-            examples=[example(trial.scene.draw(), f"{len(trial.scene.items)} objects") for trial in trials[:6:2]],
+        answer = partial(_answers, lab, trials, order, ks, run.seed)
+        answers = run.stage(
+            "count", len(trials), answer, batch=3, given=[order, DRAWN_BY_TRIAL], prepare=lab.ahead(trials)
         )
+        return run.finish(_report(trials, answers, ks))
+
+
+def _answers(
+    lab: Lab, trials: list[Count], order: list[Head], ks: list[int], seed: int, chunk: range
+) -> dict[Any, list[str]]:
+    model = lab.model
+    inputs = lab.prepare([trials[index].scene for index in chunk], PROMPT)
+    with_blank = inputs + lab.prepare([Scene(trials[0].scene.size)], PROMPT)
+    *unedited, to_blank = generate_grid(model, with_blank, {None: Edit()}, max_new_tokens=MAX_TOKENS)[None]
+
+    outputs = collect(model, inputs, Site("z", where=at.last), pool=True)
+    edits = {}
+    for k in ks:
+        top = Site("z", heads=order[:k], where=at.last | at.generated)
+        edits[Condition(TOP_HEADS, TopHeads(k))] = ablate(top)
+        edits[Condition(BOTTOM_HEADS, TopHeads(k))] = ablate(replace(top, heads=order[-k:]))
+        edits[Condition(Treatment.RANDOM_HEADS, TopHeads(k))] = random_heads_ablated(model, top, outputs, seed, chunk)
+        edits[Condition(Treatment.RANDOM_DIRECTION, TopHeads(k))] = add(top, noise_like(outputs, seed, chunk))
+
+    limits = [min(MAX_TOKENS, 2 * len(model.tokenizer.tokenize(text)) + 2) for text in unedited]
+    edited = {condition: [""] * len(chunk) for condition in edits}
+    for limit in set(limits):
+        rows = [row for row, row_limit in enumerate(limits) if row_limit == limit]
+        for condition, texts in generate_grid(model, inputs.chunk(rows), edits, max_new_tokens=limit).items():
+            for row, text in zip(rows, texts, strict=True):
+                edited[condition][row] = text
+    return {Treatment.NONE: unedited, **edited, Treatment.BLANK: [to_blank] * len(chunk)}
+
+
+def _conditions(ks: Sequence[int]) -> list[Condition]:
+    treatments = TOP_HEADS, BOTTOM_HEADS, Treatment.RANDOM_HEADS, Treatment.RANDOM_DIRECTION
+    edited = [Condition(treatment, TopHeads(k)) for k in ks for treatment in treatments]
+    return [Condition(Treatment.NONE), *edited, Condition(Treatment.BLANK)]
+
+
+def _report(trials: list[Count], answers: Trials, ks: list[int]) -> Report:
+    found = rates(answers, _conditions(ks), trials, OUTCOMES)
+    correct = {condition: outcomes[CORRECT] for condition, outcomes in found.items()}
+    unedited, blank = (correct[Condition(treatment)] for treatment in BASELINES)
+    headline = {"accuracy": unedited}
+    findings = [
+        f"The model counts {unedited} of pictures correctly; its answer to a blank image would be right in {blank}."
+    ]
+    for k in ks:
+        top, bottom, random = (
+            Condition(each, TopHeads(k)) for each in (TOP_HEADS, BOTTOM_HEADS, Treatment.RANDOM_HEADS)
+        )
+        gap = headline[f"top_minus_bottom_k{k}"] = gain(answers[top], answers[bottom], trials, OUTCOMES[CORRECT])
+        findings.append(
+            f"K = {k}: accuracy is {correct[top].mean:.2f} without the top heads and {correct[bottom].mean:.2f} "
+            f"without the bottom ones, a difference of {gap}; random heads, {correct[random].mean:.2f}."
+        )
+    return Report(
+        headline=headline,
+        findings=findings,
+        tables={"Counting": rate_table(found)},
+        records={"counts": [len(trial.scene.items) for trial in trials], "answers": answers},
+        examples=[example(trial.scene.draw(), f"{len(trial.scene.items)} objects") for trial in trials[:6:2]],
+    )
 
 
 def _figures(result: Result) -> Iterator[go.Figure]:
-    yield rate_bars(result.tables["Counting"], "correct", "Counting with heads ablated")
+    yield rate_bars(
+        result.tables["Counting"], _conditions(result.settings["ks"]), CORRECT, "Counting with heads ablated"
+    )
 
 
-STUDY = Study(counting, "Ablating the binding heads during counting", _figures)
+STUDY = register_study(
+    counting, title="Ablating the binding heads during counting", figures=_figures, suite=SUITE, place=10
+)

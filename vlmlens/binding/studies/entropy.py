@@ -1,44 +1,93 @@
 """Sections 4.5 and A.1.4: binding errors when objects share features."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import partial
 from itertools import product
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 import plotly.graph_objects as go
 
 from vlmlens import HookedVLM, plots
 from vlmlens.analysis import Interval
-from vlmlens.binding.controls import column, rate_bars, rate_table
-from vlmlens.binding.lab import BLANK, NONE, Lab
+from vlmlens.binding.heads import SUITE
 from vlmlens.binding.representations import (
-    TOKENS,
+    Code,
+    Grid,
+    Tokens,
+    accuracy,
     answered,
-    at_peak,
     describe_peak,
     grid_sizes,
+    peak_table,
     recorded,
     rsa_by_layer,
 )
-from vlmlens.binding.stimuli.layouts import conjunctions, distinct
-from vlmlens.binding.task import ACCURACY, Trial, grid_trial, read_answer
-from vlmlens.runs.result import Result
-from vlmlens.runs.run import Run
-from vlmlens.runs.study import Options, Study
+from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs.trials import Trials
+from vlmlens.tasks.controls import BASELINES, Condition, Treatment
+from vlmlens.tasks.description import COLOUR_AND_SHAPE, Trial, grid_trial
+from vlmlens.tasks.judges import read_answer
+from vlmlens.tasks.lab import Lab
+from vlmlens.tasks.layouts import Kind, conjunctions, distinct
+from vlmlens.tasks.rates import Rates, rate, rate_bars, rate_table
 
-COUNTS = {2: (64, 1600), 3: (54, 4050)}
-LEVELS = ("high", "low")
-ERRORS = ("repeats a named object", "mixes two objects", "names what is not there", "names no object")
+COUNTS = {2: (64, 1600), 3: (54, 4050)}  # by the grid's side: the trials of the quick and the paper preset
 
 
-def error_kind(text: str, trial: Trial) -> str | None:
+class Level(StrEnum):
+    HIGH = "high"
+    LOW = "low"
+
+
+class Error(StrEnum):
+    REPEATS = "repeats a named object"
+    MIXES = "mixes two objects"
+    INVENTS = "names what is not there"
+    NAMES_NOTHING = "names no object"
+
+
+class Pictures(NamedTuple):
+    grid: Grid
+    level: Level
+
+    @property
+    def kinds(self) -> list[Kind]:
+        return distinct(self.grid.side**2) if self.level is Level.HIGH else conjunctions(self.grid.side)
+
+    def __str__(self) -> str:
+        return f"{self.grid}, {self.level} entropy"
+
+
+class Curve(NamedTuple):
+    pictures: Pictures
+    tokens: Tokens
+
+    def __str__(self) -> str:
+        return f"{self.pictures}, {self.tokens}"
+
+
+@dataclass(frozen=True)
+class _Measured:
+    """One kind of picture."""
+
+    trials: list[Trial]
+    answers: Trials
+    curves: dict[Curve, Interval]
+
+
+def error_kind(text: str, trial: Trial) -> Error | None:
     items = trial.scene.items
     color, shape = read_answer(text, items)
     if color is None or shape is None:
-        return ERRORS[3]
-    if f"{color} {shape}" in [item.name for item in items]:
-        return None if f"{color} {shape}" == trial.answer.name else ERRORS[0]
-    present = color in [item.color for item in items] and shape in [item.shape for item in items]
-    return ERRORS[1] if present else ERRORS[2]
+        return Error.NAMES_NOTHING
+    if (color, shape) == (trial.answer.color, trial.answer.shape):
+        return None
+    if any((color, shape) == (item.color, item.shape) for item in items):
+        return Error.REPEATS
+    both_are_present = color in [item.color for item in items] and shape in [item.shape for item in items]
+    return Error.MIXES if both_are_present else Error.INVENTS
 
 
 def entropy(model: HookedVLM | Lab, *, grid: int | None = None, **options: Unpack[Options]) -> Result:
@@ -53,50 +102,69 @@ def entropy(model: HookedVLM | Lab, *, grid: int | None = None, **options: Unpac
         model: The model, or a `Lab`.
         grid: 2 or 3, to run one size only.
     """
-    lab, sizes = Lab.of(model, options), grid_sizes(grid)
-    with Run(STUDY, lab.model, options, trials=COUNTS[sizes[0]], grids=sizes) as run:
-        accuracy, errors, examples, findings = [], [], [], []
-        curves, answers, headline = dict[str, Interval](), {}, {}
-        for side, level in product(sizes, LEVELS):
-            name, kinds = (
-                f"{side}×{side}, {level} entropy",
-                distinct(side**2) if level == "high" else conjunctions(side),
-            )
-            trials = [grid_trial(kinds, side, run.seed, n) for n in range(run.count(*COUNTS[side]))]
-            said = answers[name] = answered(run, lab, f"answers-{level}{side}", trials)
-            accuracy += rate_table(
-                {f"{name}: {condition}": texts for condition, texts in said.items()}, trials, ACCURACY
-            )
-            kinds_of_error = {kind: lambda text, t, kind=kind: error_kind(text, t) == kind for kind in ERRORS}
-            errors += rate_table({name: said[NONE]}, trials, kinds_of_error)
-            values = recorded(run, lab, f"record-{level}{side}", trials, delimiters=True)["resid_pre"]
-            curves |= {f"{name}, {tokens}": rsa_by_layer(values, trials, tokens, "position") for tokens in TOKENS}
-            right, blank = (column(accuracy, "colour and shape")[f"{name}: {own}"] for own in (NONE, BLANK))
-            headline[f"accuracy_{side}x{side}_{level}"] = right
-            findings.append(
-                f"{name}: colour and shape are right in {right} of trials (blank image: {blank.mean:.2f}). "
-                f"Position RSA at the last token {describe_peak(curves[f'{name}, last token'])}."
-            )
-            examples.append(trials[0].example())
-        return run.finish(
-            headline=headline,
-            findings=findings,
-            tables={
-                "Accuracy": accuracy,
-                "Errors, as shares of all trials": errors,
-                "Position RSA": [{"curve": name, **at_peak(curve)} for name, curve in curves.items()],
-            },
-            arrays=curves,
-            records={"answers": answers},
-            examples=examples,
+    lab = Lab.of(model, options)
+    sides = grid_sizes(grid)
+    with Run(STUDY, lab.model, options, trials=COUNTS[sides[0]], grids=sides) as run:
+        return run.finish(_report({pictures: _measure(run, lab, pictures) for pictures in _every_kind(sides)}))
+
+
+def _every_kind(sides: Sequence[int]) -> list[Pictures]:
+    return [Pictures(Grid(side), level) for side in sides for level in Level]
+
+
+def _measure(run: Run, lab: Lab, pictures: Pictures) -> _Measured:
+    side = pictures.grid.side
+    trials = [grid_trial(pictures.kinds, side, run.seed, index) for index in range(run.count(*COUNTS[side]))]
+    answers = answered(run, lab, f"answers-{pictures.level}{side}", trials)
+    values = recorded(run, lab, f"record-{pictures.level}{side}", trials, delimiters=True)["resid_pre"]
+    curves = {Curve(pictures, tokens): rsa_by_layer(values, trials, tokens, Code.POSITION) for tokens in Tokens}
+    return _Measured(trials, answers, curves)
+
+
+def _is_error(kind: Error, text: str, trial: Trial) -> bool:
+    return error_kind(text, trial) is kind
+
+
+def _report(by_pictures: dict[Pictures, _Measured]) -> Report:
+    accuracies: Rates = {}
+    errors = {}
+    curves: dict[Curve, Interval] = {}
+    headline = {}
+    findings = []
+    for pictures, measured in by_pictures.items():
+        accuracies |= accuracy(measured.answers, measured.trials, pictures)
+        texts = measured.answers[Treatment.NONE]
+        errors[pictures] = {str(kind): rate(texts, measured.trials, partial(_is_error, kind)) for kind in Error}
+        curves |= measured.curves
+        right, blank = (accuracies[Condition(treatment, pictures)][COLOUR_AND_SHAPE] for treatment in BASELINES)
+        headline[f"accuracy_{pictures.grid.side}x{pictures.grid.side}_{pictures.level}"] = right
+        findings.append(
+            f"{pictures}: colour and shape are right in {right} of trials (blank image: {blank.mean:.2f}). "
+            f"Position RSA at the last token {describe_peak(curves[Curve(pictures, Tokens.LAST)])}."
         )
+    return Report(
+        headline=headline,
+        findings=findings,
+        tables={
+            "Accuracy": rate_table(accuracies),
+            "Errors, as shares of all trials": rate_table(errors),
+            "Position RSA": peak_table(curves),
+        },
+        arrays=curves,
+        records={"answers": {pictures: measured.answers for pictures, measured in by_pictures.items()}},
+        examples=[measured.trials[0].example() for measured in by_pictures.values()],
+    )
 
 
 def _figures(result: Result) -> Iterator[go.Figure]:
-    yield rate_bars(result.tables["Accuracy"], "colour and shape", "Accuracy")
-    for side, tokens in product(result.settings["grids"], TOKENS):
-        curves = {f"{level} entropy": result.interval(f"{side}×{side}, {level} entropy, {tokens}") for level in LEVELS}
-        yield plots.curves(curves, y_title="r", title=f"{side}×{side} grid: position RSA at the {tokens}")
+    sides = result.settings["grids"]
+    conditions = [Condition(treatment, pictures) for pictures in _every_kind(sides) for treatment in BASELINES]
+    yield rate_bars(result.tables["Accuracy"], conditions, COLOUR_AND_SHAPE, "Accuracy")
+    for grid, tokens in product(map(Grid, sides), Tokens):
+        series = {f"{level} entropy": result.interval(Curve(Pictures(grid, level), tokens)) for level in Level}
+        yield plots.curves(series, y_title="r", title=f"{grid} grid: position RSA at the {tokens}")
 
 
-STUDY = Study(entropy, "Binding errors under high and low feature entropy", _figures)
+STUDY = register_study(
+    entropy, title="Binding errors under high and low feature entropy", figures=_figures, suite=SUITE, place=7
+)

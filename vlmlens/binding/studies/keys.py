@@ -1,27 +1,43 @@
 """Section 4.3: position IDs in the keys of an object's own tokens."""
 
 from collections.abc import Iterator
-from typing import Unpack
+from dataclasses import dataclass, replace
+from typing import Any, Unpack
 
 import plotly.graph_objects as go
 from torch import Tensor
 
 from vlmlens import Activations, Edit, HookedVLM, Site, add, at, collect
-from vlmlens.binding.controls import RANDOM_DIRECTION, TREATED, column, noise_like, rate_bars, rate_table
-from vlmlens.binding.heads import Circuit
-from vlmlens.binding.lab import NONE, Lab
-from vlmlens.binding.stimuli.layouts import generator, held_out_kinds, side_by_side
+from vlmlens.binding.heads import SUITE, Circuit, Stage
 from vlmlens.binding.studies.circuit import known_circuit
-from vlmlens.binding.task import REQUEST, Question
-from vlmlens.runs.result import Result
-from vlmlens.runs.run import Run
-from vlmlens.runs.study import Options, Study
+from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs.trials import Trials
+from vlmlens.tasks.controls import DRAWN_BY_TRIAL, Condition, Treatment, noise_like
+from vlmlens.tasks.description import REQUEST, Question
+from vlmlens.tasks.lab import Lab
+from vlmlens.tasks.layouts import held_out_kinds, side_by_side
+from vlmlens.tasks.rates import rate_bars, rate_table, rates
+from vlmlens.tasks.seeds import generator
 
-ALPHA, OTHER_LAYERS = 2, "random other layers"
+ALPHA = 2
+SWAPPED = "swapped colour"
+TREATED = Condition(Treatment.TREATED)
+WEAKER = Condition("α = 1")
+OTHER_LAYERS = Condition("random other layers")
+RANDOM_DIRECTION = Condition(Treatment.RANDOM_DIRECTION)
+CONDITIONS = [Condition(Treatment.NONE), TREATED, WEAKER, OTHER_LAYERS, RANDOM_DIRECTION, Condition(Treatment.BLANK)]
 OUTCOMES = {
-    "swapped colour": lambda text, question: question.answered_with(text, 1 - question.target),
+    SWAPPED: lambda text, question: question.answered_with(text, 1 - question.target),
     "true colour": lambda text, question: question.answered_with(text, question.target),
 }
+
+
+@dataclass(frozen=True)
+class _Measured:
+    layers: list[int]
+    rightward: Activations  # the right object's ID minus the left one's
+    questions: list[Question]
+    answers: Trials
 
 
 def keys(model: HookedVLM | Lab, *, circuit: Circuit | None = None, **options: Unpack[Options]) -> Result:
@@ -37,71 +53,80 @@ def keys(model: HookedVLM | Lab, *, circuit: Circuit | None = None, **options: U
     lab.require_places()
     cfg = lab.model.cfg
     with Run(STUDY, lab.model, options, trials=(32, 200), alpha=ALPHA) as run:
-        top = known_circuit(lab, circuit, options).top(
-            "feature_retrieval", min(20, max(1, cfg.n_layers * cfg.n_heads // 8))
-        )
-        layers = sorted({layer for layer, _ in top})
-        fit = [side_by_side(*held_out_kinds(run.seed, "fit", n)) for n in range(max(2, run.trials // 3))]
-        left, right = (at.box(*item.box) for item in fit[0].items)
+        n_heads = min(20, max(1, cfg.n_layers * cfg.n_heads // 8))
+        heads = known_circuit(lab, circuit, options).top(Stage.FEATURE_RETRIEVAL, n_heads)
+        return run.finish(_report(_measure(run, lab, sorted({layer for layer, _ in heads}))))
 
-        def record(chunk: range) -> dict[str, Tensor]:
-            found = collect(
-                lab.model,
-                lab.prepare([fit[n] for n in chunk], REQUEST),
-                [Site("k", where=left), Site("k", where=right)],
-                pool=True,
+
+def _measure(run: Run, lab: Lab, layers: list[int]) -> _Measured:
+    scenes = [side_by_side(*held_out_kinds(run.seed, "fit", index)) for index in range(max(2, run.trials // 3))]
+    left, right = (at.box(*item.box) for item in scenes[0].items)
+
+    def record(chunk: range) -> dict[str, Tensor]:
+        inputs = lab.prepare([scenes[index] for index in chunk], REQUEST)
+        on_left, on_right = collect(lab.model, inputs, [Site("k", where=left), Site("k", where=right)], pool=True)
+        return {"difference": (on_right - on_left).values}
+
+    differences = run.stage("fit", len(scenes), record, batch=8, prepare=lab.ahead(scenes))["difference"]
+    rightward = lab.pooled(differences, "k").mean()
+    other_layers = [layer for layer in rightward.layers if layer not in layers]
+    questions = [_question(run.seed, index) for index in range(run.trials)]
+
+    def swap(change: Activations, in_layers: list[int], alpha: float = ALPHA) -> Edit:
+        left_to_right = add(Site("k", layers=in_layers, where=left), change, alpha=alpha)
+        right_to_left = add(Site("k", layers=in_layers, where=right), change, alpha=-alpha)
+        return left_to_right + right_to_left
+
+    def answer(chunk: range) -> dict[Any, list[str]]:
+        edits = {TREATED: swap(rightward, layers), WEAKER: swap(rightward, layers, alpha=1)}
+        if other_layers:
+            edits[OTHER_LAYERS] = swap(
+                _in_random_layers(rightward, other_layers, len(layers), run.seed, chunk), other_layers
             )
-            return {"difference": (found[1] - found[0]).values}
+        edits[RANDOM_DIRECTION] = swap(noise_like(rightward, run.seed, chunk), layers)
+        return lab.ask([questions[index] for index in chunk], edits)
 
-        rightward = lab.pooled(run.stage("fit", len(fit), record, batch=8)["difference"], "k").mean()
+    given = [layers, len(scenes), DRAWN_BY_TRIAL]
+    answers = run.stage("test", len(questions), answer, batch=4, given=given, prepare=lab.ahead(questions))
+    return _Measured(layers, rightward, questions, answers)
 
-        def swap(change: Activations, where: list[int], alpha: float = ALPHA) -> Edit:
-            return add(Site("k", layers=where, where=left), change, alpha=alpha) + add(
-                Site("k", layers=where, where=right), change, alpha=-alpha
-            )
 
-        def tested(chunk: range) -> dict[str, list[str]]:
-            edits = {TREATED: swap(rightward, layers), "α = 1": swap(rightward, layers, 1)}
-            if rest := [layer for layer in range(cfg.n_layers) if layer not in layers]:
-                edits[OTHER_LAYERS] = swap(
-                    rightward,
-                    generator(run.seed, "layers", chunk.start).permutation(rest)[: len(layers)].tolist(),
-                )
-            edits[RANDOM_DIRECTION] = swap(noise_like(rightward, run.seed, chunk.start), layers)
-            return lab.ask([questions[n] for n in chunk], edits)
-
-        questions = [_question(run.seed, index) for index in range(run.trials)]
-        said = run.stage("test", run.trials, tested, batch=4, given=[layers, len(fit)])
-        table = rate_table(said, questions, OUTCOMES)
-        rates = column(table, "swapped colour")
-        return run.finish(
-            headline={"swap_rate": rates[TREATED], "layers": layers},
-            findings=[
-                f"With the keys swapped in layers {', '.join(map(str, layers))}, the model gives the other "
-                f"object's colour in {rates[TREATED]} of trials.",
-                "Controls: "
-                + "; ".join(f"{name} {rates[name]}" for name in (NONE, OTHER_LAYERS, RANDOM_DIRECTION) if name in rates)
-                + ".",
-            ],
-            tables={"Held-out trials": table},
-            arrays={"right minus left": rightward.values[0, :, 0]},
-            records={"answers": said},
-            examples=[questions[0].example()],
-        )
+def _in_random_layers(change: Activations, candidates: list[int], count: int, seed: int, trials: range) -> Activations:
+    """For each trial, `change` in `count` of the candidate layers and zero in the rest."""
+    values = change.values.new_zeros(len(trials), *change.values.shape[1:])
+    for row, trial in enumerate(trials):
+        chosen = generator(seed, "layers", trial).permutation(candidates)[:count].tolist()
+        values[row, chosen] = change.values[0, chosen]
+    return replace(change, values=values)
 
 
 def _question(seed: int, index: int) -> Question:
     scene = side_by_side(*held_out_kinds(seed, "test", index // 2))
-    shape = scene.items[index % 2].shape
-    return Question(
-        scene,
-        f"In this image what is the color of the {shape}. Answer with the correct color only.",
-        index % 2,
+    target = index % 2
+    text = f"In this image what is the color of the {scene.items[target].shape}. Answer with the correct color only."
+    return Question(scene, text, target)
+
+
+def _report(measured: _Measured) -> Report:
+    conditions = [condition for condition in CONDITIONS if condition in measured.answers]
+    found = rates(measured.answers, conditions, measured.questions, OUTCOMES)
+    controls = [each for each in (Condition(Treatment.NONE), OTHER_LAYERS, RANDOM_DIRECTION) if each in found]
+    return Report(
+        headline={"swap_rate": found[TREATED][SWAPPED], "layers": measured.layers},
+        findings=[
+            f"With the keys swapped in layers {', '.join(map(str, measured.layers))}, the model gives the other "
+            f"object's colour in {found[TREATED][SWAPPED]} of trials.",
+            f"Controls: {'; '.join(f'{control} {found[control][SWAPPED]}' for control in controls)}.",
+        ],
+        tables={"Held-out trials": rate_table(found)},
+        arrays={"right minus left": measured.rightward.values[0, :, 0]},
+        records={"answers": measured.answers},
+        examples=[measured.questions[0].example()],
     )
 
 
 def _figures(result: Result) -> Iterator[go.Figure]:
-    yield rate_bars(result.tables["Held-out trials"], "swapped colour", "Answering with the other object's colour")
+    yield rate_bars(result.tables["Held-out trials"], CONDITIONS, SWAPPED, "Answering with the other object's colour")
 
 
-STUDY = Study(keys, "Swapping IDs in the objects' keys", _figures)
+STUDY = register_study(keys, title="Swapping IDs in the objects' keys", figures=_figures, suite=SUITE, place=5)

@@ -1,6 +1,7 @@
 """Sections 3.3 and A.1.1: the last token's principal components."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Unpack
 
 import plotly.graph_objects as go
@@ -8,15 +9,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vlmlens import HookedVLM, analysis, plots
-from vlmlens.binding.controls import groups_of, rate_table
-from vlmlens.binding.lab import Lab
-from vlmlens.binding.representations import answered, components_by_layer, peak, recorded
-from vlmlens.binding.stimuli.layouts import distinct
-from vlmlens.binding.task import ACCURACY, grid_trial
-from vlmlens.runs.result import Result
-from vlmlens.runs.run import Run
-from vlmlens.runs.study import Options, Study
+from vlmlens import HookedVLM, plots
+from vlmlens.analysis import Interval, proportion
+from vlmlens.binding.heads import SUITE
+from vlmlens.binding.representations import accuracy, answered, components_by_layer, peak, recorded
+from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.tasks.description import Trial, grid_trial
+from vlmlens.tasks.lab import Lab
+from vlmlens.tasks.layouts import distinct
+from vlmlens.tasks.rates import Rates, groups_of, picture_groups, rate_table
 
 _KINDS = [*distinct(5), ("orange", "cross")]  # the paper's
 _PLACES = {
@@ -24,6 +25,16 @@ _PLACES = {
     for y, row in enumerate(("top", "middle", "bottom"))
     for x, column in ((0, "left"), (2, "right"))
 }
+_ANSWERED_TRIALS = 36
+
+
+@dataclass(frozen=True)
+class _Measured:
+    coordinates: Float[Tensor, "layer trial 2"]
+    labels: dict[str, list[str]]  # each trial's position, and its object
+    separations: dict[str, Interval]  # by layer, for each kind of label
+    accuracy: Rates
+    first_trial: Trial
 
 
 def pca(model: HookedVLM | Lab, **options: Unpack[Options]) -> Result:
@@ -38,59 +49,61 @@ def pca(model: HookedVLM | Lab, **options: Unpack[Options]) -> Result:
     """
     lab = Lab.of(model, options)
     with Run(STUDY, lab.model, options, trials=(72, 7200)) as run:
-        trials = [grid_trial(_KINDS, 3, run.seed, n, list(_PLACES.values())) for n in range(run.trials)]
-        coordinates = components_by_layer(recorded(run, lab, "record", trials)["resid_pre"][:, :, 0])
-        labels = {
-            "position": [list(_PLACES)[t.target] for t in trials],
-            "object": [t.answer.name for t in trials],
-        }
-        curves = {
-            kind: separation(coordinates, own, groups_of([t.scene for t in trials])) for kind, own in labels.items()
-        }
-        best = {kind: peak(curve) or 0 for kind, curve in curves.items()}
-        return run.finish(
-            headline={f"{kind}_layer": layer for kind, layer in best.items()}
-            | {f"{kind}_separation": curves[kind][layer] for kind, layer in best.items()},
-            findings=[
-                f"Two components separate the {kind}s best in layer {layer}: {curves[kind][layer]} of trials lie "
-                f"nearest their own class. By {other}, that layer gives {curves[other][layer]}."
-                for (kind, layer), other in zip(best.items(), reversed(best), strict=True)
-            ],
-            tables={"Accuracy": rate_table(answered(run, lab, "answers", trials[:36]), trials[:36], ACCURACY)},
-            arrays={"coordinates": coordinates, **curves},
-            records=labels,
-            examples=[trials[0].example()],
-        )
+        return run.finish(_report(_measure(run, lab)))
 
 
-def separation(
-    coordinates: Float[Tensor, "layer trial 2"], labels: Sequence[str], groups: list[int]
-) -> analysis.Interval:
+def _measure(run: Run, lab: Lab) -> _Measured:
+    trials = [grid_trial(_KINDS, 3, run.seed, index, list(_PLACES.values())) for index in range(run.trials)]
+    coordinates = components_by_layer(recorded(run, lab, "record", trials)["resid_pre"][:, :, 0])
+    labels = {
+        "position": [list(_PLACES)[trial.target] for trial in trials],
+        "object": [trial.answer.name for trial in trials],
+    }
+    separations = {kind: separation(coordinates, classes, picture_groups(trials)) for kind, classes in labels.items()}
+    asked = trials[:_ANSWERED_TRIALS]
+    return _Measured(coordinates, labels, separations, accuracy(answered(run, lab, "answers", asked), asked), trials[0])
+
+
+def separation(coordinates: Float[Tensor, "layer trial 2"], labels: Sequence[str], groups: list[int]) -> Interval:
     """By layer, the share of trials nearest to their own class's centre, leaving their own picture out."""
-    classes, pictures = torch.tensor(groups_of(labels)), torch.tensor(groups)
-    members, hits = (
-        torch.nn.functional.one_hot(classes).float(),
-        torch.zeros(coordinates.shape[:2], dtype=torch.bool),
-    )
+    classes = torch.tensor(groups_of(labels))
+    pictures = torch.tensor(groups)
+    members = torch.nn.functional.one_hot(classes).float()
+    hits = torch.zeros(coordinates.shape[:2], dtype=torch.bool)
     for picture in pictures.unique():
-        own = pictures == picture
-        centres = members[~own].T @ coordinates[:, ~own] / members[~own].sum(0)[:, None]
-        distances = (coordinates[:, own, None] - centres[:, None]).norm(dim=-1).nan_to_num(torch.inf)
-        hits[:, own] = (distances.argmin(-1) == classes[own]) & distances.amin(-1).isfinite()
-    return analysis.Interval.stack([analysis.proportion(layer, groups=groups) for layer in hits])
+        held_out = pictures == picture
+        centres = members[~held_out].T @ coordinates[:, ~held_out] / members[~held_out].sum(0)[:, None]
+        distances = (coordinates[:, held_out, None] - centres[:, None]).norm(dim=-1).nan_to_num(torch.inf)
+        hits[:, held_out] = (distances.argmin(-1) == classes[held_out]) & distances.amin(-1).isfinite()
+    return Interval.stack([proportion(layer, groups=groups) for layer in hits])
+
+
+def _report(measured: _Measured) -> Report:
+    curves = measured.separations
+    best_layer = {kind: peak(curve) or 0 for kind, curve in curves.items()}
+    return Report(
+        headline={
+            **{f"{kind}_layer": layer for kind, layer in best_layer.items()},
+            **{f"{kind}_separation": curves[kind][layer] for kind, layer in best_layer.items()},
+        },
+        findings=[
+            f"Two components separate the {kind}s best in layer {layer}: {curves[kind][layer]} of trials lie "
+            f"nearest their own class. By {other}, that layer gives {curves[other][layer]}."
+            for (kind, layer), other in zip(best_layer.items(), reversed(best_layer), strict=True)
+        ],
+        tables={"Accuracy": rate_table(measured.accuracy)},
+        arrays={"coordinates": measured.coordinates, **curves},
+        records=measured.labels,
+        examples=[measured.first_trial.example()],
+    )
 
 
 def _figures(result: Result) -> Iterator[go.Figure]:
     for kind, labels in result.records.items():
-        layer = result.headline[f"{kind}_layer"]
-        yield plots.scatter(
-            result.arrays["coordinates"], labels, layer=layer, title=f"The last token, by the missing {kind}"
-        )
-    yield plots.curves(
-        {kind: result.interval(kind) for kind in result.records},
-        y_title="nearest own class",
-        title="Separation in two components",
-    )
+        title = f"The last token, by the missing {kind}"
+        yield plots.scatter(result.arrays["coordinates"], labels, layer=result.headline[f"{kind}_layer"], title=title)
+    series = {kind: result.interval(kind) for kind in result.records}
+    yield plots.curves(series, y_title="nearest own class", title="Separation in two components")
 
 
-STUDY = Study(pca, "The last token's principal components", _figures)
+STUDY = register_study(pca, title="The last token's principal components", figures=_figures, suite=SUITE, place=2)

@@ -1,33 +1,44 @@
 """Appendix D: mending low-entropy errors with high-entropy IDs."""
 
 from collections.abc import Iterator
-from typing import Unpack
+from dataclasses import dataclass
+from typing import Any, Unpack
 
 import plotly.graph_objects as go
 
-from vlmlens import HookedVLM, Site, at, collect, patch
-from vlmlens.binding.controls import (
-    RANDOM_DIRECTION,
-    RANDOM_HEADS,
-    TREATED,
-    column,
-    controlled,
-    gain,
-    rate,
-    rate_bars,
-    rate_table,
-)
-from vlmlens.binding.heads import Circuit
-from vlmlens.binding.lab import BLANK, NONE, Lab
+from vlmlens import ClassMeans, HookedVLM, Site, at, collect, patch
+from vlmlens.activations.sites import Head
+from vlmlens.binding.heads import SUITE, Circuit, Stage, TopHeads
 from vlmlens.binding.representations import answered, recorded
-from vlmlens.binding.stimuli.layouts import conjunctions, distinct
 from vlmlens.binding.studies.circuit import known_circuit
-from vlmlens.binding.task import ACCURACY, grid_trial
-from vlmlens.runs.result import Result
-from vlmlens.runs.run import Run
-from vlmlens.runs.study import Options, Study
+from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs.trials import Trials
+from vlmlens.tasks.controls import DRAWN_BY_TRIAL, WITH_CONTROLS, Condition, Treatment, controlled
+from vlmlens.tasks.description import ACCURACY, COLOUR_AND_SHAPE, Trial, grid_trial
+from vlmlens.tasks.lab import Lab
+from vlmlens.tasks.layouts import conjunctions, distinct
+from vlmlens.tasks.rates import Rates, gain, rate, rate_bars, rate_table, rates
 
-RIGHT = ACCURACY["colour and shape"]
+is_right = ACCURACY[COLOUR_AND_SHAPE]
+CONDITIONS = [Condition(treatment) for treatment in (Treatment.NONE, *WITH_CONTROLS, Treatment.BLANK)]
+HELD_OUT = "Held-out low-entropy trials"
+
+
+@dataclass(frozen=True)
+class _Prototypes:
+    ids: ClassMeans  # by the missing object's cell
+    trials: list[Trial]
+    answers: list[str]
+    solved_cells: set[int]
+
+
+@dataclass(frozen=True)
+class _Measured:
+    prototypes: _Prototypes
+    tuning: Rates
+    heads: list[Head]
+    tests: list[Trial]
+    answers: Trials
 
 
 def repair(model: HookedVLM | Lab, *, circuit: Circuit | None = None, **options: Unpack[Options]) -> Result:
@@ -42,83 +53,94 @@ def repair(model: HookedVLM | Lab, *, circuit: Circuit | None = None, **options:
     lab = Lab.of(model, options)
     ks = sorted({lab.heads(k) for k in (8, 32, 82, 164)})
     with Run(STUDY, lab.model, options, trials=(64, 1600), ks=ks) as run:
-        top = known_circuit(lab, circuit, options).top("id_selection", ks[-1])
-        high, tune, low = (
-            [grid_trial(kinds, 2, run.seed, n) for n in range(count)]
-            for kinds, count in (
-                (distinct(4), max(4, run.trials)),
-                (conjunctions(2, skip=2), max(1, run.trials // 2)),
-                (conjunctions(2), run.trials),
-            )
+        top = known_circuit(lab, circuit, options).top(Stage.ID_SELECTION, ks[-1])
+        return run.finish(_report(_measure(run, lab, top, ks)))
+
+
+def _measure(run: Run, lab: Lab, top: list[Head], ks: list[int]) -> _Measured:
+    prototypes = _prototypes(run, lab)
+    tuning = _tuning(run, lab, prototypes, top, ks)
+    best_k = max(ks, key=lambda k: float(tuning[Condition(str(TopHeads(k)))][COLOUR_AND_SHAPE].mean))
+    heads = top[:best_k]
+    tests = [grid_trial(conjunctions(2), 2, run.seed, index) for index in range(run.trials)]
+
+    def answer(chunk: range) -> dict[Any, list[str]]:
+        batch = [tests[index] for index in chunk]
+        inputs = lab.inputs(batch)
+        source = prototypes.ids[[trial.target for trial in batch]]
+        change = source - collect(lab.model, inputs, Site("z", where=at.last))
+        site = Site("z", heads=heads, where=at.last)
+        return lab.describe(
+            batch, inputs, controlled(lab.model, site, change, seed=run.seed, trials=chunk, source=source)
         )
-        written = answered(run, lab, "high", high)[NONE]
-        solved = {t.target for text, t in zip(written, high, strict=True) if RIGHT(text, t)}
-        used = [n for n, t in enumerate(high) if RIGHT(written[n], t) or t.target not in solved]
-        ids = lab.pooled(recorded(run, lab, "fit", high, ["z"])["z"][used], "z").class_means(
-            [high[n].target for n in used]
-        )
 
-        def tuned(chunk: range) -> dict[str, list[str]]:
-            own = [tune[n] for n in chunk]
-            edits = {
-                f"K = {k}": patch(Site("z", heads=top[:k], where=at.last), ids[[t.target for t in own]]) for k in ks
-            }
-            return lab.answers(lab.inputs(own), edits)
+    given = [heads, len(prototypes.trials), DRAWN_BY_TRIAL]
+    answers = run.stage("test", len(tests), answer, batch=8, given=given, prepare=lab.ahead(tests))
+    return _Measured(prototypes, tuning, heads, tests, answers)
 
-        tuning = rate_table(run.stage("tune", len(tune), tuned, batch=16, given=[top, len(high)]), tune, ACCURACY)
-        k = max(ks, key=lambda k: float(column(tuning, "colour and shape")[f"K = {k}"].mean))
 
-        def tested(chunk: range) -> dict[str, list[str]]:
-            own = [low[n] for n in chunk]
-            inputs, source = lab.inputs(own), ids[[t.target for t in own]]
-            change = source - collect(lab.model, inputs, Site("z", where=at.last))
-            return lab.describe(
-                own,
-                inputs,
-                controlled(
-                    lab.model,
-                    Site("z", heads=top[:k], where=at.last),
-                    change,
-                    run.seed,
-                    chunk.start,
-                    source=source,
-                ),
-            )
+def _prototypes(run: Run, lab: Lab) -> _Prototypes:
+    """A cell's prototype comes from its correct trials, or from all of them if there is none."""
+    trials = [grid_trial(distinct(4), 2, run.seed, index) for index in range(max(4, run.trials))]
+    answers = answered(run, lab, "high", trials)[Treatment.NONE]
+    correct = [is_right(text, trial) for text, trial in zip(answers, trials, strict=True)]
+    solved_cells = {trial.target for trial, is_correct in zip(trials, correct, strict=True) if is_correct}
+    used = [index for index, trial in enumerate(trials) if correct[index] or trial.target not in solved_cells]
+    outputs = lab.pooled(recorded(run, lab, "fit", trials, ["z"])["z"][used], "z")
+    return _Prototypes(outputs.class_means([trials[index].target for index in used]), trials, answers, solved_cells)
 
-        said = run.stage("test", len(low), tested, batch=8, given=[top[:k], len(high)])
-        table = rate_table(said, low, ACCURACY)
-        rates, improvement = column(table, "colour and shape"), gain(said[TREATED], said[NONE], low, RIGHT)
-        summary = {
-            "high_entropy": rate(written, high, RIGHT),
-            "low_entropy": rates[NONE],
-            "repaired": rates[TREATED],
-            "improvement": improvement,
-        }
-        findings = [
-            f"Accuracy is {summary['high_entropy']} with high entropy and {rates[NONE]} with low. Prototypes in {k} "
-            f"heads make it {rates[TREATED]}: a change of {improvement}.",
-            "Controls: " + "; ".join(f"{name} {rates[name]}" for name in (RANDOM_HEADS, RANDOM_DIRECTION, BLANK)) + ".",
-        ]
-        if len(solved) < 4:
-            findings.append(
-                f"{4 - len(solved)} of the cells had no correct high-entropy trial; their prototypes use all trials."
-            )
-        return run.finish(
-            headline=summary | {"k": k},
-            findings=findings,
-            tables={
-                "The paper's table 1": [{name.replace("_", " "): x for name, x in summary.items()}],
-                "Held-out low-entropy trials": table,
-                "Tuning trials": tuning,
-            },
-            arrays={"prototypes": ids[[0, 1, 2, 3]].of_heads(top[:k])[:, :, 0]},
-            records={"answers": said, "heads": top[:k]},
-            examples=[high[0].example(), low[0].example()],
-        )
+
+def _tuning(run: Run, lab: Lab, prototypes: _Prototypes, top: list[Head], ks: list[int]) -> Rates:
+    trials = [grid_trial(conjunctions(2, skip=2), 2, run.seed, index) for index in range(max(1, run.trials // 2))]
+    sites = {Condition(str(TopHeads(k))): Site("z", heads=top[:k], where=at.last) for k in ks}
+
+    def answer(chunk: range) -> dict[Any, list[str]]:
+        batch = [trials[index] for index in chunk]
+        source = prototypes.ids[[trial.target for trial in batch]]
+        return lab.answers(lab.inputs(batch), {condition: patch(site, source) for condition, site in sites.items()})
+
+    given = [top, len(prototypes.trials)]
+    answers = run.stage("tune", len(trials), answer, batch=16, given=given, prepare=lab.ahead(trials))
+    return rates(answers, [Condition(Treatment.NONE), *sites], trials, ACCURACY)
+
+
+def _report(measured: _Measured) -> Report:
+    prototypes = measured.prototypes
+    answers = measured.answers
+    found = rates(answers, CONDITIONS, measured.tests, ACCURACY)
+    right = {condition.treatment: outcomes[COLOUR_AND_SHAPE] for condition, outcomes in found.items()}
+    summary = {
+        "high_entropy": rate(prototypes.answers, prototypes.trials, is_right),
+        "low_entropy": right[Treatment.NONE],
+        "repaired": right[Treatment.TREATED],
+        "improvement": gain(answers[Treatment.TREATED], answers[Treatment.NONE], measured.tests, is_right),
+    }
+    controls = Treatment.RANDOM_HEADS, Treatment.RANDOM_DIRECTION, Treatment.BLANK
+    findings = [
+        f"Accuracy is {summary['high_entropy']} with high entropy and {summary['low_entropy']} with low. Prototypes in "
+        f"{len(measured.heads)} heads make it {summary['repaired']}: a change of {summary['improvement']}.",
+        f"Controls: {'; '.join(f'{control} {right[control]}' for control in controls)}.",
+    ]
+    if unsolved := 4 - len(prototypes.solved_cells):
+        findings.append(f"{unsolved} of the cells had no correct high-entropy trial; their prototypes use all trials.")
+    return Report(
+        headline={**summary, "k": len(measured.heads)},
+        findings=findings,
+        tables={
+            "The paper's table 1": [{name.replace("_", " "): value for name, value in summary.items()}],
+            HELD_OUT: rate_table(found),
+            "Tuning trials": rate_table(measured.tuning),
+        },
+        arrays={"prototypes": prototypes.ids[[0, 1, 2, 3]].of_heads(measured.heads)[:, :, 0]},
+        records={"answers": answers, "heads": measured.heads},
+        examples=[prototypes.trials[0].example(), measured.tests[0].example()],
+    )
 
 
 def _figures(result: Result) -> Iterator[go.Figure]:
-    yield rate_bars(result.tables["Held-out low-entropy trials"], "colour and shape", "Accuracy on low-entropy trials")
+    yield rate_bars(result.tables[HELD_OUT], CONDITIONS, COLOUR_AND_SHAPE, "Accuracy on low-entropy trials")
 
 
-STUDY = Study(repair, "Repairing low-entropy errors with prototype IDs", _figures)
+STUDY = register_study(
+    repair, title="Repairing low-entropy errors with prototype IDs", figures=_figures, suite=SUITE, place=8
+)

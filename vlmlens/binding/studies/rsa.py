@@ -1,35 +1,60 @@
 """Sections 3.3 and A.2: position, then features."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import product
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 import plotly.graph_objects as go
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from vlmlens import HookedVLM, analysis, plots
-from vlmlens.binding.controls import groups_of, rate_table
-from vlmlens.binding.lab import Lab
+from vlmlens.analysis import Interval
+from vlmlens.binding.heads import SUITE
 from vlmlens.binding.representations import (
-    TOKENS,
+    Code,
+    Grid,
+    Tokens,
+    accuracy,
     answered,
-    at_peak,
     describe_peak,
     grid_sizes,
     peak,
+    peak_table,
     recorded,
     rsa_by_layer,
     views,
 )
-from vlmlens.binding.stimuli.layouts import distinct
-from vlmlens.binding.task import ACCURACY, grid_trial
-from vlmlens.runs.result import Result
-from vlmlens.runs.run import Run
-from vlmlens.runs.study import Options, Study
+from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.tasks.description import Trial, grid_trial
+from vlmlens.tasks.lab import Lab
+from vlmlens.tasks.layouts import distinct
+from vlmlens.tasks.rates import Rates, picture_groups, rate_table
 
-CODES = ("position", "features")
-COUNTS = {2: (96, 1600), 3: (81, 4050)}
+COUNTS = {2: (96, 1600), 3: (81, 4050)}  # by the grid's side: the trials of the quick and the paper preset
+_ANSWERED_TRIALS = 32
+
+
+class Curve(NamedTuple):
+    grid: Grid
+    tokens: Tokens
+    code: Code
+    by_head: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.grid}, {self.tokens}, {self.code}" + (", by head" if self.by_head else "")
+
+
+@dataclass(frozen=True)
+class _Measured:
+    """One grid size."""
+
+    by_layer: dict[Curve, Interval]
+    by_head: dict[Curve, Float[Tensor, "layer head"]]
+    accuracy: Rates
+    first_trial: Trial
 
 
 def rsa(model: HookedVLM | Lab, *, grid: int | None = None, **options: Unpack[Options]) -> Result:
@@ -45,47 +70,59 @@ def rsa(model: HookedVLM | Lab, *, grid: int | None = None, **options: Unpack[Op
         model: The model, or a `Lab`.
         grid: 2 or 3, to run one size only.
     """
-    lab, sizes = Lab.of(model, options), grid_sizes(grid)
-    with Run(STUDY, lab.model, options, trials=COUNTS[sizes[0]], grids=sizes) as run:
-        curves, heads, accuracy, examples = {}, dict[str, Tensor](), [], []
-        for side in sizes:
-            size = f"{side}×{side}"
-            trials = [grid_trial(distinct(side**2), side, run.seed, n) for n in range(run.count(*COUNTS[side]))]
-            found = recorded(run, lab, f"grid{side}", trials, ("resid_pre", "z"), delimiters=True)
-            groups = groups_of([trial.scene for trial in trials])
-            for tokens, code in product(TOKENS, CODES):
-                name = f"{size}, {tokens}, {code}"
-                curves[name] = rsa_by_layer(found["resid_pre"], trials, tokens, code)
-                by_slot = [analysis.rsa(*view, groups=groups) for view in views(found["z"], trials, tokens, code)]
-                heads[f"{name}, by head"] = torch.stack(by_slot).mean(0)
-            said = answered(run, lab, f"answers{side}", trials[:32])
-            accuracy += rate_table({f"{size}: {name}": texts for name, texts in said.items()}, trials[:32], ACCURACY)
-            examples.append(trials[0].example())
+    lab = Lab.of(model, options)
+    sides = grid_sizes(grid)
+    with Run(STUDY, lab.model, options, trials=COUNTS[sides[0]], grids=sides) as run:
+        return run.finish(_report({Grid(side): _measure(run, lab, Grid(side)) for side in sides}))
 
-        position, features = (curves[f"{sizes[0]}×{sizes[0]}, last token, {code}"] for code in CODES)
-        return run.finish(
-            headline={"position_peak_layer": peak(position), "feature_peak_layer": peak(features)},
-            findings=[
-                f"{name} {describe_peak(curve)}."
-                for name, curve in curves.items()
-                if "delimiters, features" not in name
-            ],
-            tables={
-                "Peaks": [{"curve": name, **at_peak(curve)} for name, curve in curves.items()],
-                "Accuracy": accuracy,
-            },
-            arrays={**curves, **heads},
-            examples=examples,
-        )
+
+def _measure(run: Run, lab: Lab, grid: Grid) -> _Measured:
+    side = grid.side
+    trials = [grid_trial(distinct(side**2), side, run.seed, index) for index in range(run.count(*COUNTS[side]))]
+    found = recorded(run, lab, f"grid{side}", trials, ("resid_pre", "z"), delimiters=True)
+    groups = picture_groups(trials)
+    by_layer = {}
+    by_head = {}
+    for tokens, code in product(Tokens, Code):
+        by_layer[Curve(grid, tokens, code)] = rsa_by_layer(found["resid_pre"], trials, tokens, code)
+        by_slot = [analysis.rsa(*view, groups=groups) for view in views(found["z"], trials, tokens, code)]
+        by_head[Curve(grid, tokens, code, by_head=True)] = torch.stack(by_slot).mean(0)
+    asked = trials[:_ANSWERED_TRIALS]
+    return _Measured(by_layer, by_head, accuracy(answered(run, lab, f"answers{side}", asked), asked, grid), trials[0])
+
+
+def _report(by_grid: dict[Grid, _Measured]) -> Report:
+    curves = {curve: values for measured in by_grid.values() for curve, values in measured.by_layer.items()}
+    heads = {curve: values for measured in by_grid.values() for curve, values in measured.by_head.items()}
+    first_grid = next(iter(by_grid))
+    return Report(
+        headline={
+            "position_peak_layer": peak(curves[Curve(first_grid, Tokens.LAST, Code.POSITION)]),
+            "feature_peak_layer": peak(curves[Curve(first_grid, Tokens.LAST, Code.FEATURES)]),
+        },
+        findings=[
+            f"{curve} {describe_peak(values)}."
+            for curve, values in curves.items()
+            if curve.tokens is Tokens.LAST or curve.code is Code.POSITION
+        ],
+        tables={
+            "Peaks": peak_table(curves),
+            "Accuracy": [row for measured in by_grid.values() for row in rate_table(measured.accuracy)],
+        },
+        arrays={**curves, **heads},
+        examples=[measured.first_trial.example() for measured in by_grid.values()],
+    )
 
 
 def _figures(result: Result) -> Iterator[go.Figure]:
-    for side in result.settings["grids"]:
-        names = {f"{tokens}, {code}": f"{side}×{side}, {tokens}, {code}" for tokens, code in product(TOKENS, CODES)}
-        curves = {label: result.interval(name) for label, name in names.items()}
-        yield plots.curves(curves, y_title="r", title=f"{side}×{side} grid: RSA of the residual stream")
-        for name in names.values():
-            yield plots.head_map(result.arrays[f"{name}, by head"], title=f"RSA by head: {name}")
+    for grid in map(Grid, result.settings["grids"]):
+        curves = [Curve(grid, tokens, code) for tokens, code in product(Tokens, Code)]
+        series = {f"{curve.tokens}, {curve.code}": result.interval(curve) for curve in curves}
+        yield plots.curves(series, y_title="r", title=f"{grid} grid: RSA of the residual stream")
+        for curve in curves:
+            yield plots.head_map(result.arrays[str(curve._replace(by_head=True))], title=f"RSA by head: {curve}")
 
 
-STUDY = Study(rsa, "Position and feature similarity, layer by layer", _figures)
+STUDY = register_study(
+    rsa, title="Position and feature similarity, layer by layer", figures=_figures, suite=SUITE, place=1
+)

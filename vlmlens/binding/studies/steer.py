@@ -1,42 +1,160 @@
 """Sections 4.2 and A.5.5: editing position IDs."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import partial
 from itertools import product
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import plotly.graph_objects as go
-import torch
+from jaxtyping import Float
+from torch import Tensor
 
-from vlmlens import Activations, Edit, HookedVLM, Site, add, at, collect, edit_grid, logit_margin, plots
-from vlmlens.binding.controls import (
-    RANDOM_DIRECTION,
-    RANDOM_HEADS,
-    TREATED,
-    column,
-    controlled,
-    rate,
-    rate_bars,
-    rate_table,
+from vlmlens import (
+    Activations,
+    Edit,
+    HookedVLM,
+    Selector,
+    Site,
+    add,
+    at,
+    collect,
+    edit_grid,
+    logit_margin,
+    plots,
 )
-from vlmlens.binding.heads import STAGES, Circuit
-from vlmlens.binding.lab import NONE, Lab
-from vlmlens.binding.pairs import pair_source
+from vlmlens.activations.sites import Head
+from vlmlens.binding.heads import SUITE, Circuit, Stage, TopHeads
 from vlmlens.binding.studies.circuit import known_circuit
-from vlmlens.binding.task import Trial, names
-from vlmlens.inputs.selectors import Selector
-from vlmlens.runs.result import Result, Table
-from vlmlens.runs.run import Run
-from vlmlens.runs.study import Options, Study
+from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs.trials import Trials
+from vlmlens.tasks.controls import (
+    DRAWN_BY_TRIAL,
+    WITH_CONTROLS,
+    Condition,
+    Treatment,
+    controlled,
+)
+from vlmlens.tasks.description import (
+    Trial,
+)
+from vlmlens.tasks.judges import names
+from vlmlens.tasks.lab import Lab
+from vlmlens.tasks.pairs import PairSource, pair_source
+from vlmlens.tasks.rates import Rates, rate, rate_bars, rate_table, rates
 
-ACTIVATIONS = {"id_retrieval": "z", "id_selection": "z", "feature_retrieval": "q"}
-ROLES = ("colour", "noun", "delimiter", "last")
-PAPER, WIDE, FEW = "paper's tokens", "all four tokens", "IDs from 2 pictures"
+STEERED, TRUE_COLOUR, FEW_PICTURES = "steered colour", "true colour", "IDs from 2 pictures"
 OUTCOMES = {
-    "steered colour": lambda text, trial: names(text, trial.named[0], shape=False),
+    STEERED: lambda text, trial: names(text, trial.named[0], shape=False),
     "steered colour and name": lambda text, trial: names(text, trial.named[0]),
-    "true colour": lambda text, trial: names(text, trial.answer, shape=False),
+    TRUE_COLOUR: lambda text, trial: names(text, trial.answer, shape=False),
 }
+_TRIALS_OF_TWO_PICTURES = 4
+
+
+class Role(StrEnum):
+    """A token that can be edited."""
+
+    COLOUR = "colour"
+    NOUN = "noun"
+    DELIMITER = "delimiter"
+    LAST = "last"
+
+    def selector(self, trials: Sequence[Trial]) -> Selector:
+        phrases = [at.text(trial.named[0].name) for trial in trials]
+        if self is Role.COLOUR:
+            return at.each([phrase[0] for phrase in phrases])
+        if self is Role.NOUN:
+            return at.each([phrase[1:] for phrase in phrases])
+        return at.each([phrase[-1].shift(1) for phrase in phrases]) if self is Role.DELIMITER else at.last
+
+
+class Reach(StrEnum):
+    PAPER = "paper's tokens"
+    WIDE = "all four tokens"
+
+
+class Method(NamedTuple):
+    """Which heads are edited, and at which tokens."""
+
+    stage: Stage
+    reach: Reach
+
+    @property
+    def activation(self) -> str:
+        return "q" if self.stage is Stage.FEATURE_RETRIEVAL else "z"
+
+    @property
+    def roles(self) -> list[Role]:
+        if self.reach is Reach.WIDE:
+            return list(Role)
+        return [Role.COLOUR, Role.NOUN, Role.DELIMITER] if self.stage is Stage.ID_RETRIEVAL else [Role.LAST]
+
+    @property
+    def conditions(self) -> list[Condition]:
+        treatments = [*WITH_CONTROLS, FEW_PICTURES] if self.reach is Reach.PAPER else WITH_CONTROLS
+        return [Condition(treatment, self) for treatment in treatments]
+
+    def __str__(self) -> str:
+        return f"{self.stage.heading}, {self.reach}"
+
+
+class Strength(NamedTuple):
+    k: int
+    alpha: float
+
+
+class _Reading(NamedTuple):
+    """Names one activation at one token."""
+
+    activation: str
+    role: Role
+
+    def __str__(self) -> str:
+        return f"{self.activation} {self.role}"
+
+
+METHODS = [Method(stage, reach) for stage in Stage for reach in Reach]
+CONDITIONS = [
+    Condition(Treatment.NONE),
+    *(condition for method in METHODS for condition in method.conditions),
+    Condition(Treatment.BLANK),
+]
+
+
+@dataclass(frozen=True)
+class _Steering:
+    """The position IDs that the fitting trials gave, and the heads in which to move them."""
+
+    lab: Lab
+    top: dict[Stage, list[Head]]
+    fitted: Trials
+    fitted_sides: list[int]
+
+    def changes(
+        self, trials: Sequence[Trial], method: Method, k: int, n_fitted: int | None = None
+    ) -> list[tuple[Site, Activations]]:
+        """For each edited token: its site, and for each trial the other side's ID minus its own side's."""
+        sides = [trial.target for trial in trials]
+        changes = []
+        for role in method.roles:
+            values = self.fitted[_Reading(method.activation, role)][:n_fitted]
+            ids = self.lab.pooled(values, method.activation).class_means(self.fitted_sides[:n_fitted])
+            site = Site(method.activation, heads=self.top[method.stage][:k], where=role.selector(trials))
+            changes.append((site, ids[[1 - side for side in sides]] - ids[sides]))
+        return changes
+
+
+@dataclass(frozen=True)
+class _Measured:
+    source: PairSource
+    margins: Float[Tensor, "trial stage reach k alpha"]
+    chosen: dict[Method, Strength]
+    tests: list[Trial]
+    answers: Trials
+    n_fitted: int
 
 
 def steer(
@@ -62,156 +180,153 @@ def steer(
         coco: Without `scenes`: photographs from which tinted cut-outs are composed. With neither, shapes.
         circuit: By default the one in `out`, found first if missing.
     """
-    lab, source = Lab.of(model, options), pair_source(scenes, coco, options.get("seed", 0))
+    lab = Lab.of(model, options)
+    source = pair_source(scenes, coco, options.get("seed", 0))
     alphas = [0.5, 1, 1.5, 2, 3, 5, 10] if options.get("preset") == "paper" else [1, 1.5, 2, 3, 5]
     ks = sorted({lab.heads(k) for k in (8, 32, 82, 164)})
-    with Run(
-        STUDY,
-        lab.model,
-        options,
-        trials=(48, 400),
-        pictures=source.name,
-        data=source.fingerprint,
-        alphas=alphas,
-        ks=ks,
-    ) as run:
+    settings: dict[str, Any] = {
+        "pictures": source.name,
+        "data": None,
+        **source.fingerprints,
+        "alphas": alphas,
+        "ks": ks,
+    }
+    with Run(STUDY, lab.model, options, trials=(48, 400), **settings) as run:
         found = known_circuit(lab, circuit, options)
-        top = {stage: found.top(stage, ks[-1]) for stage in STAGES}
-        fit, tune, test = (
-            source.trials(part, count)
-            for part, count in (
-                ("fit", max(2, run.trials // 2)),
-                ("tune", max(2, run.trials // 2)),
-                ("test", run.trials),
-            )
-        )
-        means = run.stage("fit", len(fit), lambda chunk: _record(lab, [fit[n] for n in chunk]), batch=8)
-
-        def parts(
-            trials: list[Trial], stage: str, reach: str, k: int, used: int | None = None
-        ) -> Iterator[tuple[Site, Activations]]:
-            """For each edited token: its site, and each trial's change of ID."""
-            sides, activation = [trial.target for trial in trials], ACTIVATIONS[stage]
-            for role in ROLES if reach == WIDE else ROLES[:3] if stage == "id_retrieval" else ROLES[3:]:
-                ids = lab.pooled(means[f"{activation} {role}"][:used], activation).class_means(
-                    [t.target for t in fit[:used]]
-                )
-                yield (
-                    Site(activation, heads=top[stage][:k], where=_where(trials, role)),
-                    ids[[1 - s for s in sides]] - ids[sides],
-                )
-
-        def tuned(chunk: range) -> dict[str, torch.Tensor]:
-            trials, edits = [tune[n] for n in chunk], dict[tuple[str, str, int, float], Edit]()
-            for stage, reach, k in product(STAGES, (PAPER, WIDE), ks):
-                own = list(parts(trials, stage, reach, k))
-                edits |= {(stage, reach, k, a): sum((add(*part, alpha=a) for part in own), Edit()) for a in alphas}
-            metric = logit_margin([trial.named[0].color for trial in trials])
-            grid = edit_grid(lab.model, lab.inputs(trials), edits, metric=metric, axes=["stage", "reach", "k", "alpha"])
-            return {"margins": grid.scores + grid.baseline.view(-1, 1, 1, 1, 1)}
-
-        margins = run.stage("tune", len(tune), tuned, batch=4, given=[top, len(fit)])["margins"]
-        best = {}
-        for (s, stage), (r, reach) in product(enumerate(STAGES), enumerate((PAPER, WIDE))):
-            row, place = best_cell(margins[:, s, r])
-            best[stage, reach] = ks[row], alphas[place]
-
-        def tested(chunk: range) -> dict[str, list[str]]:
-            trials, edits = [test[n] for n in chunk], dict[str, Edit]()
-            for (stage, reach), (k, alpha) in best.items():
-                prefix = f"{STAGES[stage]}, {reach}: "
-                for site, change in parts(trials, stage, reach, k):
-                    for name, edit in controlled(
-                        lab.model, site, alpha * change, run.seed, chunk.start, prefix=prefix
-                    ).items():
-                        edits[name] = edits.get(name, Edit()) + edit
-                if reach == PAPER:
-                    edits[prefix + FEW] = sum(
-                        (add(*part, alpha=alpha) for part in parts(trials, stage, reach, k, 4)), Edit()
-                    )
-            return lab.describe(trials, lab.inputs(trials), edits)
-
-        said = run.stage("test", len(test), tested, batch=4, given=[top, len(fit), list(best.values())])
-        table = rate_table(said, test, OUTCOMES)
-        rates = column(table, "steered colour")
-        findings = [
-            f"Pictures: {source.name}{source.dropped_note}. With no intervention the model gives the true colour in "
-            f"{column(table, 'true colour')[NONE]} of trials, and repeats the named one in {rates[NONE]}."
-        ]
-        for (stage, reach), (k, alpha) in best.items():
-            own = {
-                name: rates[f"{STAGES[stage]}, {reach}: {name}"] for name in (TREATED, RANDOM_HEADS, RANDOM_DIRECTION)
-            }
-            findings.append(
-                f"{STAGES[stage]}, {reach} (K = {k}, α = {alpha}): steered in {own[TREATED]}; random heads "
-                f"{own[RANDOM_HEADS].mean:.2f}, random direction {own[RANDOM_DIRECTION].mean:.2f}."
-            )
-        return run.finish(
-            headline={f"{stage}_rate": rates[f"{title}, {PAPER}: {TREATED}"] for stage, title in STAGES.items()}
-            | {"dropped": source.dropped},
-            findings=findings,
-            tables={
-                "Held-out trials": table,
-                "Steered colour, by the named object's side": _by_side(said, test),
-                "Chosen on the tuning trials": [
-                    {"heads": STAGES[s], "tokens": r, "K": k, "α": a} for (s, r), (k, a) in best.items()
-                ],
-                "Dropped pictures": [{"reason": reason, "pictures": count} for reason, count in source.dropped.items()],
-            },
-            arrays={"tuning_margins": margins},
-            records={"answers": said, "trials": {"fit": len(fit), "tune": len(tune), "test": len(test)}},
-            examples=[trial.example() for trial in test[:8:2]],
-        )
+        top = {stage: found.top(stage, ks[-1]) for stage in Stage}
+        return run.finish(_report(_measure(run, lab, source, top, ks, alphas)))
 
 
-def best_cell(margins: torch.Tensor) -> tuple[int, int]:
-    """The cell of `[trial, K, α]` that steers the most trials; among equals, by the widest median margin."""
-    cells = product(*map(range, margins.shape[1:]))
-    k, alpha = max(
-        cells, key=lambda c: (int((margins[:, c[0], c[1]] > 0).sum()), float(margins[:, c[0], c[1]].median()))
-    )
-    return k, alpha
+def _measure(
+    run: Run, lab: Lab, source: PairSource, top: dict[Stage, list[Head]], ks: list[int], alphas: Sequence[float]
+) -> _Measured:
+    fit = source.trials("fit", max(2, run.trials // 2))
+    fitted = run.stage("fit", len(fit), partial(_record, lab, fit), batch=8, prepare=lab.ahead(fit))
+    steering = _Steering(lab, top, fitted, [trial.target for trial in fit])
 
-
-def _by_side(said: dict[str, list[str]], test: list[Trial]) -> Table:
-    """Trials name the left and the right object in turn. A model's preference for a side shows here."""
-    hit = OUTCOMES["steered colour"]
-    return [
-        {"condition": name} | {side: rate(texts[n::2], test[n::2], hit) for n, side in enumerate(("left", "right"))}
-        for name, texts in said.items()
-        if name.endswith(f": {TREATED}")
+    tune = source.trials("tune", max(2, run.trials // 2))
+    try_strengths = partial(_margins, steering, tune, ks, alphas)
+    margins = run.stage("tune", len(tune), try_strengths, batch=4, given=[top, len(fit)], prepare=lab.ahead(tune))[
+        "margins"
     ]
+    by_method = zip(METHODS, margins.flatten(1, 2).unbind(1), strict=True)
+    chosen = {method: best_strength(method_margins, ks, alphas) for method, method_margins in by_method}
+
+    tests = source.trials("test", run.trials)
+    given = [top, len(fit), list(chosen.values()), DRAWN_BY_TRIAL]
+    steered = partial(_answers, steering, tests, chosen, run.seed)
+    answers = run.stage("test", len(tests), steered, batch=4, given=given, prepare=lab.ahead(tests))
+    return _Measured(source, margins, chosen, tests, answers, len(fit))
 
 
-def _where(trials: list[Trial], role: str) -> Selector:
-    phrases = [at.text(trial.named[0].name) for trial in trials]
-    return at.each(
-        [{"colour": p[0], "noun": p[1:], "delimiter": p[-1].shift(1), "last": at.last}[role] for p in phrases]
+def _record(lab: Lab, trials: list[Trial], chunk: range) -> dict[_Reading, Tensor]:
+    batch = [trials[index] for index in chunk]
+    readings = [_Reading(activation, role) for activation in ("z", "q") for role in Role]
+    sites = [Site(reading.activation, where=reading.role.selector(batch)) for reading in readings]
+    found = collect(lab.model, lab.inputs(batch), sites, pool=True)
+    return {reading: activations.values for reading, activations in zip(readings, found, strict=True)}
+
+
+def _margins(
+    steering: _Steering, trials: list[Trial], ks: list[int], alphas: Sequence[float], chunk: range
+) -> dict[str, Tensor]:
+    """The named colour's lead over every other token, under each method and strength."""
+    batch = [trials[index] for index in chunk]
+    edits = {}
+    for method, k in product(METHODS, ks):
+        changes = steering.changes(batch, method, k)
+        for alpha in alphas:
+            edits[*method, k, alpha] = _added(changes, alpha)
+    metric = logit_margin([trial.named[0].color for trial in batch])
+    lab = steering.lab
+    grid = edit_grid(lab.model, lab.inputs(batch), edits, metric=metric, axes=["stage", "reach", "k", "alpha"])
+    return {"margins": grid.scores + grid.baseline.view(-1, 1, 1, 1, 1)}
+
+
+def best_strength(margins: Float[Tensor, "trial k alpha"], ks: Sequence[int], alphas: Sequence[float]) -> Strength:
+    """The one that steers the most trials; among equals, the one with the widest median margin."""
+    strengths = [Strength(k, alpha) for k in ks for alpha in alphas]
+    merits = [(int((column > 0).sum()), float(column.median())) for column in margins.flatten(1).T]
+    return strengths[merits.index(max(merits))]
+
+
+def _answers(
+    steering: _Steering, trials: list[Trial], chosen: dict[Method, Strength], seed: int, chunk: range
+) -> dict[Any, list[str]]:
+    batch = [trials[index] for index in chunk]
+    lab = steering.lab
+    edits: dict[Condition, Edit] = {}
+    for method, (k, alpha) in chosen.items():
+        for site, change in steering.changes(batch, method, k):
+            at_this_token = controlled(lab.model, site, alpha * change, seed=seed, trials=chunk, group=method)
+            edits |= {condition: edits.get(condition, Edit()) + edit for condition, edit in at_this_token.items()}
+        if method.reach is Reach.PAPER:
+            from_two_pictures = steering.changes(batch, method, k, _TRIALS_OF_TWO_PICTURES)
+            edits[Condition(FEW_PICTURES, method)] = _added(from_two_pictures, alpha)
+    return lab.describe(batch, lab.inputs(batch), edits)
+
+
+def _added(changes: list[tuple[Site, Activations]], alpha: float) -> Edit:
+    return sum((add(site, change, alpha=alpha) for site, change in changes), Edit())
+
+
+def _report(measured: _Measured) -> Report:
+    source = measured.source
+    found = rates(measured.answers, CONDITIONS, measured.tests, OUTCOMES)
+    unedited = found[Condition(Treatment.NONE)]
+    dropped = "".join(f"; {count} dropped: {reason}" for reason, count in source.dropped.items())
+    findings = [
+        f"Pictures: {source.name}{dropped}. With no intervention the model gives the true colour in "
+        f"{unedited[TRUE_COLOUR]} of trials, and repeats the named one in {unedited[STEERED]}."
+    ]
+    for method, (k, alpha) in measured.chosen.items():
+        treated, in_random_heads, random_direction = (found[Condition(each, method)][STEERED] for each in WITH_CONTROLS)
+        findings.append(
+            f"{method} (K = {k}, α = {alpha}): steered in {treated}; random heads {in_random_heads.mean:.2f}, "
+            f"random direction {random_direction.mean:.2f}."
+        )
+    papers = {stage: Condition(Treatment.TREATED, Method(stage, Reach.PAPER)) for stage in Stage}
+    return Report(
+        headline={**{f"{stage}_rate": found[papers[stage]][STEERED] for stage in Stage}, "dropped": source.dropped},
+        findings=findings,
+        tables={
+            "Held-out trials": rate_table(found),
+            "Steered colour, by the named object's side": rate_table(_by_side(measured)),
+            "Chosen on the tuning trials": [
+                {"heads": method.stage.heading, "tokens": method.reach, "K": strength.k, "α": strength.alpha}
+                for method, strength in measured.chosen.items()
+            ],
+            "Dropped pictures": [{"reason": reason, "pictures": count} for reason, count in source.dropped.items()],
+        },
+        arrays={"tuning_margins": measured.margins},
+        records={
+            "answers": measured.answers,
+            "trials": {"fit": measured.n_fitted, "tune": len(measured.margins), "test": len(measured.tests)},
+        },
+        examples=[trial.example() for trial in measured.tests[:8:2]],
     )
 
 
-def _record(lab: Lab, trials: list[Trial]) -> dict[str, Any]:
-    sites = {f"{name} {role}": Site(name, where=_where(trials, role)) for name in ("z", "q") for role in ROLES}
-    found = collect(lab.model, lab.inputs(trials), list(sites.values()), pool=True)
-    return {name: activations.values for name, activations in zip(sites, found, strict=True)}
+def _by_side(measured: _Measured) -> Rates:
+    """Trials name the left and the right object in turn. A model's preference for a side shows here."""
+    found = {}
+    for condition in (Condition(Treatment.TREATED, method) for method in METHODS):
+        texts = measured.answers[condition]
+        found[condition] = {
+            side: rate(texts[first::2], measured.tests[first::2], OUTCOMES[STEERED])
+            for first, side in enumerate(("left", "right"))
+        }
+    return found
 
 
 def _figures(result: Result) -> Iterator[go.Figure]:
-    yield rate_bars(
-        result.tables["Held-out trials"],
-        "steered colour",
-        "Repeating the named object's colour, on held-out pictures",
-    )
-    rates = (result.arrays["tuning_margins"] > 0).float().mean(0)
-    for (s, stage), (r, reach) in product(enumerate(STAGES.values()), enumerate((PAPER, WIDE))):
-        series = {f"K = {k}": own for k, own in zip(result.settings["ks"], rates[s, r], strict=True)}
-        yield plots.curves(
-            series,
-            x=result.settings["alphas"],
-            x_title="α",
-            y_title="steered",
-            title=f"Tuning trials: {stage}, {reach}",
-        )
+    title = "Repeating the named object's colour, on held-out pictures"
+    yield rate_bars(result.tables["Held-out trials"], CONDITIONS, STEERED, title)
+    steered = (result.arrays["tuning_margins"] > 0).float().mean(0)
+    for method, by_k in zip(METHODS, steered.flatten(0, 1), strict=True):
+        series = {str(TopHeads(k)): by_alpha for k, by_alpha in zip(result.settings["ks"], by_k, strict=True)}
+        alphas = result.settings["alphas"]
+        yield plots.curves(series, x=alphas, x_title="α", y_title="steered", title=f"Tuning trials: {method}")
 
 
-STUDY = Study(steer, "Steering position IDs", _figures)
+STUDY = register_study(steer, title="Steering position IDs", figures=_figures, suite=SUITE, place=4)

@@ -1,41 +1,54 @@
 """Section 4.4: the same IDs in another task."""
 
 from collections.abc import Iterator
-from typing import Unpack
+from dataclasses import dataclass
+from typing import Any, Unpack
 
 import plotly.graph_objects as go
 
-from vlmlens import HookedVLM, Site, add, at
-from vlmlens.binding.controls import (
-    RANDOM_DIRECTION,
-    RANDOM_HEADS,
-    TREATED,
-    column,
-    controlled,
-    gain,
-    rate_bars,
-    rate_table,
-)
-from vlmlens.binding.heads import Circuit
-from vlmlens.binding.lab import NONE, Lab
+from vlmlens import ClassMeans, HookedVLM, Site, add, at
+from vlmlens.activations.sites import Head
+from vlmlens.binding.heads import SUITE, Circuit, Stage
 from vlmlens.binding.representations import recorded
-from vlmlens.binding.stimuli.layouts import cells, distinct, generator, on_grid, random_kinds
 from vlmlens.binding.studies.circuit import known_circuit
-from vlmlens.binding.task import Question, grid_trial
-from vlmlens.runs.result import Result
-from vlmlens.runs.run import Run
-from vlmlens.runs.study import Options, Study
+from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs.trials import Trials
+from vlmlens.tasks.controls import DRAWN_BY_TRIAL, WITH_CONTROLS, Condition, Treatment, controlled
+from vlmlens.tasks.description import Question, grid_trial
+from vlmlens.tasks.lab import Lab
+from vlmlens.tasks.layouts import cells, distinct, on_grid, random_kinds
+from vlmlens.tasks.rates import gain, rate_bars, rate_table, rates
+from vlmlens.tasks.seeds import generator
 
-ALPHA, CENTRED, WRONG = 2, "ID minus the mean ID", "another object's ID"
-OUTCOMES = {"correct": lambda text, question: question.answered_with(text, question.target)}
+ALPHA = 2
+CORRECT = "correct"
+OUTCOMES = {CORRECT: lambda text, question: question.answered_with(text, question.target)}
+UNEDITED = Condition(Treatment.NONE)
+TREATED = Condition(Treatment.TREATED)
+CENTRED = Condition("ID minus the mean ID")
+WRONG_ID = Condition("another object's ID")
+CONDITIONS = [UNEDITED, *map(Condition, WITH_CONTROLS), CENTRED, WRONG_ID, Condition(Treatment.BLANK)]
+
+
+@dataclass(frozen=True)
+class _Measured:
+    heads: list[Head]
+    ids: ClassMeans  # by cell
+    questions: list[Question]
+    answers: Trials
 
 
 def relation_question(seed: int, index: int) -> Question:
     """Each picture is asked about once for each of its four objects, from one of that object's neighbours."""
     scene = on_grid(random_kinds(generator(seed, "relations", index // 4), 4), cells(2), 2)
-    target, vertical = index % 4, bool(generator(seed, "relation", index).integers(2))
-    relation = ("above", "below")[target // 2] if vertical else ("left of", "right of")[target % 2]
-    reference = scene.items[target ^ (2 if vertical else 1)]
+    target = index % 4
+    row, column = divmod(target, 2)
+    if generator(seed, "relation", index).integers(2):
+        relation = ("above", "below")[row]
+        reference = scene.items[2 * (1 - row) + column]
+    else:
+        relation = ("left of", "right of")[column]
+        reference = scene.items[2 * row + 1 - column]
     text = (
         f"In this image, what is the color of the object that is directly {relation} the {reference.name}. Answer "
         "with the relevant color only."
@@ -53,45 +66,58 @@ def transfer(model: HookedVLM | Lab, *, circuit: Circuit | None = None, **option
     """
     lab = Lab.of(model, options)
     with Run(STUDY, lab.model, options, trials=(64, 400), alpha=ALPHA) as run:
-        heads = known_circuit(lab, circuit, options).top("id_selection", lab.heads(100))
-        site = Site("z", heads=heads, where=at.last)
-        fit = [grid_trial(distinct(4), 2, run.seed, n) for n in range(max(4, run.trials))]
-        ids = lab.pooled(recorded(run, lab, "fit", fit, ["z"])["z"], "z").class_means([trial.target for trial in fit])
-        questions = [relation_question(run.seed, index) for index in range(run.trials)]
+        heads = known_circuit(lab, circuit, options).top(Stage.ID_SELECTION, lab.heads(100))
+        return run.finish(_report(_measure(run, lab, heads)))
 
-        def tested(chunk: range) -> dict[str, list[str]]:
-            own = [questions[n] for n in chunk]
-            right, wrong = ids[[q.target for q in own]], ids[[3 - q.target for q in own]]
-            edits = controlled(lab.model, site, ALPHA * right, run.seed, chunk.start)
-            edits |= {
-                CENTRED: add(site, right - ids.means.mean(), alpha=ALPHA),
-                WRONG: add(site, wrong, alpha=ALPHA),
-            }
-            return lab.ask(own, edits)
 
-        said = run.stage("test", run.trials, tested, batch=8, given=[heads, len(fit)])
-        table = rate_table(said, questions, OUTCOMES)
-        rates = column(table, "correct")
-        gains = {name: gain(said[name], said[NONE], questions, OUTCOMES["correct"]) for name in (TREATED, CENTRED)}
-        return run.finish(
-            headline={"accuracy": rates[NONE], "accuracy_with_ids": rates[TREATED], "gain": gains[TREATED]},
-            findings=[
-                f"The model answers {rates[NONE]} of questions correctly, and {rates[TREATED]} with the ID added in "
-                f"{len(heads)} heads: a change of {gains[TREATED]}.",
-                f"With the mean ID removed first, the change is {gains[CENTRED]}.",
-                "Controls: "
-                + "; ".join(f"{name} {rates[name]}" for name in (RANDOM_HEADS, RANDOM_DIRECTION, WRONG))
-                + ".",
-            ],
-            tables={"Held-out questions": table},
-            arrays={"ids": ids[[0, 1, 2, 3]].of_heads(heads)[:, :, 0]},
-            records={"answers": said, "heads": heads},
-            examples=[questions[0].example()],
-        )
+def _measure(run: Run, lab: Lab, heads: list[Head]) -> _Measured:
+    fit = [grid_trial(distinct(4), 2, run.seed, index) for index in range(max(4, run.trials))]
+    ids = lab.pooled(recorded(run, lab, "fit", fit, ["z"])["z"], "z").class_means([trial.target for trial in fit])
+    questions = [relation_question(run.seed, index) for index in range(run.trials)]
+    site = Site("z", heads=heads, where=at.last)
+
+    def answer(chunk: range) -> dict[Any, list[str]]:
+        batch = [questions[index] for index in chunk]
+        right_ids = ids[[question.target for question in batch]]
+        opposite_ids = ids[[3 - question.target for question in batch]]
+        edits = controlled(lab.model, site, ALPHA * right_ids, seed=run.seed, trials=chunk)
+        edits[CENTRED] = add(site, right_ids - ids.means.mean(), alpha=ALPHA)
+        edits[WRONG_ID] = add(site, opposite_ids, alpha=ALPHA)
+        return lab.ask(batch, edits)
+
+    given = [heads, len(fit), DRAWN_BY_TRIAL]
+    answers = run.stage("test", len(questions), answer, batch=8, given=given, prepare=lab.ahead(questions))
+    return _Measured(heads, ids, questions, answers)
+
+
+def _report(measured: _Measured) -> Report:
+    answers = measured.answers
+    found = rates(answers, CONDITIONS, measured.questions, OUTCOMES)
+    correct = {condition: outcomes[CORRECT] for condition, outcomes in found.items()}
+    gains = {
+        condition: gain(answers[condition], answers[UNEDITED], measured.questions, OUTCOMES[CORRECT])
+        for condition in (TREATED, CENTRED)
+    }
+    controls = [Condition(Treatment.RANDOM_HEADS), Condition(Treatment.RANDOM_DIRECTION), WRONG_ID]
+    return Report(
+        headline={"accuracy": correct[UNEDITED], "accuracy_with_ids": correct[TREATED], "gain": gains[TREATED]},
+        findings=[
+            f"The model answers {correct[UNEDITED]} of questions correctly, and {correct[TREATED]} with the ID added "
+            f"in {len(measured.heads)} heads: a change of {gains[TREATED]}.",
+            f"With the mean ID removed first, the change is {gains[CENTRED]}.",
+            f"Controls: {'; '.join(f'{control} {correct[control]}' for control in controls)}.",
+        ],
+        tables={"Held-out questions": rate_table(found)},
+        arrays={"ids": measured.ids[[0, 1, 2, 3]].of_heads(measured.heads)[:, :, 0]},
+        records={"answers": answers, "heads": measured.heads},
+        examples=[measured.questions[0].example()],
+    )
 
 
 def _figures(result: Result) -> Iterator[go.Figure]:
-    yield rate_bars(result.tables["Held-out questions"], "correct", "Accuracy on spatial relations")
+    yield rate_bars(result.tables["Held-out questions"], CONDITIONS, CORRECT, "Accuracy on spatial relations")
 
 
-STUDY = Study(transfer, "IDs from description, added to spatial questions", _figures)
+STUDY = register_study(
+    transfer, title="IDs from description, added to spatial questions", figures=_figures, suite=SUITE, place=6
+)

@@ -36,7 +36,8 @@ def learn_dictionary(
     seed = integer(seed, "The seed")
     x = samples.detach().double()
     scale = x.square().sum(1).mean().sqrt().clamp(min=1e-12)
-    x, batch = x / scale, min(_BATCH, len(x))
+    x = x / scale
+    batch = min(_BATCH, len(x))
     order = torch.randint(len(x), (steps, batch), generator=torch.Generator().manual_seed(seed))
     # Atoms start spread out, since a feature that none starts near is often never found.
     start, _ = kmeans_plusplus(

@@ -30,14 +30,16 @@ def find_echoes(
     largest set of pairs that all agree. Procrustes then gives A, up to exchanging it with its inverse. It is
     pinned down only by at least d pairs; and since some map fits any d pairs, only held-out atoms count.
     """
-    atoms, usage = dictionary.atoms, dictionary.codes.sum(0)
+    atoms = dictionary.atoms
+    usage = dictionary.codes.sum(0)
     if not 4 <= len(atoms) <= 256:
         raise ValueError(
             f"The search takes 4 to 256 atoms, as its cost grows with their fifth power; not {len(atoms)}."
         )
     order = torch.randperm(len(atoms), generator=seeded(seed))
     unseen, seen = order.tensor_split([max(1, int(hold_out * len(atoms)))])
-    gram, best = atoms[seen] @ atoms[seen].T, torch.zeros(0, 2, dtype=torch.long)
+    gram = atoms[seen] @ atoms[seen].T
+    best = torch.zeros(0, 2, dtype=torch.long)
     for anchor in usage[seen].argsort(descending=True)[:anchors].tolist():
         found = (_consistent(gram, anchor, twin, tolerance) for twin in range(len(seen)) if twin != anchor)
         best = max([best, *found], key=len)

@@ -39,9 +39,12 @@ def held_out_r2(
     fold = torch.randperm(int(combination.max()) + 1, generator=seeded(seed))[combination] % folds
     y = values.double() - values.double().mean(0)
     errors = torch.zeros(len(y), dtype=torch.double)
-    for own in (fold == number for number in range(folds)):
-        errors[own] = (y[own] - columns[own].double() @ fitted(columns[~own], y[~own])).square().sum(1)
-    weights, totals = resampling_weights(len(y), combination, 1000, seed), y.square().sum(1)
+    for number in range(folds):
+        held_out = fold == number
+        predicted = columns[held_out].double() @ fitted(columns[~held_out], y[~held_out])
+        errors[held_out] = (y[held_out] - predicted).square().sum(1)
+    weights = resampling_weights(len(y), combination, 1000, seed)
+    totals = y.square().sum(1)
     return percentiles(
         1 - errors.sum() / totals.sum(), 1 - (weights @ errors) / (weights @ totals), len(y), combination, 0.95
     )
@@ -71,8 +74,6 @@ def slot_similarity(
     members = one_hot((half * shape[1] + slot) * shape[2] + feature, 2 * shape[1] * shape[2]).double()
     means = (members.T @ values.double() / members.sum(0)[:, None]).unflatten(0, shape)
     effects = means - means.mean(2, keepdim=True)
-    cosines, same = (
-        cosine_similarity(effects[0, :, None], effects[1, None], dim=-1).float(),
-        torch.eye(shape[1], dtype=torch.bool),
-    )
+    cosines = cosine_similarity(effects[0, :, None], effects[1, None], dim=-1).float()
+    same = torch.eye(shape[1], dtype=torch.bool)
     return cosines[same].mean(0), cosines[~same].mean(0)

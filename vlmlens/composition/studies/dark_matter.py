@@ -1,87 +1,79 @@
 """Sections 4.2 and 5.4: what dictionaries miss."""
 
 from collections.abc import Iterator
-from typing import Unpack
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, NamedTuple, Unpack
 
 import plotly.graph_objects as go
 import torch
+from jaxtyping import Float
 from torch import Generator, Tensor
 from torch.fft import rfft
 from torch.nn.functional import normalize
 
 from vlmlens import plots
-from vlmlens.composition.detectors import learn_dictionary, outer_factors, recovered, shared_factors
+from vlmlens.composition.detectors import (
+    learn_dictionary,
+    outer_factors,
+    recovered,
+    shared_factors,
+)
+from vlmlens.composition.measures import (
+    Estimates,
+    Measure,
+    as_table,
+)
 from vlmlens.composition.mechanisms import Convolution, OuterProduct, SharedIds, Xor
 from vlmlens.composition.mechanisms.products import flat_spectrum
-from vlmlens.composition.replicates import as_table, replicated
+from vlmlens.composition.replicates import SUITE, replicated
 from vlmlens.composition.sampling import draw_seed, unit_vectors
-from vlmlens.runs.result import Result
-from vlmlens.runs.run import Run
-from vlmlens.runs.study import Options, Study
+from vlmlens.runs import Options, Report, Result, Run, register_study
 
 M, SIDE, ATOMS = 8, 10, 96
-D, SIZES = SIDE**2, [100, 400, 1600, 6400]
-BINDINGS = ("tensor", "convolution", "binary", "ID", "null")
+D = SIDE**2
+SIZES = [100, 400, 1600, 6400]
+COMMONER, RARER, PRIMITIVES = "commoner half", "rarer half", "primitives as atoms"
+FOUND, FALSE_CLAIMS = "found", "false claims"
 _RATES = 1 / torch.arange(1.0, M + 1) ** 1.5
+_PAIR_RATES = torch.outer(_RATES, _RATES).flatten()
 
 
-def products(binding: str, rng: Generator) -> tuple[Tensor, Tensor, Tensor]:
-    """The left and right primitives, and all M² bound pairs as unit vectors."""
-    x, y = unit_vectors(rng, 2, M, SIDE if binding == "tensor" else D)
-    if binding == "tensor":
-        pairs = OuterProduct(SIDE, 1).pair(x[:, None], y)
-    elif binding == "binary":
-        x, y, pairs = x.sign(), y.sign(), 1 - 2 * Xor(D, 1, seed=draw_seed(rng)).pair(x[:, None], y).float()
-    else:
-        x, y = flat_spectrum(x), flat_spectrum(y)
-        pairs = Convolution(D, 1).pair(x[:, None], y)
-    return x, y, normalize(pairs.flatten(0, 1), dim=1)
+class Binding(StrEnum):
+    TENSOR = "tensor"
+    CONVOLUTION = "convolution"
+    BINARY = "binary"
+    ID = "ID"
+    NULL = "null"
 
 
-def dark_world(rng: Generator) -> dict[str, Tensor | float]:
-    found: dict[str, Tensor | float] = {}
-    rates = torch.outer(_RATES, _RATES).flatten()
-    for binding in BINDINGS:
-        x, y, bound = products(binding, rng)
-        samples = bound[torch.multinomial(rates, 2 * SIZES[-1], True, generator=rng)].unflatten(0, (-1, 2)).sum(1)
-        primitives = torch.cat([x, y])
-        if binding == "ID":
-            ids, chosen = (
-                SharedIds(D, 1, seed=draw_seed(rng)),
-                torch.multinomial(_RATES, SIZES[-1], True, generator=rng),
-            )
-            samples = ids.bind(x[chosen, None])[:, 1]
-            bound, primitives = samples[: M**2] @ ids.id_map.T @ ids.id_map, x - x @ ids.id_map.T @ ids.id_map
-        elif binding == "null":
-            samples = unit_vectors(rng, SIZES[-1], D)
-        atoms = [learn_dictionary(samples[:size], ATOMS, steps=60, seed=draw_seed(rng)).atoms for size in SIZES]
-        hits = torch.stack([recovered(bound, own) for own in atoms]).float()
-        found[f"{binding}, by sample size"] = hits.mean(1)
-        common, rare = hits[-1, rates.argsort(descending=True)].chunk(2)
-        found |= {f"{binding}: commoner half": common.mean(), f"{binding}: rarer half": rare.mean()}
-        if binding != "tensor":  # its primitives lie in another space
-            found[f"{binding}: primitives as atoms"] = recovered(primitives, atoms[-1]).float().mean()
-        found |= {
-            f"factoring {binding}: {name}": value for name, value in _factored(binding, atoms[-1], x, y, bound).items()
-        }
-    return found
+PRODUCTS = (Binding.TENSOR, Binding.CONVOLUTION, Binding.BINARY)
 
 
-def _factored(binding: str, atoms: Tensor, x: Tensor, y: Tensor, bound: Tensor) -> dict[str, Tensor | float]:
-    if binding == "ID":
-        return {}
-    if binding == "tensor":
-        factors = outer_factors(atoms.unflatten(1, (SIDE, SIDE)))
-        right = torch.cat([recovered(true, torch.cat([own, -own])) for true, own in zip((x, y), factors, strict=True)])
-        real = torch.cat([recovered(own, torch.cat([true, -true])) for true, own in zip((x, y), factors, strict=True)])
-        return {"found": right.float().mean(), "false claims": (~real).sum()}
-    links = shared_factors(atoms if binding == "binary" else rfft(atoms))
-    if binding == "null":
-        return {"false claims": links.sum() / 2 + sum(map(len, outer_factors(atoms.unflatten(1, (SIDE, SIDE)))))}
-    near, pair = (atoms @ bound.T).max(1)
-    true = ((pair[:, None] // M == pair // M) | (pair[:, None] % M == pair % M)).fill_diagonal_(False)
-    clean = (near > 0.9) & (near > 0.9)[:, None]
-    return {"found": (links & true & clean).sum() / (true & clean).sum(), "false claims": (links & ~true).sum() / 2}
+@dataclass(frozen=True)
+class _BySize:
+    """Names the share of bound features recovered at each sample size."""
+
+    binding: Binding
+
+    def __str__(self) -> str:
+        return f"{self.binding}, by sample size"
+
+
+@dataclass(frozen=True)
+class _Factoring:
+    """Names a measure of how well the largest dictionary factors."""
+
+    measure: Measure
+
+    def __str__(self) -> str:
+        return f"factoring {self.measure}"
+
+
+class _World(NamedTuple):
+    samples: Float[Tensor, "sample d"]
+    bound: Float[Tensor, "pair d"]  # the features that a dictionary should find
+    primitives: Float[Tensor, "primitive _"]  # the left ones, and then any right ones
 
 
 def dark_matter(**options: Unpack[Options]) -> Result:
@@ -96,37 +88,108 @@ def dark_matter(**options: Unpack[Options]) -> Result:
     atoms with a common primitive that are linked. The mechanism is taken as known. A trial is one random world.
     """
     with Run(STUDY, None, options, trials=(4, 20)) as run:
-        found = replicated(run, "worlds", run.trials, dark_world)
-        factoring = {name.removeprefix("factoring "): x for name, x in found.items() if name.startswith("factoring")}
-        largest = {name: x for name, x in found.items() if ": " in name and not name.startswith("factoring")}
-        curves = {binding: found[f"{binding}, by sample size"] for binding in BINDINGS}
-        return run.finish(
-            headline={f"recovered_{binding.lower()}": curve[-1] for binding, curve in curves.items()},
-            findings=[
-                f"{binding}: {curve[0].mean:.2f} of bound features are recovered from {SIZES[0]} samples, and "
-                f"{curve[-1]} from {SIZES[-1]}."
-                + (
-                    f" Factoring finds {factoring[f'{binding}: found']}, with "
-                    f"{factoring[f'{binding}: false claims'].mean:.1f} false claims a world."
-                    if binding in BINDINGS[:3]
-                    else ""
-                )
-                for binding, curve in curves.items()
-            ],
-            tables={
-                f"Recovered from {SIZES[-1]} samples": as_table(largest, "binding"),
-                "Factoring": as_table(factoring, "binding"),
-            },
-            arrays=found,
+        return run.finish(_report(replicated(run, "worlds", run.trials, dark_world)))
+
+
+def dark_world(rng: Generator) -> dict[Any, Tensor]:
+    found: dict[Any, Tensor] = {}
+    for binding in Binding:
+        world = _world(binding, rng)
+        dictionaries = [learn_dictionary(world.samples[:size], ATOMS, steps=60, seed=draw_seed(rng)) for size in SIZES]
+        hits = torch.stack([recovered(world.bound, dictionary.atoms) for dictionary in dictionaries]).float()
+        found[_BySize(binding)] = hits.mean(1)
+
+        atoms = dictionaries[-1].atoms
+        common, rare = hits[-1, _PAIR_RATES.argsort(descending=True)].chunk(2)
+        found[Measure(binding, COMMONER)] = common.mean()
+        found[Measure(binding, RARER)] = rare.mean()
+        if binding is not Binding.TENSOR:  # its primitives lie in another space
+            found[Measure(binding, PRIMITIVES)] = recovered(world.primitives, atoms).float().mean()
+        for quantity, value in _factored(binding, atoms, world).items():
+            found[_Factoring(Measure(binding, quantity))] = value
+    return found
+
+
+def _world(binding: Binding, rng: Generator) -> _World:
+    left, right = unit_vectors(rng, 2, M, SIDE if binding is Binding.TENSOR else D)
+    if binding is Binding.TENSOR:
+        pairs = OuterProduct(SIDE, 1).pair(left[:, None], right)
+    elif binding is Binding.BINARY:
+        left, right = left.sign(), right.sign()
+        pairs = 1 - 2 * Xor(D, 1, seed=draw_seed(rng)).pair(left[:, None], right).float()
+    else:
+        left, right = flat_spectrum(left), flat_spectrum(right)
+        pairs = Convolution(D, 1).pair(left[:, None], right)
+    bound = normalize(pairs.flatten(0, 1), dim=1)
+    drawn = torch.multinomial(_PAIR_RATES, 2 * SIZES[-1], replacement=True, generator=rng)
+    samples = bound[drawn].unflatten(0, (-1, 2)).sum(1)
+
+    if binding is Binding.ID:
+        ids = SharedIds(D, 1, seed=draw_seed(rng))
+        chosen = torch.multinomial(_RATES, SIZES[-1], replacement=True, generator=rng)
+        samples = ids.bind(left[chosen, None])[:, 1]
+        return _World(samples, samples[: M**2] @ ids.id_map.T @ ids.id_map, left - left @ ids.id_map.T @ ids.id_map)
+    if binding is Binding.NULL:
+        samples = unit_vectors(rng, SIZES[-1], D)
+    return _World(samples, bound, torch.cat([left, right]))
+
+
+def _factored(binding: Binding, atoms: Float[Tensor, "atom d"], world: _World) -> dict[str, Tensor]:
+    if binding is Binding.ID:
+        return {}
+    if binding is Binding.TENSOR:
+        sides = list(zip(world.primitives.chunk(2), outer_factors(atoms.unflatten(1, (SIDE, SIDE))), strict=True))
+        is_found = torch.cat([recovered(true, torch.cat([claimed, -claimed])) for true, claimed in sides])
+        is_real = torch.cat([recovered(claimed, torch.cat([true, -true])) for true, claimed in sides])
+        return {FOUND: is_found.float().mean(), FALSE_CLAIMS: (~is_real).sum()}
+
+    links = shared_factors(atoms if binding is Binding.BINARY else rfft(atoms))
+    if binding is Binding.NULL:
+        return {FALSE_CLAIMS: links.sum() / 2 + sum(map(len, outer_factors(atoms.unflatten(1, (SIDE, SIDE)))))}
+    cosine, pair = (atoms @ world.bound.T).max(1)
+    same_left = pair[:, None] // M == pair // M
+    same_right = pair[:, None] % M == pair % M
+    true_links = (same_left | same_right).fill_diagonal_(False)
+    both_clean = (cosine > 0.9) & (cosine > 0.9)[:, None]
+    return {
+        FOUND: (links & true_links & both_clean).sum() / (true_links & both_clean).sum(),
+        FALSE_CLAIMS: (links & ~true_links).sum() / 2,
+    }
+
+
+def _report(found: Estimates) -> Report:
+    factored = [binding for binding in Binding if binding is not Binding.ID]
+    measures = [Measure(binding, quantity) for binding in factored for quantity in (FOUND, FALSE_CLAIMS)]
+    factoring = {measure: found[_Factoring(measure)] for measure in measures if _Factoring(measure) in found}
+    findings = []
+    for binding in Binding:
+        curve = found[_BySize(binding)]
+        finding = (
+            f"{binding}: {curve[0].mean:.2f} of bound features are recovered from {SIZES[0]} samples, and "
+            f"{curve[-1]} from {SIZES[-1]}."
         )
+        if binding in PRODUCTS:
+            finding += (
+                f" Factoring finds {factoring[Measure(binding, FOUND)]}, with "
+                f"{factoring[Measure(binding, FALSE_CLAIMS)].mean:.1f} false claims a world."
+            )
+        findings.append(finding)
+    return Report(
+        headline={f"recovered_{binding.lower()}": found[_BySize(binding)][-1] for binding in Binding},
+        findings=findings,
+        tables={
+            f"Recovered from {SIZES[-1]} samples": as_table(found, "binding", Binding, (COMMONER, RARER, PRIMITIVES)),
+            "Factoring": as_table(factoring, "binding", factored, (FOUND, FALSE_CLAIMS)),
+        },
+        arrays=found,
+    )
 
 
 def _figures(result: Result) -> Iterator[go.Figure]:
-    series = {binding: result.interval(f"{binding}, by sample size") for binding in BINDINGS}
-    figure = plots.curves(
-        series, x=SIZES, x_title="samples", y_title="recovered", title="Bound features that the dictionary finds"
-    )
+    series = {str(binding): result.interval(_BySize(binding)) for binding in Binding}
+    title = "Bound features that the dictionary finds"
+    figure = plots.curves(series, x=SIZES, x_title="samples", y_title="recovered", title=title)
     yield figure.update_xaxes(type="log", tickvals=SIZES)
 
 
-STUDY = Study(dark_matter, "What dictionaries recover and miss", _figures)
+STUDY = register_study(dark_matter, title="What dictionaries recover and miss", figures=_figures, suite=SUITE, place=2)

@@ -1,47 +1,33 @@
 """Section 3.3: echo features."""
 
 from collections.abc import Iterator
+from enum import StrEnum
 from typing import Unpack
 
 import plotly.graph_objects as go
 import torch
+from jaxtyping import Float
 from torch import Generator, Tensor
 from torch.nn.functional import cosine_similarity
 
 from vlmlens.composition.detectors import find_echoes, learn_dictionary, recovered
-from vlmlens.composition.replicates import as_table, replicated, table_bars
+from vlmlens.composition.detectors.dictionaries import Dictionary
+from vlmlens.composition.measures import Estimates, Measure, as_table, table_bars
+from vlmlens.composition.replicates import SUITE, replicated
 from vlmlens.composition.sampling import draw_seed, orthogonal, sparse_mixtures, unit_vectors
-from vlmlens.runs.result import Result
-from vlmlens.runs.run import Run
-from vlmlens.runs.study import Options, Study
+from vlmlens.runs import Options, Report, Result, Run, register_study
 
 D, M, SAMPLES = 24, 48, 8000
 PLANTED, NULL = "x + Ay", "null (2m unrelated features)"
+MEANS = "Means over worlds"
 
 
-def echo_world(rng: Generator) -> dict[str, Tensor | float]:
-    features, matrix = unit_vectors(rng, M, D), orthogonal(rng, D)
-    found: dict[str, Tensor | float] = {}
-    for name, second in ((PLANTED, features @ matrix.T), (NULL, unit_vectors(rng, M, D))):
-        samples = sparse_mixtures(rng, features, SAMPLES) + sparse_mixtures(rng, second, SAMPLES)
-        dictionary = learn_dictionary(samples, 3 * M, steps=250, seed=draw_seed(rng))
-        used = dictionary.codes.sum(0) > 0.2 * dictionary.codes.sum(0).median()
-        atoms = dictionary.atoms[used]
-        echoes = find_echoes(type(dictionary)(atoms, dictionary.codes[:, used]), anchors=2, seed=draw_seed(rng))
-        either = (cosine_similarity(features @ own, second).mean() for own in (echoes.matrix, echoes.matrix.T))
-        found |= {
-            f"{name}: features recovered": recovered(torch.cat([features, second]), atoms).float().mean(),
-            f"{name}: held-out atoms paired": echoes.held_out.mean,
-            f"{name}: cosine with the true twins": max(either),
-        }
-        # Why held-out pairs are needed: an unconstrained map fits any d pairs.
-        left, right = atoms[torch.randperm(len(atoms), generator=rng)[: 4 * D]].double().chunk(2)
-        fit = cosine_similarity(left[: len(right)] @ torch.linalg.solve(left[:D], right[:D]), right)
-        found |= {
-            f"{name}: d arbitrary pairs, fitted": fit[:D].mean(),
-            f"{name}: arbitrary pairs, held out": fit[D:].mean(),
-        }
-    return found
+class Quantity(StrEnum):
+    RECOVERED = "features recovered"
+    PAIRED = "held-out atoms paired"
+    TWINS = "cosine with the true twins"
+    ARBITRARY_FITTED = "d arbitrary pairs, fitted"
+    ARBITRARY_HELD_OUT = "arbitrary pairs, held out"
 
 
 def echo(**options: Unpack[Options]) -> Result:
@@ -55,27 +41,59 @@ def echo(**options: Unpack[Options]) -> Result:
     search never saw. The null control has 2m unrelated features. A trial is one random world.
     """
     with Run(STUDY, None, options, trials=(5, 20)) as run:
-        found = replicated(run, "worlds", run.trials, echo_world)
-        paired, null = (found[f"{name}: held-out atoms paired"] for name in (PLANTED, NULL))
-        return run.finish(
-            headline={
-                "features_recovered": found[f"{PLANTED}: features recovered"],
-                "held_out_paired": paired,
-                "null_held_out_paired": null,
-            },
-            findings=[
-                f"The dictionary recovers {found[f'{PLANTED}: features recovered']} of the 2m features.",
-                f"The map found from it pairs {paired} of held-out atoms; in the null control, {null}.",
-                "It carries features to their true twins with cosine "
-                f"{found[f'{PLANTED}: cosine with the true twins']}.",
-            ],
-            tables={"Means over worlds": as_table(found, "data")},
-            arrays=found,
-        )
+        return run.finish(_report(replicated(run, "worlds", run.trials, echo_world)))
+
+
+def echo_world(rng: Generator) -> dict[Measure, Tensor]:
+    features = unit_vectors(rng, M, D)
+    twins = features @ orthogonal(rng, D).T
+    unrelated = unit_vectors(rng, M, D)
+    return {
+        Measure(data, quantity): value
+        for data, second in ((PLANTED, twins), (NULL, unrelated))
+        for quantity, value in _searched(features, second, rng).items()
+    }
+
+
+def _searched(first: Float[Tensor, "m d"], second: Float[Tensor, "m d"], rng: Generator) -> dict[Quantity, Tensor]:
+    samples = sparse_mixtures(rng, first, SAMPLES) + sparse_mixtures(rng, second, SAMPLES)
+    dictionary = learn_dictionary(samples, 3 * M, steps=250, seed=draw_seed(rng))
+    usage = dictionary.codes.sum(0)
+    used = usage > 0.2 * usage.median()
+    atoms = dictionary.atoms[used]
+    echoes = find_echoes(Dictionary(atoms, dictionary.codes[:, used]), anchors=2, seed=draw_seed(rng))
+    either_way = [cosine_similarity(first @ matrix, second).mean() for matrix in (echoes.matrix, echoes.matrix.T)]
+
+    # Why held-out pairs are needed: an unconstrained map fits any d pairs.
+    left, right = atoms[torch.randperm(len(atoms), generator=rng)[: 4 * D]].double().chunk(2)
+    fit = cosine_similarity(left[: len(right)] @ torch.linalg.solve(left[:D], right[:D]), right)
+    return {
+        Quantity.RECOVERED: recovered(torch.cat([first, second]), atoms).float().mean(),
+        Quantity.PAIRED: echoes.held_out.mean,
+        Quantity.TWINS: torch.maximum(*either_way),
+        Quantity.ARBITRARY_FITTED: fit[:D].mean(),
+        Quantity.ARBITRARY_HELD_OUT: fit[D:].mean(),
+    }
+
+
+def _report(found: Estimates) -> Report:
+    features = found[Measure(PLANTED, Quantity.RECOVERED)]
+    paired = found[Measure(PLANTED, Quantity.PAIRED)]
+    null = found[Measure(NULL, Quantity.PAIRED)]
+    return Report(
+        headline={"features_recovered": features, "held_out_paired": paired, "null_held_out_paired": null},
+        findings=[
+            f"The dictionary recovers {features} of the 2m features.",
+            f"The map found from it pairs {paired} of held-out atoms; in the null control, {null}.",
+            f"It carries features to their true twins with cosine {found[Measure(PLANTED, Quantity.TWINS)]}.",
+        ],
+        tables={MEANS: as_table(found, "data", (PLANTED, NULL), Quantity)},
+        arrays=found,
+    )
 
 
 def _figures(result: Result) -> Iterator[go.Figure]:
-    yield table_bars(result.tables["Means over worlds"], "Echoes, and their null control")
+    yield table_bars(result.tables[MEANS], "Echoes, and their null control")
 
 
-STUDY = Study(echo, "Echo features and the map behind them", _figures)
+STUDY = register_study(echo, title="Echo features and the map behind them", figures=_figures, suite=SUITE, place=1)

@@ -1,42 +1,46 @@
 """Section 4.2: a subspace in which bound tokens agree."""
 
-from collections.abc import Iterator
+from enum import StrEnum
+from functools import partial
 from typing import NamedTuple, Unpack
 
-import plotly.graph_objects as go
 import torch
+from jaxtyping import Float
 from torch import Generator, Tensor
 
-from vlmlens import Edit, HookedVLM, Site, at, collect, edit_grid, logit_diff, patch, swap_subspace
-from vlmlens.analysis import Interval, bootstrap, proportion
-from vlmlens.binding.lab import Lab
-from vlmlens.binding.stimuli.layouts import held_out_kinds, side_by_side
-from vlmlens.binding.task import Trial
+from vlmlens import HookedVLM, Site, at, collect, edit_grid, logit_diff, patch, swap_subspace
+from vlmlens.analysis import bootstrap, proportion
 from vlmlens.composition.detectors import agreement_map, match_rate
+from vlmlens.composition.measures import (
+    IN_THE_MODEL,
+    SYNTHETIC,
+    Estimates,
+    Layer,
+    Measure,
+    as_table,
+    every_table_as_bars,
+)
 from vlmlens.composition.mechanisms import SharedIds
-from vlmlens.composition.replicates import as_table, optional_lab, replicated, spread_layers, table_bars
+from vlmlens.composition.replicates import SUITE, optional_lab, replicated, spread_layers
 from vlmlens.composition.sampling import draw_seed, seeded, unit_vectors
-from vlmlens.inputs.selectors import Selector
-from vlmlens.runs.result import Result
-from vlmlens.runs.run import Run
-from vlmlens.runs.study import Options, Study
+from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.tasks.controls import DRAWN_BY_TRIAL
+from vlmlens.tasks.description import Trial
+from vlmlens.tasks.lab import Lab
+from vlmlens.tasks.layouts import held_out_kinds, side_by_side
+from vlmlens.tasks.scenes import Stimulus
+from vlmlens.tasks.seeds import derived_seed
 
 D, ITEMS, CONTEXTS, WORLDS, RANK = 32, 4, 400, 10, 4
-SWAPS = ("swap in the subspace", "swap in a random subspace", "swap everything")
+PLANTED, NULL = "planted", "null"
+PARTNERS, OVERLAP = "partners matched", "overlap with the true subspace"
+MATCHED, MATCHED_IN_NULL = "matched", "matched, null"
 
 
-def id_world(rng: Generator) -> dict[str, Tensor]:
-    mechanism, found = SharedIds(D, ITEMS, seed=draw_seed(rng)), {}
-    holders, tokens = mechanism.bind(2 * unit_vectors(rng, CONTEXTS, ITEMS, D)).chunk(2, dim=1)
-    tokens = tokens[:, mechanism.order.argsort()] + 0.3 * unit_vectors(rng, CONTEXTS, ITEMS, D)
-    for name, partners in (("planted", tokens), ("null", tokens.roll(1, 0))):
-        (x, held_x), (y, held_y) = holders.chunk(2), partners.chunk(2)
-        id_map = agreement_map(x, y, len(mechanism.id_map))
-        found[f"{name}: partners matched"] = match_rate(held_x, held_y, id_map).float().mean()
-        found[f"{name}: overlap with the true subspace"] = (
-            (mechanism.id_map @ torch.linalg.qr(id_map.T).Q).square().sum(1).mean()
-        )
-    return found
+class Swap(StrEnum):
+    SUBSPACE = "swap in the subspace"
+    RANDOM = "swap in a random subspace"
+    EVERYTHING = "swap everything"
 
 
 class Context(NamedTuple):
@@ -45,10 +49,9 @@ class Context(NamedTuple):
     left: Trial
     right: Trial
 
-
-def context(seed: int, part: str, index: int) -> Context:
-    named, other = held_out_kinds(seed, part, index // 2)[:: -1 if index % 2 else 1]
-    return Context(Trial(side_by_side(named, other), (0,), 1), Trial(side_by_side(other, named), (1,), 0))
+    @property
+    def scenes(self) -> list[Stimulus]:
+        return [trial.scene for trial in self]
 
 
 def id_subspace(model: HookedVLM | Lab | None = None, **options: Unpack[Options]) -> Result:
@@ -64,89 +67,118 @@ def id_subspace(model: HookedVLM | Lab | None = None, **options: Unpack[Options]
     one's. It stands beside a random subspace and the whole residual stream. A trial is one phrase in both pictures.
     """
     lab, omitted = optional_lab(model, options, places=True)
-    with Run(STUDY, lab.model if lab else None, options, trials=(24, 200)) as run:
-        planted, found = replicated(run, "worlds", WORLDS, id_world), _in_the_model(run, lab) if lab else {}
-        table = as_table(found, "where")
-        findings = [
-            f"Synthetic: {planted['planted: partners matched']} of held-out partners are matched, in a subspace "
-            "that overlaps the true "
-            f"one by {planted['planted: overlap with the true subspace'].mean:.2f}; the null matches "
-            f"{planted['null: partners matched']}."
-        ]
-        findings += [
-            f"Model, {row['where']}: {row['matched']} matched (null {row['matched, null'].mean:.2f}). A swap in "
-            "the subspace moves "
-            f"{row[SWAPS[0]]} logits; a random subspace, {row[SWAPS[1]].mean:.2f}; everything, "
-            f"{row[SWAPS[2]].mean:.2f}."
-            for row in table
-        ]
-        return run.finish(
-            headline={
-                "planted_matched": planted["planted: partners matched"],
-                "null_matched": planted["null: partners matched"],
-            },
-            findings=findings + omitted,
-            tables={"Synthetic": as_table(planted, "data"), "In the model": table},
-            arrays=planted | found,
-        )
-
-
-def _phrase(trials: list[Trial]) -> Selector:
-    return at.each([at.text(trial.named[0].name) | trial.delimiters for trial in trials])
-
-
-def _in_the_model(run: Run, lab: Lab) -> dict[str, Interval]:
     layers = spread_layers(lab, (0.25, 0.5, 0.625, 0.72))
-    fit, test = ([context(run.seed, part, n) for n in range(max(4, run.trials))] for part in ("fit", "test"))
+    with Run(STUDY, lab.model if lab else None, options, trials=(24, 200)) as run:
+        planted = replicated(run, "worlds", WORLDS, id_world)
+        found = _in_the_model(run, lab, layers) if lab else {}
+        return run.finish(_report(planted, found, layers, omitted))
 
-    def record(contexts: list[Context]) -> dict[str, Tensor]:
-        trials = [trial for own in contexts for trial in own]
-        places = {"phrase": _phrase(trials), "object": at.each([at.box(*trial.named[0].box) for trial in trials])}
-        found = collect(
-            lab.model,
-            lab.inputs(trials),
-            [Site("resid_pre", layers=layers, where=x) for x in places.values()],
-            pool=True,
-        )
-        return {name: x.values[:, :, 0].unflatten(0, (-1, 2)) for name, x in zip(places, found, strict=True)}
 
-    seen = run.stage("fit", len(fit), lambda chunk: record([fit[n] for n in chunk]), batch=4)
-    maps = [agreement_map(seen["phrase"][:, :, n], seen["object"][:, :, n], RANK) for n in range(len(layers))]
+def id_world(rng: Generator) -> dict[Measure, Tensor]:
+    mechanism = SharedIds(D, ITEMS, seed=draw_seed(rng))
+    holders, tokens = mechanism.bind(2 * unit_vectors(rng, CONTEXTS, ITEMS, D)).chunk(2, dim=1)
+    tokens = tokens[:, mechanism.order.argsort()] + 0.3 * unit_vectors(rng, CONTEXTS, ITEMS, D)
+    fit = slice(CONTEXTS // 2)
+    test = slice(CONTEXTS // 2, None)
+    found = {}
+    for data, partners in {PLANTED: tokens, NULL: tokens.roll(1, 0)}.items():
+        id_map = agreement_map(holders[fit], partners[fit], len(mechanism.id_map))
+        found[Measure(data, PARTNERS)] = match_rate(holders[test], partners[test], id_map).float().mean()
+        found[Measure(data, OVERLAP)] = (mechanism.id_map @ torch.linalg.qr(id_map.T).Q).square().sum(1).mean()
+    return found
+
+
+def context(seed: int, part: str, index: int) -> Context:
+    named, other = held_out_kinds(seed, part, index // 2)
+    if index % 2:
+        named, other = other, named
+    return Context(Trial(side_by_side(named, other), (0,), 1), Trial(side_by_side(other, named), (1,), 0))
+
+
+def _in_the_model(run: Run, lab: Lab, layers: list[int]) -> Estimates:
+    count = max(4, run.trials)
+    fit = [context(run.seed, "fit", index) for index in range(count)]
+    test = [context(run.seed, "test", index) for index in range(count)]
+    seen = run.stage("fit", count, partial(_recorded, lab, fit, layers), batch=4, prepare=lab.ahead(fit))
+    maps = {
+        layer: agreement_map(seen["phrase"][:, :, place], seen["object"][:, :, place], RANK)
+        for place, layer in enumerate(layers)
+    }
 
     def tested(chunk: range) -> dict[str, Tensor]:
-        trials = [trial for n in chunk for trial in test[n]]
-        inputs, where, edits = lab.inputs(trials), _phrase(trials), dict[tuple[int, str], Edit]()
-        source = collect(lab.model, inputs, Site("resid_pre", layers=layers, where=where))[
-            [n ^ 1 for n in range(len(trials))]
-        ]
-        for layer, id_map in zip(layers, maps, strict=True):
-            site, random = (
-                Site("resid_pre", layers=layer, where=where),
-                unit_vectors(seeded(run.seed + chunk.start), *id_map.shape),
-            )
-            own = swap_subspace(site, source, id_map), swap_subspace(site, source, random), patch(site, source)
-            edits |= {(layer, name): edit for name, edit in zip(SWAPS, own, strict=True)}
-        metric = logit_diff([t.named[0].color for t in trials], [t.answer.color for t in trials])
-        effects = edit_grid(lab.model, inputs, edits, metric=metric, axes=["layer", "swap"]).scores
-        return record([test[n] for n in chunk]) | {"effects": effects.unflatten(0, (-1, 2)).mean(1)}
+        return _recorded(lab, test, layers, chunk) | {"effects": _swapped(lab, test, maps, run.seed, chunk)}
 
-    held = run.stage("test", len(test), tested, batch=4, given=len(fit))
-    groups, measures = [n // 2 for n in range(len(test))], {}
-    for n, (layer, id_map) in enumerate(zip(layers, maps, strict=True)):
-        phrases, objects = held["phrase"][:, :, n], held["object"][:, :, n]
-        flipped = (torch.randperm(len(test), generator=seeded(run.seed)) % 2 == 1)[:, None, None]
-        for suffix, partners in (("", objects), (", null", torch.where(flipped, objects.flip(1), objects))):
-            measures[f"layer {layer}: matched{suffix}"] = proportion(
-                match_rate(phrases, partners, id_map)[:, 0], groups=groups
-            )
-        measures |= {
-            f"layer {layer}: {name}": bootstrap(held["effects"][:, n, k], groups=groups) for k, name in enumerate(SWAPS)
-        }
-    return measures
+    held = run.stage("test", count, tested, batch=4, given=[count, DRAWN_BY_TRIAL], prepare=lab.ahead(test))
+    groups = [index // 2 for index in range(count)]
+    is_flipped = torch.randperm(count, generator=seeded(run.seed)) % 2 == 1
+    found = {}
+    for place, (layer, id_map) in enumerate(maps.items()):
+        phrases = held["phrase"][:, :, place]
+        objects = held["object"][:, :, place]
+        half_flipped = torch.where(is_flipped[:, None, None], objects.flip(1), objects)
+        for quantity, partners in {MATCHED: objects, MATCHED_IN_NULL: half_flipped}.items():
+            is_matched = match_rate(phrases, partners, id_map)[:, 0]
+            found[Measure(Layer(layer), quantity)] = proportion(is_matched, groups=groups)
+        for swap, effects in zip(Swap, held["effects"][:, place].T, strict=True):
+            found[Measure(Layer(layer), swap)] = bootstrap(effects, groups=groups)
+    return found
 
 
-def _figures(result: Result) -> Iterator[go.Figure]:
-    yield from (table_bars(table, title) for title, table in result.tables.items() if table)
+def _recorded(lab: Lab, contexts: list[Context], layers: list[int], chunk: range) -> dict[str, Tensor]:
+    trials = [trial for index in chunk for trial in contexts[index]]
+    places = {
+        "phrase": at.each([trial.phrase for trial in trials]),
+        "object": at.each([at.box(*trial.named[0].box) for trial in trials]),
+    }
+    sites = [Site("resid_pre", layers=layers, where=where) for where in places.values()]
+    means = collect(lab.model, lab.inputs(trials), sites, pool=True)
+    return {name: mean.values[:, :, 0].unflatten(0, (-1, 2)) for name, mean in zip(places, means, strict=True)}
 
 
-STUDY = Study(id_subspace, "A subspace in which bound tokens agree", _figures)
+def _swapped(
+    lab: Lab, contexts: list[Context], maps: dict[int, Tensor], seed: int, chunk: range
+) -> Float[Tensor, "context layer swap"]:
+    """Each context draws its own random subspace, and so has a grid of its own."""
+    effects = []
+    for index in chunk:
+        trials = contexts[index]
+        inputs = lab.inputs(trials)
+        phrase = at.each([trial.phrase for trial in trials])
+        mirrored = collect(lab.model, inputs, Site("resid_pre", layers=list(maps), where=phrase))[[1, 0]]
+        edits = {}
+        for layer, id_map in maps.items():
+            site = Site("resid_pre", layers=layer, where=phrase)
+            random = unit_vectors(seeded(derived_seed(seed, "random subspace", index)), *id_map.shape)
+            edits[layer, Swap.SUBSPACE] = swap_subspace(site, mirrored, id_map)
+            edits[layer, Swap.RANDOM] = swap_subspace(site, mirrored, random)
+            edits[layer, Swap.EVERYTHING] = patch(site, mirrored)
+        metric = logit_diff([trial.named[0].color for trial in trials], [trial.answer.color for trial in trials])
+        effects.append(edit_grid(lab.model, inputs, edits, metric=metric, axes=["layer", "swap"]).scores.mean(0))
+    return torch.stack(effects)
+
+
+def _report(planted: Estimates, found: Estimates, layers: list[int], omitted: list[str]) -> Report:
+    matched = planted[Measure(PLANTED, PARTNERS)]
+    null = planted[Measure(NULL, PARTNERS)]
+    table = as_table(found, "where", map(Layer, layers), (MATCHED, MATCHED_IN_NULL, *Swap))
+    findings = [
+        f"Synthetic: {matched} of held-out partners are matched, in a subspace that overlaps the true one by "
+        f"{planted[Measure(PLANTED, OVERLAP)].mean:.2f}; the null matches {null}."
+    ]
+    findings += [
+        f"Model, {row['where']}: {row[MATCHED]} matched (null {row[MATCHED_IN_NULL].mean:.2f}). A swap in the "
+        f"subspace moves {row[Swap.SUBSPACE]} logits; a random subspace, {row[Swap.RANDOM].mean:.2f}; everything, "
+        f"{row[Swap.EVERYTHING].mean:.2f}."
+        for row in table
+    ]
+    return Report(
+        headline={"planted_matched": matched, "null_matched": null},
+        findings=findings + omitted,
+        tables={SYNTHETIC: as_table(planted, "data", (PLANTED, NULL), (PARTNERS, OVERLAP)), IN_THE_MODEL: table},
+        arrays={**planted, **found},
+    )
+
+
+STUDY = register_study(
+    id_subspace, title="A subspace in which bound tokens agree", figures=every_table_as_bars, suite=SUITE, place=6
+)

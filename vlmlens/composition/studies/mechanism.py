@@ -1,26 +1,35 @@
 """Which model of composition fits a real network?"""
 
 from collections.abc import Iterator
+from enum import StrEnum
 from itertools import product
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 import plotly.graph_objects as go
 import torch
+from jaxtyping import Float, Int
 from torch import Generator, Tensor
 
 from vlmlens import HookedVLM, Site, at, collect, plots
 from vlmlens.analysis import Interval, student
-from vlmlens.binding.lab import Lab
-from vlmlens.binding.stimuli.layouts import cells, generator, on_grid
-from vlmlens.binding.stimuli.shapes import COLORS, SHAPES
-from vlmlens.binding.task import Trial, describing_the_rest
 from vlmlens.composition.detectors import design, held_out_r2, noise_ceiling, slot_similarity
+from vlmlens.composition.measures import (
+    IN_THE_MODEL,
+    SYNTHETIC,
+    Estimates,
+    Measure,
+    as_table,
+    table_bars,
+)
 from vlmlens.composition.mechanisms import Convolution, Slots
-from vlmlens.composition.replicates import as_table, optional_lab, replicated, spread_layers, table_bars
+from vlmlens.composition.replicates import SUITE, optional_lab, replicated, spread_layers
 from vlmlens.composition.sampling import draw_seed, seeded, unit_vectors
-from vlmlens.runs.result import Result
-from vlmlens.runs.run import Run
-from vlmlens.runs.study import Options, Study
+from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.tasks.description import Trial, describing_the_rest
+from vlmlens.tasks.lab import Lab
+from vlmlens.tasks.layouts import cells, on_grid
+from vlmlens.tasks.scenes import COLORS, SHAPES
+from vlmlens.tasks.seeds import generator
 
 COLOUR, SHAPE, POSITION = range(3)
 MODELS = {
@@ -30,47 +39,26 @@ MODELS = {
     "all pairs": [[COLOUR, POSITION], [SHAPE, POSITION], [COLOUR, SHAPE]],
 }
 WITHIN, ACROSS, CEILING, SHUFFLED = "colour within a slot", "colour across slots", "noise ceiling", "shuffled labels"
-SITES, D, WORLDS = ("object's tokens", "last token"), 64, 10
+QUANTITIES = (*MODELS, SHUFFLED, CEILING, WITHIN, ACROSS)
+SITES = ("object's tokens", "last token")
+D, WORLDS, CONJUNCTIONS = 64, 10, 64
+
+Factors = Int[Tensor, "trial 3"]
 
 
-def factors_of(seed: int, trials: int) -> Tensor:
-    """Colour, shape and position. Each 64 trials, from 16 pictures, hold every conjunction once."""
-    rows = []
-    for repeat in range(trials // 64):
-        colors, shapes = (
-            generator(seed, f"conjunctions {name}", repeat).permutation(4) for name in ("colour", "shape")
-        )
-        rows += [((colors[p] + a) % 4, (shapes[p] + b) % 4, p) for a, b, p in product(range(4), repeat=3)]
-    return torch.tensor(rows)
+class Code(StrEnum):
+    SUM = "planted sum"
+    SLOTS = "planted slots"
+    PRODUCT = "planted colour⊗shape"
+    NULL = "null"
 
 
-def compared(values: Tensor, factors: Tensor, seed: int) -> dict[str, Interval]:
-    """Each model's held-out R² on standardised values, with the controls and the test for echoes."""
-    values = (values.float() - values.float().mean(0)) / values.float().std(0).clamp(min=1e-6)
-    found = {name: held_out_r2(values, design(factors, terms), factors, seed=seed) for name, terms in MODELS.items()}
-    shuffled = factors[torch.randperm(len(factors), generator=seeded(seed))]
-    found[SHUFFLED] = held_out_r2(values, design(shuffled, MODELS["sum"]), shuffled, seed=seed)
-    undefined = torch.tensor(torch.nan)
-    found[CEILING] = Interval(noise_ceiling(values, factors), undefined, undefined, len(values))
-    halves = torch.arange(len(values)) // 64 % 2
-    within, across = slot_similarity(values, factors[:, COLOUR], factors[:, POSITION], halves)
-    return found | {WITHIN: student(within), ACROSS: student(across)}
+class Place(NamedTuple):
+    site: str
+    layer: int
 
-
-def mechanism_world(rng: Generator) -> dict[str, Tensor]:
-    factors = factors_of(draw_seed(rng), 128)
-    color, shape, position = (unit_vectors(rng, 4, D)[levels] for levels in factors.T)
-    slots = Slots(D, 4, seed=draw_seed(rng)).matrices[factors[:, POSITION]]
-    codes = {
-        "planted sum": color + shape + position,
-        "planted slots": (slots @ (color + shape)[..., None])[..., 0],
-        "planted colour⊗shape": Convolution(D, 1).pair(color, shape) + position,
-        "null": torch.zeros_like(color),
-    }
-    noisy = {name: x + 0.5 * unit_vectors(rng, *x.shape) for name, x in codes.items()}
-    return {
-        f"{name}: {measure}": x.mean for name, own in noisy.items() for measure, x in compared(own, factors, 0).items()
-    }
+    def __str__(self) -> str:
+        return f"{self.site}, layer {self.layer}"
 
 
 def mechanism(model: HookedVLM | Lab | None = None, **options: Unpack[Options]) -> Result:
@@ -90,72 +78,120 @@ def mechanism(model: HookedVLM | Lab | None = None, **options: Unpack[Options]) 
     lab, omitted = optional_lab(model, options, places=True)
     with Run(STUDY, lab.model if lab else None, options, trials=(128, 640)) as run:
         planted = replicated(run, "worlds", WORLDS, mechanism_world)
-        factors = factors_of(run.seed, max(128, -(-run.trials // 64) * 64))
-        sizes = {name: int(torch.linalg.matrix_rank(design(factors, terms))) for name, terms in MODELS.items()}
-        findings = []
-        for row in as_table(planted, "code"):
-            best = max((float(row[name].mean), name) for name in MODELS)[1]
-            verdict = f"the best model is {best}" if row[best].mean > 0 else "no model predicts it"
-            findings.append(f"Synthetic, {row['code']}: {verdict} (R² {row[best]}).")
-        curves, shown = _in_the_model(run, lab, factors) if lab else {}, dict[str, Interval]()
-        for site, layer in product(SITES, spread_layers(lab, (0.25, 0.5, 0.72, 0.95)) if lab else []):
-            own = {name.partition(": ")[2]: curve[layer] for name, curve in curves.items() if name.startswith(site)}
-            shown |= {f"{site}, layer {layer}: {name}": x for name, x in own.items()}
-            findings.append(
-                f"Model, {site}, layer {layer}: R² is {own['sum']} for the sum, "
-                + ", ".join(f"{own[name].mean:.2f} for {name}" for name in [*MODELS][1:])
-                + f"; ceiling {own[CEILING].mean:.2f}. A colour's cosine is {own[WITHIN].mean:.2f} within a slot "
-                f"and {own[ACROSS].mean:.2f} across."
-            )
-        return run.finish(
-            headline={"vectors": sizes, "best_model": {site: _best(curves, site) for site in SITES if curves}},
-            findings=findings + omitted,
-            tables={
-                "Parameters": [
-                    {"model": name, "free vectors, of d_model numbers each": size} for name, size in sizes.items()
-                ],
-                "Synthetic": as_table(planted, "code"),
-                "In the model": as_table(shown, "where"),
-            },
-            arrays=planted | curves,
-        )
+        repeats = max(2, -(-run.trials // CONJUNCTIONS))
+        factors = factors_of(run.seed, repeats * CONJUNCTIONS)
+        curves = _in_the_model(run, lab, factors) if lab else {}
+        return run.finish(_report(planted, curves, factors, spread_layers(lab, (0.25, 0.5, 0.72, 0.95)), omitted))
 
 
-def _best(curves: dict[str, Interval], site: str) -> list[str]:
-    """For each layer, the model with the highest held-out R²."""
-    scores = torch.stack([curves[f"{site}: {name}"].mean for name in MODELS])
-    return [[*MODELS][index] for index in scores.nan_to_num(-torch.inf).argmax(0)]
+def factors_of(seed: int, trials: int) -> Factors:
+    """Colour, shape and position. Each 64 trials, from 16 pictures, hold every conjunction once."""
+    rows = []
+    for repeat in range(trials // CONJUNCTIONS):
+        colors = generator(seed, "conjunctions colour", repeat).permutation(4)
+        shapes = generator(seed, "conjunctions shape", repeat).permutation(4)
+        for color_shift, shape_shift, cell in product(range(4), repeat=3):
+            rows.append(((colors[cell] + color_shift) % 4, (shapes[cell] + shape_shift) % 4, cell))
+    return torch.tensor(rows)
 
 
-def _in_the_model(run: Run, lab: Lab, factors: Tensor) -> dict[str, Interval]:
+def compared(values: Float[Tensor, "trial d"], factors: Factors, seed: int) -> dict[str, Interval]:
+    """Each model's held-out R² on standardised values, with the controls and the test for echoes."""
+    values = (values.float() - values.float().mean(0)) / values.float().std(0).clamp(min=1e-6)
+    found = {name: held_out_r2(values, design(factors, terms), factors, seed=seed) for name, terms in MODELS.items()}
+    shuffled = factors[torch.randperm(len(factors), generator=seeded(seed))]
+    found[SHUFFLED] = held_out_r2(values, design(shuffled, MODELS["sum"]), shuffled, seed=seed)
+    undefined = torch.tensor(torch.nan)
+    found[CEILING] = Interval(noise_ceiling(values, factors), undefined, undefined, len(values))
+    halves = torch.arange(len(values)) // CONJUNCTIONS % 2
+    within, across = slot_similarity(values, factors[:, COLOUR], factors[:, POSITION], halves)
+    return found | {WITHIN: student(within), ACROSS: student(across)}
+
+
+def mechanism_world(rng: Generator) -> dict[Measure, Tensor]:
+    factors = factors_of(draw_seed(rng), 2 * CONJUNCTIONS)
+    color, shape, position = (unit_vectors(rng, 4, D)[levels] for levels in factors.T)
+    slots = Slots(D, 4, seed=draw_seed(rng)).matrices[factors[:, POSITION]]
+    codes = {
+        Code.SUM: color + shape + position,
+        Code.SLOTS: (slots @ (color + shape)[..., None])[..., 0],
+        Code.PRODUCT: Convolution(D, 1).pair(color, shape) + position,
+        Code.NULL: torch.zeros_like(color),
+    }
+    found: dict[Measure, Tensor] = {}
+    for code, values in codes.items():
+        noisy = values + 0.5 * unit_vectors(rng, *values.shape)
+        found |= {Measure(code, quantity): score.mean for quantity, score in compared(noisy, factors, 0).items()}
+    return found
+
+
+def _in_the_model(run: Run, lab: Lab, factors: Factors) -> Estimates:
+    """Each quantity at each site, as a curve over the layers."""
     trials: list[Trial] = []
     for picture in factors.split(4):
-        scene = on_grid([([*COLORS][c], [*SHAPES][s]) for c, s, _ in picture.tolist()], cells(2), 2)
+        scene = on_grid([([*COLORS][color], [*SHAPES][shape]) for color, shape, _ in picture.tolist()], cells(2), 2)
         trials += [describing_the_rest(scene, cell, run.seed, len(trials) + cell) for cell in range(4)]
 
     def record(chunk: range) -> dict[str, Tensor]:
-        own = [trials[n] for n in chunk]
-        places = at.each([at.box(*trial.answer.box) for trial in own]), at.last
-        found = collect(lab.model, lab.inputs(own), [Site("resid_pre", where=where) for where in places], pool=True)
-        return {site: x.values[:, :, 0] for site, x in zip(SITES, found, strict=True)}
+        batch = [trials[index] for index in chunk]
+        places = [at.each([at.box(*trial.answer.box) for trial in batch]), at.last]
+        means = collect(lab.model, lab.inputs(batch), [Site("resid_pre", where=where) for where in places], pool=True)
+        return {site: mean.values[:, :, 0] for site, mean in zip(SITES, means, strict=True)}
 
-    curves: dict[str, Interval] = {}
-    for site, values in run.stage("record", len(trials), record, batch=32).items():
-        layers = [compared(layer, factors, run.seed) for layer in values.unbind(1)]
-        curves |= {f"{site}: {name}": Interval.stack([layer[name] for layer in layers]) for name in layers[0]}
+    curves = {}
+    for site, values in run.stage("record", len(trials), record, batch=32, prepare=lab.ahead(trials)).items():
+        by_layer = [compared(layer, factors, run.seed) for layer in values.unbind(1)]
+        for quantity in QUANTITIES:
+            curves[Measure(site, quantity)] = Interval.stack([layer[quantity] for layer in by_layer])
     return curves
 
 
-def _figures(result: Result) -> Iterator[go.Figure]:
-    yield table_bars(
-        [{name: row[name] for name in ("code", *MODELS, CEILING)} for row in result.tables["Synthetic"]],
-        "Planted codes: held-out R²",
+def _report(planted: Estimates, curves: Estimates, factors: Factors, layers: list[int], omitted: list[str]) -> Report:
+    synthetic = as_table(planted, "code", Code, QUANTITIES)
+    findings = []
+    for row in synthetic:
+        _, best = max((float(row[name].mean), name) for name in MODELS)
+        verdict = f"the best model is {best}" if row[best].mean > 0 else "no model predicts it"
+        findings.append(f"Synthetic, {row['code']}: {verdict} (R² {row[best]}).")
+
+    places = [Place(site, layer) for site in SITES for layer in layers]
+    shown = {
+        Measure(place, quantity): curves[Measure(place.site, quantity)][place.layer]
+        for place, quantity in product(places, QUANTITIES)
+    }
+    in_the_model = as_table(shown, "where", places, QUANTITIES)
+    for row in in_the_model:
+        rivals = ", ".join(f"{row[name].mean:.2f} for {name}" for name in MODELS if name != "sum")
+        findings.append(
+            f"Model, {row['where']}: R² is {row['sum']} for the sum, {rivals}; ceiling {row[CEILING].mean:.2f}. "
+            f"A colour's cosine is {row[WITHIN].mean:.2f} within a slot and {row[ACROSS].mean:.2f} across."
+        )
+
+    sizes = {name: int(torch.linalg.matrix_rank(design(factors, terms))) for name, terms in MODELS.items()}
+    parameters = [{"model": name, "free vectors, of d_model numbers each": size} for name, size in sizes.items()]
+    return Report(
+        headline={"vectors": sizes, "best_model": {site: _best(curves, site) for site in SITES if curves}},
+        findings=findings + omitted,
+        tables={"Parameters": parameters, SYNTHETIC: synthetic, IN_THE_MODEL: in_the_model},
+        arrays={**planted, **curves},
     )
+
+
+def _best(curves: Estimates, site: str) -> list[str]:
+    """For each layer, the model with the highest held-out R²."""
+    scores = torch.stack([curves[Measure(site, name)].mean for name in MODELS])
+    return [[*MODELS][index] for index in scores.nan_to_num(-torch.inf).argmax(0)]
+
+
+def _figures(result: Result) -> Iterator[go.Figure]:
+    rows = [{name: row[name] for name in ("code", *MODELS, CEILING)} for row in result.tables[SYNTHETIC]]
+    yield table_bars(rows, "Planted codes: held-out R²")
     for site in result.headline["best_model"]:
-        for names, y_title in (((*MODELS, CEILING, SHUFFLED), "held-out R²"), ((WITHIN, ACROSS), "cosine")):
-            yield plots.curves(
-                {name: result.interval(f"{site}: {name}") for name in names}, y_title=y_title, title=f"At the {site}"
-            )
+        for y_title, quantities in {"held-out R²": (*MODELS, CEILING, SHUFFLED), "cosine": (WITHIN, ACROSS)}.items():
+            series = {quantity: result.interval(Measure(site, quantity)) for quantity in quantities}
+            yield plots.curves(series, y_title=y_title, title=f"At the {site}")
 
 
-STUDY = Study(mechanism, "Sums, slots and products in a real model", _figures)
+STUDY = register_study(
+    mechanism, title="Sums, slots and products in a real model", figures=_figures, suite=SUITE, place=7
+)

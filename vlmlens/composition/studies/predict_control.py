@@ -1,44 +1,56 @@
 """Section 3.3.1: the direction that predicts is not the direction that steers."""
 
-from collections.abc import Iterator
-from typing import Unpack
+from collections.abc import Sequence
+from enum import StrEnum
+from functools import partial
+from typing import NamedTuple, Unpack
 
-import plotly.graph_objects as go
 import torch
+from jaxtyping import Float
 from torch import Generator, Tensor
 from torch.nn.functional import cosine_similarity, normalize
 
-from vlmlens import HookedVLM, Site, add, at, collect, edit_grid, logit_diff
-from vlmlens.analysis import Interval, bootstrap, probe, proportion
-from vlmlens.binding.controls import groups_of
-from vlmlens.binding.lab import Lab
-from vlmlens.binding.pairs import pair_source
-from vlmlens.binding.task import Trial
-from vlmlens.composition.replicates import as_table, optional_lab, replicated, spread_layers, table_bars
+from vlmlens import HookedVLM, Metric, Site, add, at, collect, edit_grid, logit_diff
+from vlmlens.analysis import bootstrap, probe, proportion
+from vlmlens.composition.measures import IN_THE_MODEL, SYNTHETIC, Estimates, Measure, as_table, every_table_as_bars
+from vlmlens.composition.replicates import SUITE, optional_lab, replicated, spread_layers
 from vlmlens.composition.sampling import orthogonal, seeded, unit_vectors
-from vlmlens.runs.result import Result
-from vlmlens.runs.run import Run
-from vlmlens.runs.study import Options, Study
+from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.tasks.description import Trial
+from vlmlens.tasks.lab import Lab
+from vlmlens.tasks.pairs import pair_source
+from vlmlens.tasks.rates import picture_groups
 
 D, TEXTS, WORLDS = 32, 4000, 10
-WEIGHTS = (1.0, 0.25)  # of the current token's feature, and of its echo, in the behaviour
-SETTINGS = ("probe on any token", "probe on a neutral token", "null (no echo)")
-DIRECTIONS = ("probe", "mean difference", "gradient", "random")
+FEATURE_WEIGHT, ECHO_WEIGHT = 1.0, 0.25  # in the behaviour
+PROBE_ACCURACY, SHARE = "probe accuracy", "share of the best steering effect"
+ACCURACY, EFFECT = "accuracy", "steering effect"
 
 
-def control_world(rng: Generator) -> dict[str, Tensor]:
-    feature, matrix, found = unit_vectors(rng, D), orthogonal(rng, D), {}
-    marked = torch.arange(TEXTS) % 2
-    for setting in SETTINGS:
-        present = marked[:, None] * (torch.rand(TEXTS, 2, generator=rng) < 0.7)
-        present[:, 0] *= setting != SETTINGS[1]
-        current, previous = (present[..., None] * feature + 0.3 * torch.randn(TEXTS, 2, D, generator=rng)).unbind(1)
-        echo = setting != SETTINGS[2]
-        fit = probe(current + echo * previous @ matrix.T, marked, folds=2)
-        best = WEIGHTS[0] * feature + echo * WEIGHTS[1] * matrix @ feature  # the behaviour's gradient
-        found[f"{setting}: probe accuracy"] = fit.accuracy.mean
-        found[f"{setting}: share of the best steering effect"] = cosine_similarity(fit.directions[0], best, dim=0)
-    return found
+class Setting(StrEnum):
+    ANY_TOKEN = "probe on any token"
+    NEUTRAL_TOKEN = "probe on a neutral token"
+    NULL = "null (no echo)"
+
+
+class Method(StrEnum):
+    PROBE = "probe"
+    MEAN_DIFFERENCE = "mean difference"
+    GRADIENT = "gradient"
+    RANDOM = "random"
+
+
+class Direction(NamedTuple):
+    layer: int
+    method: Method
+
+    def __str__(self) -> str:
+        return f"layer {self.layer}, {self.method}"
+
+
+class _Fitted(NamedTuple):
+    unit: Float[Tensor, " d"]
+    length: Float[Tensor, ""]  # of the mean difference in this layer
 
 
 def predict_control(model: HookedVLM | Lab | None = None, **options: Unpack[Options]) -> Result:
@@ -54,92 +66,145 @@ def predict_control(model: HookedVLM | Lab | None = None, **options: Unpack[Opti
     side. The effect is the rise of the named colour's logit over the missing one's.
     """
     lab, omitted = optional_lab(model, options)
+    layers = spread_layers(lab, (0.5, 0.625, 0.72, 0.82))
     with Run(STUDY, lab.model if lab else None, options, trials=(32, 200)) as run:
         planted = replicated(run, "worlds", WORLDS, control_world)
-        shares = {setting: planted[f"{setting}: share of the best steering effect"] for setting in SETTINGS}
-        findings = [
-            f"Synthetic, {setting}: steering along it gets {share} of the best effect."
-            for setting, share in shares.items()
-        ]
-        found = _in_the_model(run, lab) if lab else {}
-        for layer in dict.fromkeys(name.partition(",")[0] for name in found):
-            own = {
-                kind: (found[f"{layer}, {kind}: accuracy"], found[f"{layer}, {kind}: steering effect"])
-                for kind in DIRECTIONS
-            }
-            findings.append(
-                f"Model, {layer}: the probe predicts {own['probe'][0].mean:.2f} and steers by {own['probe'][1]} "
-                "logits; "
-                f"the gradient predicts {own['gradient'][0].mean:.2f} and steers by {own['gradient'][1]}."
-            )
-        return run.finish(
-            headline=dict(zip(("share_any_token", "share_neutral_token", "share_null"), shares.values(), strict=True)),
-            findings=findings + omitted,
-            tables={"Synthetic": as_table(planted, "setting"), "In the model": as_table(found, "direction")},
-            arrays=planted | found,
-        )
+        found = _in_the_model(run, lab, layers) if lab else {}
+        return run.finish(_report(planted, found, layers, omitted))
 
 
-def _in_the_model(run: Run, lab: Lab) -> dict[str, Interval]:
-    layers, pairs = spread_layers(lab, (0.5, 0.625, 0.72, 0.82)), pair_source(None, None, run.seed)
-    fit, test = pairs.trials("fit", max(8, run.trials)), pairs.trials("test", run.trials)
-    found = run.stage("fit", len(fit), lambda chunk: _with_gradients(lab, [fit[n] for n in chunk], layers), batch=2)
-    sides, directions, lengths = torch.tensor([trial.target for trial in fit]), [], []
-    for x, slopes in zip(found["values"].unbind(1), found["gradients"].unbind(1), strict=True):
-        difference = x[sides == 1].mean(0) - x[sides == 0].mean(0)
-        towards_right = (slopes * (1 - 2 * sides[:, None])).mean(0)
-        own = [
-            probe(x, sides, folds=2).directions[0],
-            difference,
-            towards_right,
-            unit_vectors(seeded(run.seed), x.shape[1]),
-        ]
-        directions.append(normalize(torch.stack(own), dim=1))
-        lengths.append(difference.norm())
-
-    def tested(chunk: range) -> dict[str, Tensor]:
-        trials = [test[n] for n in chunk]
-        inputs, signs = lab.inputs(trials), [1.0 - 2 * trial.target for trial in trials]
-        edits = {
-            (layer, kind): add(Site("resid_pre", layers=layer, where=at.last), length * direction, alpha=signs)
-            for layer, length, own in zip(layers, lengths, directions, strict=True)
-            for kind, direction in zip(DIRECTIONS, own, strict=True)
-        }
-        metric = logit_diff([t.named[0].color for t in trials], [t.answer.color for t in trials])
-        values = collect(lab.model, inputs, Site("resid_pre", layers=layers, where=at.last)).values[:, :, 0].float()
-        return {
-            "effects": edit_grid(lab.model, inputs, edits, metric=metric, axes=["layer", "kind"]).scores,
-            "values": values,
-        }
-
-    held = run.stage("test", len(test), tested, batch=8, given=len(fit))
-    groups, right, measures = groups_of([t.scene for t in test]), torch.tensor([t.target == 1 for t in test]), {}
-    for n, layer in enumerate(layers):
-        for k, kind in enumerate(DIRECTIONS):
-            direction, name = directions[n][k], f"layer {layer}, {kind}"
-            seen = found["values"][:, n] @ direction
-            guess = (held["values"][:, n] @ direction > seen.mean()) == (seen[sides == 1].mean() > seen.mean())
-            measures[f"{name}: accuracy"] = proportion(guess == right, groups=groups)
-            measures[f"{name}: steering effect"] = bootstrap(held["effects"][:, n, k], groups=groups)
-    return measures
+def control_world(rng: Generator) -> dict[Measure, Tensor]:
+    feature = unit_vectors(rng, D)
+    matrix = orthogonal(rng, D)
+    marked = torch.arange(TEXTS) % 2
+    found = {}
+    for setting in Setting:
+        present = marked[:, None] * (torch.rand(TEXTS, 2, generator=rng) < 0.7)
+        if setting is Setting.NEUTRAL_TOKEN:
+            present[:, 0] = 0
+        current, previous = (present[..., None] * feature + 0.3 * torch.randn(TEXTS, 2, D, generator=rng)).unbind(1)
+        tokens = current
+        gradient = FEATURE_WEIGHT * feature
+        if setting is not Setting.NULL:
+            tokens = tokens + previous @ matrix.T
+            gradient = gradient + ECHO_WEIGHT * matrix @ feature
+        fit = probe(tokens, marked, folds=2)
+        found[Measure(setting, PROBE_ACCURACY)] = fit.accuracy.mean
+        found[Measure(setting, SHARE)] = cosine_similarity(fit.directions[0], gradient, dim=0)
+    return found
 
 
-def _with_gradients(lab: Lab, trials: list[Trial], layers: list[int]) -> dict[str, Tensor]:
-    inputs, names = lab.inputs(trials), [f"blocks.{layer}.hook_resid_pre" for layer in layers]
-    _, cache = lab.model.run_with_cache(
-        inputs,
-        names_filter=names,
-        pos_slice=at.last,
-        backward=logit_diff([t.named[0].color for t in trials], [t.answer.color for t in trials]),
-    )
+def _in_the_model(run: Run, lab: Lab, layers: list[int]) -> Estimates:
+    pairs = pair_source(None, None, run.seed)
+    fit = pairs.trials("fit", max(8, run.trials))
+    test = pairs.trials("test", run.trials)
+    seen = run.stage("fit", len(fit), partial(_with_gradients, lab, fit, layers), batch=2, prepare=lab.ahead(fit))
+    sides = torch.tensor([trial.target for trial in fit])
+    directions: dict[Direction, _Fitted] = {}
+    for place, layer in enumerate(layers):
+        directions |= _directions(layer, seen["values"][:, place], seen["gradients"][:, place], sides, run.seed)
+
+    steer = partial(_steered, lab, test, layers, directions)
+    held = run.stage("test", len(test), steer, batch=8, given=len(fit), prepare=lab.ahead(test))
+    groups = picture_groups(test)
+    is_right = torch.tensor([trial.target == 1 for trial in test])
+    found = {}
+    for (direction, (unit, _)), effects in zip(directions.items(), held["effects"].flatten(1).T, strict=True):
+        place = layers.index(direction.layer)
+        along = seen["values"][:, place] @ unit
+        points_right = along[sides == 1].mean() > along.mean()
+        guessed_right = (held["values"][:, place] @ unit > along.mean()) == points_right
+        found[Measure(direction, ACCURACY)] = proportion(guessed_right == is_right, groups=groups)
+        found[Measure(direction, EFFECT)] = bootstrap(effects, groups=groups)
+    return found
+
+
+def _with_gradients(lab: Lab, trials: list[Trial], layers: list[int], chunk: range) -> dict[str, Tensor]:
+    """A backward pass keeps every layer's activations, so it takes only two rows at a time."""
+    names = [f"blocks.{layer}.hook_resid_pre" for layer in layers]
+    values = []
+    gradients = []
+    for start in chunk[::2]:
+        batch = trials[start : min(start + 2, chunk.stop)]
+        inputs = lab.inputs(batch)
+        _, cache = lab.model.run_with_cache(inputs, names_filter=names, pos_slice=at.last, backward=_metric(batch))
+        values.append(torch.cat([cache[name].float().cpu() for name in names], 1))
+        gradients.append(torch.cat([cache[f"{name}_grad"].float().cpu() for name in names], 1))
+    return {"values": torch.cat(values), "gradients": torch.cat(gradients)}
+
+
+def _directions(
+    layer: int, values: Float[Tensor, "trial d"], gradients: Float[Tensor, "trial d"], sides: Tensor, seed: int
+) -> dict[Direction, _Fitted]:
+    """Each points towards the missing object's being on the right."""
+    difference = values[sides == 1].mean(0) - values[sides == 0].mean(0)
+    vectors = {
+        Method.PROBE: probe(values, sides, folds=2).directions[0],
+        Method.MEAN_DIFFERENCE: difference,
+        Method.GRADIENT: (gradients * (1 - 2 * sides[:, None])).mean(0),
+        Method.RANDOM: unit_vectors(seeded(seed), values.shape[1]),
+    }
     return {
-        key: torch.cat([cache[name + suffix].float().cpu() for name in names], 1)
-        for key, suffix in (("values", ""), ("gradients", "_grad"))
+        Direction(layer, method): _Fitted(normalize(vector, dim=0), difference.norm())
+        for method, vector in vectors.items()
     }
 
 
-def _figures(result: Result) -> Iterator[go.Figure]:
-    yield from (table_bars(table, title) for title, table in result.tables.items() if table)
+def _steered(
+    lab: Lab, trials: list[Trial], layers: list[int], directions: dict[Direction, _Fitted], chunk: range
+) -> dict[str, Tensor]:
+    batch = [trials[index] for index in chunk]
+    inputs = lab.inputs(batch)
+    towards_other_side = [1.0 - 2 * trial.target for trial in batch]
+    edits = {
+        direction: add(
+            Site("resid_pre", layers=direction.layer, where=at.last), length * unit, alpha=towards_other_side
+        )
+        for direction, (unit, length) in directions.items()
+    }
+    return {
+        "effects": edit_grid(lab.model, inputs, edits, metric=_metric(batch), axes=["layer", "method"]).scores,
+        "values": collect(lab.model, inputs, Site("resid_pre", layers=layers, where=at.last)).values[:, :, 0].float(),
+    }
 
 
-STUDY = Study(predict_control, "Probe directions against steering directions", _figures)
+def _metric(trials: Sequence[Trial]) -> Metric:
+    return logit_diff([trial.named[0].color for trial in trials], [trial.answer.color for trial in trials])
+
+
+def _report(planted: Estimates, found: Estimates, layers: list[int], omitted: list[str]) -> Report:
+    shares = {setting: planted[Measure(setting, SHARE)] for setting in Setting}
+    findings = [
+        f"Synthetic, {setting}: steering along it gets {share} of the best effect." for setting, share in shares.items()
+    ]
+    for layer in layers:
+        by_probe = Direction(layer, Method.PROBE)
+        by_gradient = Direction(layer, Method.GRADIENT)
+        findings.append(
+            f"Model, layer {layer}: the probe predicts {found[Measure(by_probe, ACCURACY)].mean:.2f} and steers by "
+            f"{found[Measure(by_probe, EFFECT)]} logits; the gradient predicts "
+            f"{found[Measure(by_gradient, ACCURACY)].mean:.2f} and steers by {found[Measure(by_gradient, EFFECT)]}."
+        )
+    directions = [Direction(layer, method) for layer in layers for method in Method]
+    return Report(
+        headline={
+            "share_any_token": shares[Setting.ANY_TOKEN],
+            "share_neutral_token": shares[Setting.NEUTRAL_TOKEN],
+            "share_null": shares[Setting.NULL],
+        },
+        findings=findings + omitted,
+        tables={
+            SYNTHETIC: as_table(planted, "setting", Setting, (PROBE_ACCURACY, SHARE)),
+            IN_THE_MODEL: as_table(found, "direction", directions, (ACCURACY, EFFECT)),
+        },
+        arrays={**planted, **found},
+    )
+
+
+STUDY = register_study(
+    predict_control,
+    title="Probe directions against steering directions",
+    figures=every_table_as_bars,
+    suite=SUITE,
+    place=3,
+)

@@ -1,77 +1,58 @@
 """Section 6, first study: which mechanism does gradient descent find?"""
 
 from collections.abc import Iterator
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 import plotly.graph_objects as go
 import torch
+from jaxtyping import Bool, Float, Int
 from torch import Generator, Tensor
 from torch.nn.functional import one_hot
 
 from vlmlens.composition.autoencoders import train_autoencoder
 from vlmlens.composition.detectors.regression import fitted
-from vlmlens.composition.mechanisms import Convolution, Slots, Sum, Tree
-from vlmlens.composition.replicates import as_table, replicated, table_bars
+from vlmlens.composition.measures import (
+    Estimates,
+    Measure,
+    as_table,
+    table_bars,
+)
+from vlmlens.composition.mechanisms import Convolution, Mechanism, Slots, Sum, Tree
+from vlmlens.composition.replicates import SUITE, replicated
 from vlmlens.composition.sampling import draw_seed, unit_vectors
-from vlmlens.runs.result import Result
-from vlmlens.runs.run import Run
-from vlmlens.runs.study import Options, Study
+from vlmlens.runs import Options, Report, Result, Run, register_study
 
 D, SYMBOLS, LISTS = 16, 40, 1600
 MODELS = ("sum", "tree", "slots", "products")  # simplest first
+DECODED, SCORES = "symbols decoded", "Held-out R²"
 
 
-def explained(codes: Tensor, lists: Tensor, symbols: Tensor, seen: Tensor) -> dict[str, float]:
-    """Each model's R² on the lists that are not `seen`. `symbols` are the vectors that `lists` index."""
-    y, places, vectors = (
-        (codes - codes.mean(0)).double(),
-        one_hot(lists, len(symbols)).double(),
-        symbols[lists].double(),
-    )
-    siblings = (vectors[:, ::2, :, None] * vectors[:, 1::2, None, :]).flatten(1)
-    designs = {
-        "sum": places.sum(1),
-        "slots": places.flatten(1),
-        "products": torch.cat([places.flatten(1), siblings], 1),
-    }
-    weights = {name: fitted(x[seen], y[seen]) for name, x in designs.items()}
-    predictions = {name: designs[name][~seen] @ w for name, w in weights.items()}
-    if lists.shape[1] == 4:  # in a tree, one map turns the left subtree's two slots into the right one's
-        effects = weights["slots"].unflatten(0, (4, -1))
-        means = effects.mean(1, keepdim=True)
-        left, right = (effects - means).flatten(0, 1).chunk(2)
-        predictions["tree"] = designs["slots"][~seen] @ torch.cat([left, left @ fitted(left, right)]) + means.sum(0)
-    return {
-        name: float(1 - (y[~seen] - predictions[name]).square().sum() / y[~seen].square().sum())
-        for name in MODELS
-        if name in predictions
-    }
+class Structure(NamedTuple):
+    name: str
+    size: int
+    planted: tuple[str, ...]
+    encoders: tuple[str, ...]
 
 
-def verdict(scores: dict[str, float]) -> str:
-    """The simplest model within 0.03 of the best, if the best explains half of the variance."""
-    best = max(scores.values())
-    return next(name for name, score in scores.items() if score > best - 0.03) if best > 0.5 else "none"
+STRUCTURES = (
+    Structure("pairs", 2, planted=("sum", "slots", "products"), encoders=("linear", "MLP")),
+    Structure("trees", 4, planted=("sum", "slots", "tree"), encoders=("linear", "MLP", "recursive")),
+)
 
 
-def toy_world(rng: Generator) -> dict[str, float]:
-    symbols, seed, found = unit_vectors(rng, SYMBOLS, D), draw_seed(rng), {}
-    for structure, size in (("pairs", 2), ("trees", 4)):
-        numbers = torch.randperm(SYMBOLS**size, generator=rng)[:LISTS]
-        lists, seen = numbers[:, None] // SYMBOLS ** torch.arange(size) % SYMBOLS, torch.arange(LISTS) < 0.8 * LISTS
-        items = symbols[lists]
-        codes = {"planted sum": Sum(D, size).bind(items), "planted slots": Slots(D, size, seed=seed).bind(items)}
-        if size == 2:
-            codes["planted products"] = Convolution(D, 1).pair(*items.unbind(1))
-        else:
-            codes["planted tree"] = Tree(D, size, seed=seed).bind(items)
-        codes["null"] = unit_vectors(rng, LISTS, D)
-        for kind in ("linear", "MLP", "recursive")[: 2 + (size == 4)]:
-            codes[f"{kind} autoencoder"], right = train_autoencoder(kind, symbols, lists, seen, seed=seed)
-            found[f"{structure}, {kind} autoencoder: symbols decoded"] = float(right[~seen].float().mean())
-        for name, own in codes.items():
-            found |= {f"{structure}, {name}: {model}": r2 for model, r2 in explained(own, lists, symbols, seen).items()}
-    return found
+class Code(NamedTuple):
+    """Where some lists' codes come from: a known mechanism, an autoencoder, or, with neither, noise."""
+
+    structure: Structure
+    planted: str | None = None
+    encoder: str | None = None
+
+    def __str__(self) -> str:
+        if self.planted:
+            return f"{self.structure.name}, planted {self.planted}"
+        if self.encoder:
+            return f"{self.structure.name}, {self.encoder} autoencoder"
+        return f"{self.structure.name}, null"
 
 
 def toy_composition(**options: Unpack[Options]) -> Result:
@@ -84,26 +65,94 @@ def toy_composition(**options: Unpack[Options]) -> Result:
     method. A linear encoder can only learn slots, so it is a further control. A trial is one random world.
     """
     with Run(STUDY, None, options, trials=(5, 20)) as run:
-        found = replicated(run, "worlds", run.trials, toy_world)
-        sources = dict.fromkeys(name.partition(": ")[0] for name in found)
-        scores = {s: {model: found[f"{s}: {model}"] for model in MODELS if f"{s}: {model}" in found} for s in sources}
-        verdicts = {source: verdict({name: float(x.mean) for name, x in own.items()}) for source, own in scores.items()}
-        learnt = [source for source in sources if "autoencoder" in source]
-        findings = [
-            f"{s}: {verdicts[s]}. R² is {scores[s]['slots']} for slots and {scores[s]['sum'].mean:.2f} for a sum; "
-            f"{found[f'{s}: symbols decoded'].mean:.2f} of held-out symbols are decoded."
-            for s in learnt
-        ]
-        findings.append("Controls: " + "; ".join(f"{s} → {v}" for s, v in verdicts.items() if s not in learnt) + ".")
-        table = [row | {"verdict": verdicts[row["code"]]} for row in as_table(found, "code")]
-        return run.finish(
-            headline={"verdicts": verdicts}, findings=findings, tables={"Held-out R²": table}, arrays=found
-        )
+        return run.finish(_report(replicated(run, "worlds", run.trials, toy_world)))
+
+
+def toy_world(rng: Generator) -> dict[Measure, float]:
+    symbols = unit_vectors(rng, SYMBOLS, D)
+    seed = draw_seed(rng)
+    seen = torch.arange(LISTS) < 0.8 * LISTS
+    found = {}
+    for structure in STRUCTURES:
+        numbers = torch.randperm(SYMBOLS**structure.size, generator=rng)[:LISTS]
+        lists = numbers[:, None] // SYMBOLS ** torch.arange(structure.size) % SYMBOLS
+        codes = {Code(structure, planted=name): _planted(name, symbols[lists], seed) for name in structure.planted}
+        codes[Code(structure)] = unit_vectors(rng, LISTS, D)
+        for encoder in structure.encoders:
+            code = Code(structure, encoder=encoder)
+            codes[code], is_decoded = train_autoencoder(encoder, symbols, lists, seen, seed=seed)
+            found[Measure(code, DECODED)] = float(is_decoded[~seen].float().mean())
+        for code, values in codes.items():
+            found |= {Measure(code, model): r2 for model, r2 in explained(values, lists, symbols, seen).items()}
+    return found
+
+
+def _planted(name: str, items: Float[Tensor, "list place d"], seed: int) -> Float[Tensor, "list d"]:
+    if name == "products":
+        return Convolution(D, 1).pair(*items.unbind(1))
+    kinds: dict[str, type[Mechanism]] = {"sum": Sum, "slots": Slots, "tree": Tree}
+    return kinds[name](D, items.shape[1], seed=seed).bind(items)
+
+
+def explained(
+    codes: Float[Tensor, "list d"],
+    lists: Int[Tensor, "list place"],
+    symbols: Float[Tensor, "symbol d"],
+    seen: Bool[Tensor, " list"],
+) -> dict[str, float]:
+    """Each model's R² on the lists that are not `seen`. `symbols` are the vectors that `lists` index."""
+    centred = (codes - codes.mean(0)).double()
+    places = one_hot(lists, len(symbols)).double()
+    vectors = symbols[lists].double()
+    sibling_products = (vectors[:, ::2, :, None] * vectors[:, 1::2, None, :]).flatten(1)
+    designs = {
+        "sum": places.sum(1),
+        "slots": places.flatten(1),
+        "products": torch.cat([places.flatten(1), sibling_products], 1),
+    }
+    weights = {name: fitted(columns[seen], centred[seen]) for name, columns in designs.items()}
+    predictions = {name: designs[name][~seen] @ weights[name] for name in designs}
+    if lists.shape[1] == 4:  # in a tree, one map turns the left subtree's two slots into the right one's
+        effects = weights["slots"].unflatten(0, (4, -1))
+        means = effects.mean(1, keepdim=True)
+        left, right = (effects - means).flatten(0, 1).chunk(2)
+        predictions["tree"] = designs["slots"][~seen] @ torch.cat([left, left @ fitted(left, right)]) + means.sum(0)
+    unseen = centred[~seen]
+    return {
+        name: float(1 - (unseen - predictions[name]).square().sum() / unseen.square().sum())
+        for name in MODELS
+        if name in predictions
+    }
+
+
+def verdict(found: Estimates, code: Code) -> str:
+    """The simplest model within 0.03 of the best, if the best explains half of the variance."""
+    scores = {model: float(found[Measure(code, model)].mean) for model in MODELS if Measure(code, model) in found}
+    best = max(scores.values())
+    return next(model for model, score in scores.items() if score > best - 0.03) if best > 0.5 else "none"
+
+
+def _report(found: Estimates) -> Report:
+    learnt = [Code(structure, encoder=encoder) for structure in STRUCTURES for encoder in structure.encoders]
+    controls = [Code(structure, planted=name) for structure in STRUCTURES for name in (*structure.planted, None)]
+    verdicts = {code: verdict(found, code) for code in learnt + controls}
+    findings = [
+        f"{code}: {verdicts[code]}. R² is {found[Measure(code, 'slots')]} for slots and "
+        f"{found[Measure(code, 'sum')].mean:.2f} for a sum; {found[Measure(code, DECODED)].mean:.2f} of held-out "
+        "symbols are decoded."
+        for code in learnt
+    ]
+    findings.append("Controls: " + "; ".join(f"{code} → {verdicts[code]}" for code in controls) + ".")
+    rows = as_table(found, "code", verdicts, (DECODED, *MODELS))
+    table = [row | {"verdict": name} for row, name in zip(rows, verdicts.values(), strict=True)]
+    return Report(headline={"verdicts": verdicts}, findings=findings, tables={SCORES: table}, arrays=found)
 
 
 def _figures(result: Result) -> Iterator[go.Figure]:
-    rows = [{name: row[name] for name in ("code", *MODELS)} for row in result.tables["Held-out R²"]]
+    rows = [{name: row[name] for name in ("code", *MODELS)} for row in result.tables[SCORES]]
     yield table_bars(rows, "Held-out R² of each model")
 
 
-STUDY = Study(toy_composition, "The mechanism that small autoencoders learn", _figures)
+STUDY = register_study(
+    toy_composition, title="The mechanism that small autoencoders learn", figures=_figures, suite=SUITE, place=4
+)

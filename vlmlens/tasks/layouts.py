@@ -1,21 +1,17 @@
 """Which shapes go where. Every scene is a function of its seed and index alone."""
 
-import zlib
 from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
 
-from vlmlens.binding.stimuli.shapes import COLORS, SHAPES, Item, Scene
+from vlmlens.tasks.scenes import COLORS, SHAPES, Item, Scene
+from vlmlens.tasks.seeds import generator
 
 Kind = tuple[str, str]  # colour, shape
 Cell = tuple[int, int]  # column, row
 
 PARTS = ("fit", "tune", "test")
-
-
-def generator(seed: int, purpose: str, index: int) -> np.random.Generator:
-    return np.random.default_rng([seed, zlib.crc32(purpose.encode()), index])
 
 
 def distinct(count: int) -> list[Kind]:
@@ -48,7 +44,8 @@ def balanced(kinds: Sequence[Kind], seed: int, index: int) -> list[Kind]:
     """An order of N kinds. Each N indices make a random Latin square: every kind in every place once."""
     count = len(kinds)
     rng = generator(seed, f"layout of {count}", index // count)
-    names, places = rng.permutation(count), rng.permutation(count)
+    names = rng.permutation(count)
+    places = rng.permutation(count)
     return [kinds[names[(place + index) % count]] for place in places]
 
 

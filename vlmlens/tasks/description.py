@@ -1,20 +1,19 @@
 """The scene-description task: a prompt names some objects, and the model goes on to the missing one."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 
-from vlmlens.binding.stimuli.layouts import Cell, Kind, balanced, cells, generator, on_grid
-from vlmlens.binding.stimuli.shapes import COLORS, SHAPES, Item, Stimulus
 from vlmlens.inputs import at
 from vlmlens.inputs.selectors import Selector
 from vlmlens.runs.result import example
+from vlmlens.tasks.judges import names
+from vlmlens.tasks.layouts import Cell, Kind, balanced, cells, on_grid
+from vlmlens.tasks.scenes import Item, Stimulus
+from vlmlens.tasks.seeds import generator
 
 REQUEST = "Describe the image."
-_SYNONYMS = {"plus": "cross", "grey": "gray"}
-_OTHER_COLORS = ("white", "gold", "silver", "cyan", "teal", "violet", "magenta")
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,11 @@ class Trial:
         """The token after each described object, in the order of description."""
         return reduce(or_, (at.text(item.name)[-1].shift(1) for item in self.named))
 
+    @property
+    def phrase(self) -> Selector:
+        """The first described object's words, and the token after each described object."""
+        return at.text(self.named[0].name) | self.delimiters
+
     def example(self, note: str = "") -> dict[str, str]:
         return example(self.scene.draw(), note or f"{self.stem} … ({self.answer.name})")
 
@@ -60,28 +64,10 @@ def grid_trial(kinds: Sequence[Kind], side: int, seed: int, index: int, places: 
     return describing_the_rest(scene, index % len(kinds), seed, index)
 
 
-def read_answer(text: str, present: Sequence[Item]) -> tuple[str | None, str | None]:
-    """The first colour and the first shape in the first object that `text` names."""
-    phrase = re.split(r"[.,;\n]|\band\b", text.lower().strip(), maxsplit=1)[0]
-    words = " ".join(_SYNONYMS.get(word, word) for word in re.findall(r"\w+", phrase))
-
-    def first(known: Sequence[str]) -> str | None:
-        spelt = {" ".join(_SYNONYMS.get(w, w) for w in re.findall(r"\w+", name.lower())): name for name in known}
-        found = re.search(rf"\b({'|'.join(sorted(spelt, key=len, reverse=True))})\b", words)
-        return spelt[found[1]] if found else None
-
-    return first([*COLORS, *_OTHER_COLORS, *(x.color for x in present)]), first([*SHAPES, *(x.shape for x in present)])
-
-
-def names(text: str, item: Item, *, shape: bool = True) -> bool:
-    """Whether `text` gives this object's colour and, unless told otherwise, its shape."""
-    said = read_answer(text, [item])
-    return said[0] == item.color and (not shape or said[1] == item.shape)
-
-
+COLOUR, COLOUR_AND_SHAPE = "colour", "colour and shape"
 ACCURACY = {
-    "colour": lambda text, trial: names(text, trial.answer, shape=False),
-    "colour and shape": lambda text, trial: names(text, trial.answer),
+    COLOUR: lambda text, trial: names(text, trial.answer, shape=False),
+    COLOUR_AND_SHAPE: lambda text, trial: names(text, trial.answer),
 }
 
 

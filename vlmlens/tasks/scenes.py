@@ -6,6 +6,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from PIL import Image, ImageDraw
 
+from vlmlens.conversion import integer, plain
+from vlmlens.inputs.regions import Box
+
 # Scenes draw on the first nine. Orange comes last, because a prompt that ends in "a" rules it out as an answer.
 COLORS = {
     "red": (230, 0, 0),
@@ -56,10 +59,12 @@ class Item(NamedTuple):
 
     @property
     def name(self) -> str:
+        """Such as "red square"."""
         return f"{self.color} {self.shape}"
 
     @property
     def centre(self) -> tuple[float, float]:
+        """The middle of the box."""
         return (self.box[0] + self.box[2]) / 2, (self.box[1] + self.box[3]) / 2
 
 
@@ -81,12 +86,27 @@ class Scene:
     size: int
     items: tuple[Item, ...] = ()
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", integer(self.size, "A scene's size", minimum=1))
+        object.__setattr__(self, "items", tuple(map(_plain_item, self.items)))
+        for item in self.items:
+            Box.of(*item.box)
+
     def draw(self) -> Image.Image:
+        """The scene as a picture."""
         canvas = Image.new("RGB", (self.size * _SUPERSAMPLING,) * 2, "white")
         for item in self.items:
+            if item.color not in COLORS or item.shape not in SHAPES:
+                raise ValueError(f"A scene cannot draw a {item.name}. It has {list(COLORS)} and {list(SHAPES)}.")
             outline = SHAPES[item.shape]
-            low, high = outline.min(0), outline.max(0)
+            low = outline.min(0)
+            high = outline.max(0)
             points = (outline - (low + high) / 2) / (high - low).max() * (item.box[2] - item.box[0]) + item.centre
             corners = (points * _SUPERSAMPLING).clip(max=np.array(item.box[2:]) * _SUPERSAMPLING - 1)
             ImageDraw.Draw(canvas).polygon(corners.round().flatten().tolist(), fill=COLORS[item.color])
         return canvas.reduce(_SUPERSAMPLING)
+
+
+def _plain_item(item: Item) -> Item:
+    color, shape, box = item
+    return Item(plain(color), plain(shape), tuple(plain(box)))

@@ -1,1 +1,0 @@
-"""Pictures whose objects know their boxes."""

@@ -1,0 +1,136 @@
+"""The conditions of an experiment, and the controls that stand beside every intervention.
+
+Each trial draws its own control, from the study's seed and the trial's number.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from enum import StrEnum
+from itertools import product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vlmlens.activations.sites import Head, Site
+from vlmlens.activations.values import Activations
+from vlmlens.edits.changes import Edit, Rewrite
+from vlmlens.edits.operands import Recorded
+from vlmlens.edits.rules import Formula
+from vlmlens.edits.verbs import add, patch
+from vlmlens.model.hooked import HookedVLM
+from vlmlens.tasks.seeds import derived_seed, generator
+
+# Part of what a stage with controls is `given`. Format 1 drew them by chunk, so those trials are made anew.
+DRAWN_BY_TRIAL = "controls by trial"
+
+
+class Treatment(StrEnum):
+    """What is done to a run."""
+
+    NONE = "no intervention"
+    BLANK = "blank image"
+    TREATED = "intervention"
+    RANDOM_HEADS = "random heads"
+    RANDOM_DIRECTION = "random direction"
+
+
+WITH_CONTROLS = (Treatment.TREATED, Treatment.RANDOM_HEADS, Treatment.RANDOM_DIRECTION)
+BASELINES = (Treatment.NONE, Treatment.BLANK)
+
+
+class Condition(NamedTuple):
+    """A treatment, within some group of conditions such as one number of heads. Tables show it as its text."""
+
+    treatment: str
+    group: Hashable = None
+
+    def __str__(self) -> str:
+        return str(self.treatment) if self.group is None else f"{self.group}: {self.treatment}"
+
+
+def controlled(
+    model: HookedVLM,
+    site: Site,
+    change: Activations,
+    *,
+    seed: int,
+    trials: Sequence[int],
+    source: Activations | None = None,
+    group: Hashable = None,
+) -> dict[Condition, Edit]:
+    """An edit of some heads and its two controls, ready for a grid.
+
+    One control makes the same kind of edit in as many other heads. The other adds, in each of the site's heads,
+    a random direction as long as the change.
+
+    Args:
+        model: The model.
+        site: The heads and positions to edit.
+        change: What to add, for every layer.
+        seed: The study's seed.
+        trials: The trial number of each row.
+        source: If given, these values are patched in, and `change` is the difference that this makes.
+        group: Goes into each `Condition`.
+    """
+    if not site.heads:
+        raise ValueError(f"The control of random heads needs a site with `heads`, not {site}.")
+    elsewhere = heads_by_trial(model, site, change, seed, trials)
+    anywhere = replace(site, heads=None, layers=_layers_marked(elsewhere))
+    if source is None:
+        treated = add(site, change)
+        in_random_heads = _where_marked(anywhere, elsewhere, change, _added_where_marked)
+    else:
+        treated = patch(site, source)
+        in_random_heads = _where_marked(anywhere, elsewhere, source, _replaced_where_marked)
+    return {
+        Condition(Treatment.TREATED, group): treated,
+        Condition(Treatment.RANDOM_HEADS, group): in_random_heads,
+        Condition(Treatment.RANDOM_DIRECTION, group): add(site, noise_like(change, seed, trials)),
+    }
+
+
+def random_heads_ablated(model: HookedVLM, site: Site, like: Activations, seed: int, trials: Sequence[int]) -> Edit:
+    """In each row, set as many other heads as the site has to zero. `like` are any activations of every layer."""
+    elsewhere = heads_by_trial(model, site, like, seed, trials)
+    anywhere = replace(site, heads=None, layers=_layers_marked(elsewhere))
+    return _where_marked(anywhere, elsewhere, 0 * elsewhere, _replaced_where_marked)
+
+
+def heads_by_trial(model: HookedVLM, site: Site, like: Activations, seed: int, trials: Sequence[int]) -> Activations:
+    """A value of 1 in each trial's random heads, and 0 in the rest."""
+    n_layers = model.cfg.n_layers
+    n_heads = site.n_heads(model)
+    chosen = [(layer, head) for layer, heads in site.heads_by_layer(model).items() for head in heads or ()]
+    rest: list[Head] = sorted(set(product(range(n_layers), range(n_heads))) - set(chosen))
+    marks = torch.zeros(len(trials), n_layers, 1, n_heads, 1)
+    for row, trial in enumerate(trials):
+        for place in generator(seed, "random heads", trial).permutation(len(rest))[: len(chosen)]:
+            layer, head = rest[place]
+            marks[row, layer, 0, head] = 1
+    return Activations(marks, like.activation, tuple(range(n_layers)), None, like.model)
+
+
+def noise_like(change: Activations, seed: int, trials: Sequence[int]) -> Activations:
+    """For each trial, random directions as long as its row of `change`, which may have one row for all."""
+    rows = [
+        change[row % len(change)].randomized(seed=derived_seed(seed, "random direction", trial))
+        for row, trial in enumerate(trials)
+    ]
+    return Activations.concatenate(rows)
+
+
+def _layers_marked(marks: Activations) -> list[int]:
+    return marks.values.flatten(2).any(2).any(0).nonzero()[:, 0].tolist() or [0]
+
+
+def _where_marked(site: Site, marks: Activations, values: Activations, formula: Callable[..., Tensor]) -> Edit:
+    return Edit((Rewrite("random heads", site, Formula(formula), (Recorded(marks), Recorded(values))),))
+
+
+def _added_where_marked(x: Tensor, marks: Tensor, values: Tensor) -> Tensor:
+    return torch.where(marks > 0, x + values, x)
+
+
+def _replaced_where_marked(x: Tensor, marks: Tensor, values: Tensor) -> Tensor:
+    return torch.where(marks > 0, values, x)
