@@ -1,3 +1,8 @@
+import base64
+import io
+from pathlib import Path
+
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -72,3 +77,81 @@ def test_the_pixel_limit_is_checked_before_decoding(tmp_path, monkeypatch):
     monkeypatch.setattr(images, "MAX_PIXELS", 1000)
     with pytest.raises(ValueError, match="300×300; the limit"):
         load_image(tmp_path / "big.png")
+
+
+def png(image, **options):
+    file = io.BytesIO()
+    image.save(file, "PNG", **options)
+    return file.getvalue()
+
+
+def as_base64(image):
+    return base64.b64encode(png(image)).decode()
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        png,
+        as_base64,
+        lambda image: io.BytesIO(png(image)),
+        lambda image: {"bytes": png(image), "path": None},
+        lambda image: f"data:image/png;base64,{as_base64(image)}",
+    ],
+)
+def test_inline_data_gives_the_same_pixels(given):
+    assert load_image(given(picture(0))).tobytes() == picture(0).tobytes()
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda text: {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{text}"}},
+        lambda text: {"type": "image", "base64": text},
+        lambda text: {"type": "image", "url": f"data:image/png;base64,{text}", "text": None},
+    ],
+)
+def test_inline_parts_of_a_message(model, part):
+    messages = [{"role": "user", "content": [part(as_base64(picture(0))), {"type": "text", "text": "red"}]}]
+    assert model(model.prepare(messages)).equal(model(model.prepare("red", picture(0))))
+
+
+def test_an_option_inside_an_image_part_is_refused(model):
+    with pytest.raises(ValueError, match="max_pixels"):
+        model.prepare([{"role": "user", "content": [{"type": "image", "image": picture(0), "max_pixels": 784}]}])
+
+
+@pytest.mark.parametrize("decode", [True, False])
+def test_columns_of_a_data_set(model, decode):
+    rows = datasets.Dataset.from_dict({"image": [png(picture(0)), png(picture(1))], "question": ["red", "blue"]})
+    rows = rows.cast_column("image", datasets.Image(decode=decode))
+    expected = model(model.prepare(["red", "blue"], [picture(0), picture(1)]))
+    assert model(model.prepare(rows["question"], rows["image"])).equal(expected)
+
+
+@pytest.mark.parametrize("bad", ["A" * 10**6, "data:image/png;base64," + "A" * 10**6, b"A" * 10**6], ids=len)
+def test_no_error_echoes_a_megabyte(bad):
+    with pytest.raises((ValueError, OSError)) as error:
+        load_image(bad)
+    assert len(str(error.value)) < 500
+
+
+def test_a_phones_heic_photograph():
+    """The file has a red left half and a blue right half."""
+    image = load_image(Path(__file__).parent / "halves.heic")
+    assert image.size == (64, 48)
+    assert np.abs(np.array(image)[24, [8, 56]] - np.array([[255, 0, 0], [0, 0, 255]])).max() < 8
+
+
+def test_a_transparent_16_bit_grey_is_white():
+    levels = np.array([[1000, 1001, 32896]], dtype=np.uint16)
+    image = load_image(png(Image.fromarray(levels), transparency=1000))
+    assert np.array(image)[0, :, 0].tolist() == [255, 4, 128]
+
+
+@pytest.mark.parametrize("suffix", ["gif", "tiff", "webp", "png"])
+def test_several_frames_give_the_first_and_a_warning(tmp_path, suffix):
+    first, second = (Image.new("RGB", (8, 8), color) for color in ("red", "blue"))
+    first.save(tmp_path / f"frames.{suffix}", save_all=True, append_images=[second], lossless=True)
+    with pytest.warns(UserWarning, match="first frame"):
+        assert load_image(tmp_path / f"frames.{suffix}").getpixel((0, 0)) == (255, 0, 0)
