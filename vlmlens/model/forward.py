@@ -91,7 +91,7 @@ class Pass:
         for watcher in watchers:
             (before if watcher.before_edits else after)[watcher.hook_name].append(watcher.step)
         for rewriter in rewriters:
-            before[rewriter.hook_name].append(partial(self._rewrite, rewriter))
+            before[rewriter.hook_name].append(partial(_rewrite, rewriter, model.board.cursor, len(inputs)))
         self._cursor = Cursor(inputs, slice(0, inputs.shape[1]), dict(before), dict(after))
 
         # A trainable weight or an edit's value starts a graph by itself. Users' code might ask for any gradient.
@@ -157,13 +157,14 @@ class Pass:
             block_entries=segment.block_entries,
         )
 
-    def _rewrite(self, rewriter: Rewriter, x: Tensor) -> Tensor:
-        columns = self.model.board.cursor.columns
-        if rewriter.variants is None:
-            return rewriter.apply(x, columns)
-        entries = slice(rewriter.variants.start * len(self.inputs), rewriter.variants.stop * len(self.inputs))
-        x[entries] = rewriter.apply(x[entries], columns)
-        return x
+
+def _rewrite(rewriter: Rewriter, cursor: Cursor, n_rows: int, x: Tensor) -> Tensor:
+    """Not a method: a `Pass` that referred to itself would hold its tensors until Python next collects cycles."""
+    if rewriter.variants is None:
+        return rewriter.apply(x, cursor.columns)
+    entries = slice(rewriter.variants.start * n_rows, rewriter.variants.stop * n_rows)
+    x[entries] = rewriter.apply(x[entries], cursor.columns)
+    return x
 
 
 def _row_sums(x: Residual) -> Tensor:
