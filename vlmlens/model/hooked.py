@@ -30,7 +30,7 @@ from vlmlens.model.hooks.board import HookBoard, OpenEdit, attached
 from vlmlens.model.hooks.cache import Cache
 from vlmlens.model.hooks.points import Hook, Names, matching
 from vlmlens.model.hooks.tower import Tower
-from vlmlens.model.loading import drop_capturing_hooks, load, unwrapped
+from vlmlens.model.loading import decompress, drop_capturing_hooks, load, unwrapped
 from vlmlens.model.running import Backward, cached_generation, cached_run, generated_tokens, plain_run
 
 Logits = Float[Tensor, "batch pos vocab"]
@@ -43,6 +43,7 @@ class HookedVLM(HookedRootModule):
     def __init__(self, hf: Any, processor: Any) -> None:
         super().__init__()
         check_supported(hf.config)
+        decompress(hf)
         self.adapter = adapter_for(hf.config.model_type)(hf, processor)
         self.vision = Tower(self.adapter)
         self.decoder = Decoder(hf, self.adapter.n_deepstack)

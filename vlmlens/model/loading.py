@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedConfig
+from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import find_adapter_config_file
 
 from vlmlens.extras import require
@@ -50,6 +51,12 @@ def unwrapped(hf_model: Any) -> Any:
     return hf_model.get_base_model()
 
 
+def decompress(hf: Any) -> None:
+    """compressed-tensors unpacks its weights when the whole model is first called, which vlmlens never does."""
+    if hook := getattr(hf, "ct_decompress_hook", None):
+        hf._forward_pre_hooks[hook.id](hf, ())
+
+
 def drop_capturing_hooks(hf: Any) -> None:
     """transformers' hooks for collecting hidden states cannot be pickled. It puts them back when it needs them."""
     for module in hf.modules():
@@ -65,6 +72,11 @@ def _checked_config(name: str, hub: Mapping[str, Any]) -> Any:
         raise FileNotFoundError(f"{name} has no config.json, so it is not a transformers checkpoint.")
     if extra := adapter_for(raw.get("model_type")).extra:
         require(*extra)
+    if (quantised := raw.get("quantization_config")) and not AutoHfQuantizer.supports_quant_method(quantised):
+        raise UnsupportedModelError(
+            f"{name} is quantised by {quantised.get('quant_method')!r}, which transformers cannot read. It would take "
+            "the stored numbers for plain weights."
+        )
     config = AutoConfig.from_pretrained(name, **hub)
     check_supported(config)
     return config
