@@ -1,0 +1,98 @@
+"""Every study gives the CPU's results on the simulated devices, although it takes its trials in larger groups there.
+
+Each study runs in one placement. Set VLMLENS_EVERY_PLACEMENT=1 to run each in all five.
+"""
+
+import math
+import os
+from functools import cache
+from itertools import cycle, product
+
+import pytest
+import torch
+from torch.utils._pytree import tree_flatten
+
+from tests.accelerator.placements import Placement, placed
+from tests.binding.data import write_coco
+from vlmlens import HookedVLM, binding, composition
+from vlmlens.binding.studies import counting
+from vlmlens.composition import replicates
+
+STUDIES = {
+    name: study for name, study in (binding.STUDIES | composition.STUDIES).items() if "model" in study.parameters
+}
+if os.environ.get("VLMLENS_EVERY_PLACEMENT"):
+    CASES = list(product(STUDIES, Placement))
+else:
+    CASES = list(zip(STUDIES, cycle(sorted(set(Placement) - {Placement.BFLOAT16})), strict=False))
+    CASES += [("circuit", Placement.BFLOAT16)]
+TRIALS = 10  # more than one chunk of the stages with random controls
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_coco(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(autouse=True)
+def briefly(monkeypatch):
+    """The synthetic worlds never see the device, and a random model never stops counting."""
+    for study in composition.STUDIES.values():
+        monkeypatch.setitem(study.function.__globals__, "WORLDS", 1)
+        monkeypatch.setitem(study.function.__globals__, "replicated", one_world)
+    monkeypatch.setattr(counting, "MAX_TOKENS", 4)
+
+
+_worlds = {}
+
+
+def one_world(run, stage, count, experiment):
+    if experiment not in _worlds:
+        _worlds[experiment] = replicates.replicated(run, stage, count, experiment)
+    return _worlds[experiment]
+
+
+@cache
+def circuit_of(folder):
+    return binding.circuit(HookedVLM.from_pretrained(folder), trials=2)
+
+
+def run(name, model, folder, data):
+    study = STUDIES[name]
+    arguments = {"circuit": circuit_of(folder), "grid": 2, "coco": data if name == "coco" else None}
+    taken = {key: value for key, value in arguments.items() if key in study.parameters}
+    return study.function(model, trials=TRIALS, **taken)
+
+
+@cache
+def on_the_cpu(name, folder, dtype, data):
+    return run(name, HookedVLM.from_pretrained(folder, dtype=dtype), folder, data)
+
+
+@pytest.mark.parametrize(("name", "placement"), CASES)
+def test_a_study(checkpoint, data, name, placement):
+    folder = checkpoint("qwen2_vl")
+    expected = on_the_cpu(name, folder, placement.dtype, data)
+    with placed(folder, placement) as model:
+        found = run(name, model, folder, data)
+    assert found.arrays.keys() == expected.arrays.keys() and found.headline.keys() == expected.headline.keys()
+    if placement is Placement.BFLOAT16:  # rounding changes a random model's words, and so all that follows from them
+        for stage, exact in on_the_cpu(name, folder, torch.float32, data).arrays.items() if name == "circuit" else ():
+            assert (found.arrays[stage] - exact).norm() < 2 * (expected.arrays[stage] - exact).norm()
+        return
+    # The structural probe of `differences` is trained for 300 steps, which enlarges the last bits of its input.
+    tolerance = 1e-2 if name == "differences" else 2e-3
+    for key, values in expected.arrays.items():
+        torch.testing.assert_close(
+            found.arrays[key],
+            values,
+            atol=tolerance,
+            rtol=1e-3,
+            equal_nan=True,
+            msg=lambda text, key=key: f"{key}: {text}",
+        )
+    ours, layout = tree_flatten([found.headline, found.tables, found.records])
+    theirs, expected_layout = tree_flatten([expected.headline, expected.tables, expected.records])
+    assert layout == expected_layout
+    for first, second in zip(ours, theirs, strict=True):
+        assert math.isclose(first, second, abs_tol=tolerance) if isinstance(first, float) else first == second
