@@ -2,15 +2,19 @@ import pytest
 import torch
 
 from tests.plain import STEM, TEXT, Plain, close
-from vlmlens import HookedVLM, at, logit_diff, patch_sweep
+from vlmlens import HookedVLM, answer_logprob, at, evaluate, logit_diff, patch_sweep
 from vlmlens.tasks.layouts import side_by_side
 
 
-def test_smolvlm_matches_transformers_and_reads_the_colour_in_layer_23():
+@pytest.fixture(scope="module")
+def plain():
     try:
-        plain = Plain.load("HuggingFaceTB/SmolVLM-256M-Instruct", do_image_splitting=False)
+        return Plain.load("HuggingFaceTB/SmolVLM-256M-Instruct", do_image_splitting=False)
     except OSError as error:
         pytest.skip(f"SmolVLM-256M cannot be fetched: {error}")
+
+
+def test_smolvlm_matches_transformers_and_reads_the_colour_in_layer_23(plain):
     model = HookedVLM.from_hf(plain.hf, plain.processor)
     scenes = [side_by_side(("red", "square"), (color, "circle")).draw() for color in ("blue", "green")]
     base, source = (model.encode(model.prepare(TEXT, scene, prefill=STEM)) for scene in scenes)
@@ -18,3 +22,12 @@ def test_smolvlm_matches_transformers_and_reads_the_colour_in_layer_23():
         close(model(base), plain.logits(plain.encode(scenes[:1])), 1e-3)
     assert model.generate(base, max_new_tokens=2) == [" blue circle"]
     assert patch_sweep(model, base, source, "z", where=at.last, metric=logit_diff("green", "blue")).top(1)[0][0] == 23
+
+
+def test_an_answer_after_a_quotation_mark_is_scored_as_smolvlm_writes_it(plain):
+    model = HookedVLM.from_hf(plain.hf, plain.processor)
+    question = "What color is the sky? Answer in JSON."
+    logprobs = plain.logits(plain.encode(text=question, prefill='{"color":"'))[0, -1].log_softmax(-1)
+    unspaced, spaced = (logprobs[model.tokenizer.encode(word)[-1]] for word in ("blue", " blue"))
+    close(evaluate(model, model.prepare(question, prefill='{"color":"'), answer_logprob("blue")), [unspaced], 1e-3)
+    assert unspaced > spaced + 5

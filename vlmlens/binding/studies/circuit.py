@@ -171,10 +171,11 @@ def _sweep(lab: Lab, trials: list[Contexts], chunk: range) -> dict[Any, Any]:
     swapped = lab.inputs([trial.swapped for trial in batch])
     changed = lab.inputs([trial.changed for trial in batch])
     found: dict[Any, Any] = lab.describe([trial.clean for trial in batch], clean)
-    for stage in Stage:
-        source = changed if stage is Stage.FEATURE_RETRIEVAL else swapped
-        sweep = patch_sweep(lab.model, clean, source, "z", where=_positions(batch, stage), metric=_metric(batch, stage))
-        found[stage] = sweep.scores
+    # The two ID stages have one source and one metric, so they are two regions of one sweep.
+    for source, stages in ((swapped, [Stage.ID_RETRIEVAL, Stage.ID_SELECTION]), (changed, [Stage.FEATURE_RETRIEVAL])):
+        regions: dict[str, Selector] = {stage: _positions(batch, stage) for stage in stages}
+        sweep = patch_sweep(lab.model, clean, source, "z", where=regions, metric=_metric(batch, stages[0]))
+        found |= zip(stages, sweep.scores.unbind(-1), strict=True)
     return found
 
 
