@@ -66,6 +66,14 @@ def peak_rate(device, dtype):
     return 2 * side**3 / min(timed(lambda: linear(x))[0] for _ in range(16))
 
 
+def share_in_products(work):
+    """The share of the time that the CPU spends inside matrix products and fused attention."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        seconds, _ = timed(work)
+    products = [event for event in profile.key_averages() if event.key.endswith(("mm", "flash_attention_for_cpu"))]
+    return sum(event.self_cpu_time_total for event in products) / 1e6 / seconds
+
+
 @contextmanager
 def memory_growth(device):
     """Yields a list that ends up holding the most bytes in use above those at the start."""

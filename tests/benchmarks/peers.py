@@ -82,8 +82,8 @@ class Peers:
             final = traced.norm.output.save()
         return self.lead(self.plain.hf.lm_head(final)) - baseline
 
-    def expert(self, traced=None):
-        clean = self.clean_runs()
+    def expert(self, traced=None, clean=None):
+        clean = clean or self.clean_runs()
         return torch.stack(
             [self.layer_batch(layer, clean, reuse=True, traced=traced) for layer in range(len(self.plain.layers))]
         )

@@ -1,15 +1,18 @@
 """All heads at the last token, against the other libraries and against the arithmetic."""
 
+import tempfile
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
 
-from tests.benchmarks.measuring import Timing, agree, memory_growth, peak_rate, race, show, timed
+from tests.benchmarks.measuring import Timing, agree, memory_growth, peak_rate, race, share_in_products, show, timed
 from tests.benchmarks.peers import Peers
 from tests.benchmarks.subjects import SCENES, SMALL, small, wide
-from tests.plain import STEM, TEXT
-from vlmlens import HookedVLM, Inputs, at, logit_diff, patch_sweep
+from tests.plain import STEM, TEXT, Plain, copying
+from vlmlens import FeatureStore, HookedVLM, Inputs, at, keep_runs, logit_diff, patch_sweep
 from vlmlens.sweeps.run import Trunk
 
 
@@ -71,7 +74,15 @@ def compare(plain, device, runs, bridge=None):
     ours, layers = results["ours"], torch.linspace(0, cfg.n_layers - 1, 3).long().tolist()
     show("Encoded: vlmlens", times["ours"])
     show("Encoded: expert HF", times["expert"], times["ours"], agree("expert HF", results["expert"], ours, cfg.dtype))
+    worst = times["expert"].low / times["ours"].high
+    print(f"  vlmlens's slowest run against the expert's fastest: {worst:.1f}×")
+
     setup, clean = timed(peers.clean_runs)
+    kept = keep_runs(model, *encoded)
+    again = {"ours": lambda: swept(model, *encoded, kept=kept)[0], "expert": lambda: peers.expert(clean=clean)}
+    second, results = race(again, runs)
+    show("On kept runs: vlmlens", second["ours"], note=agree("the kept sweep", results["ours"], ours, cfg.dtype))
+    show("On kept runs: expert HF", second["expert"], second["ours"], agree("HF", results["expert"], ours, cfg.dtype))
     seconds, scores = zip(
         *(timed(lambda n=n: peers.layer_batch(n, clean, reuse=False)) for n in layers[1 - (runs > 2) :]), strict=True
     )
@@ -85,13 +96,17 @@ def compare(plain, device, runs, bridge=None):
 
     rate = peak_rate(device, cfg.dtype)
     for pairs in (1, 8) if runs > 2 else (1,):
-        stage = stage_alone(model, *(distinct_rows(x, pairs, n) for n, x in enumerate(encoded)), runs)
+        rows = [distinct_rows(inputs, pairs, seed) for seed, inputs in enumerate(encoded)]
+        stage = stage_alone(model, *rows, runs)
         floor = pairs * stage_flops(cfg, encoded[0].shape[1]) / rate
         show(
             f"Sweep stage alone, {pairs} pair(s)",
             stage,
             note=f"{stage.median / floor:.2f}× its products at {rate / 1e9:.0f} GFLOP/s",
         )
+        if device == "cpu":
+            second_sweep = partial(swept, model, *rows, kept=keep_runs(model, *rows))
+            print(f"    of which inside those products: {share_in_products(second_sweep):.0%}")
 
     pixels = Timing.of(
         [
@@ -100,17 +115,24 @@ def compare(plain, device, runs, bridge=None):
         ]
     )
     show("From pixels: vlmlens", pixels)
+    with tempfile.TemporaryDirectory() as folder:
+
+        def from_the_store():
+            prompts = [model.prepare(TEXT, scene, prefill=STEM) for scene in SCENES]
+            return swept(model, *(model.encode(inputs, store=FeatureStore(folder)) for inputs in prompts))[0]
+
+        stored, results = race({"ours": from_the_store}, runs)
+    show(
+        "From pixels, features stored: vlmlens", stored["ours"], note=agree("stored", results["ours"], ours, cfg.dtype)
+    )
 
     def sampled(name, one_head):
         heads = [(layer, n) for n, layer in enumerate(layers)]
         seconds, scores = zip(*(timed(lambda head=head: one_head(*head)) for head in heads), strict=True)
         note = agree(name, torch.stack(scores), torch.stack([ours[head] for head in heads]), cfg.dtype)
-        show(
-            f"From pixels: {name}, scaled from single heads",
-            Timing.of([s * ours.numel() for s in seconds]),
-            pixels,
-            note,
-        )
+        loop = Timing.of([s * ours.numel() for s in seconds])
+        note += f"; {loop.median / stored['ours'].median:.0f}× with features stored"
+        show(f"From pixels: {name}, scaled from single heads", loop, pixels, note)
 
     sampled("HF hooks", peers.hooked_run)
     if bridge:
@@ -143,6 +165,43 @@ def sweep(device):
 def sweep_7b(device):
     """The head sweep at Qwen2-VL-7B's width, which TransformerLens cannot load"""
     compare(wide(device), device, 2 if device == "cpu" else 5)
+
+
+def box(device):
+    """A resid_pre sweep at a box on SmolVLM-256M, with image splitting on"""
+    plain = Plain.load(SMALL)
+    plain.hf.to(device)
+    model = HookedVLM.from_hf(plain.hf, plain.processor)
+    cfg = model.cfg
+    store = FeatureStore(Path(tempfile.gettempdir(), "vlmlens-benchmark"))  # these 34 tiles take minutes on a CPU
+    base, source = (model.encode(model.prepare(TEXT, scene, prefill=STEM), store=store) for scene in SCENES)
+    where = at.box(68, 196, 188, 316)
+    columns = base.select(where)[0].nonzero()[:, 0]
+    length = base.shape[1]
+    start = int(columns[0])
+    both_runs = 2 * length * cfg.n_layers * layer_flops(cfg, length / 2)
+    variants = (length - start) * cfg.n_layers * (cfg.n_layers + 1) // 2 * layer_flops(cfg, (start + length) / 2)
+
+    def work():
+        return patch_sweep(model, base, source, "resid_pre", where=where, metric=logit_diff("red", "blue")).scores[0]
+
+    rate = peak_rate(device, cfg.dtype)
+    seconds, scores = zip(*(timed(work) for _ in range(2)), strict=True)
+    layer = cfg.n_layers // 2
+    names = ["hook_embed", f"blocks.{layer}.hook_resid_pre"]
+    embeddings = model.run_with_cache(base, names_filter=names)[1]["hook_embed"]
+    values = model.run_with_cache(source, names_filter=names)[1]["resid_pre", layer]
+    text_only = {"inputs_embeds": embeddings}
+    expected = plain.lead(text_only, ("resid_pre", layer, copying(values, columns))) - plain.lead(text_only)
+    timing = Timing.of(seconds)
+    note = f"{timing.median * rate / (both_runs + variants):.2f}× its products at {rate / 1e9:.0f} GFLOP/s"
+    show(
+        f"{length} tokens, from column {start}",
+        timing,
+        note=f"{note}; {agree('HF', expected, scores[0][layer], cfg.dtype)}",
+    )
+    if device == "cpu":
+        print(f"    of which inside products: {share_in_products(work):.0%}")
 
 
 def scaling(device):
