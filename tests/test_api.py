@@ -2,13 +2,13 @@
 
 import importlib
 import inspect
-import re
 from enum import EnumType
 from pathlib import Path
 
 import typer
 
 import vlmlens
+from docs.reference import HIDDEN
 from vlmlens import cli
 from vlmlens.runs import Options
 
@@ -25,9 +25,6 @@ PACKAGES = [
     ".composition.mechanisms",
     ".composition.detectors",
 ]
-
-# Members that only the package's own layers call. The manual hides the same ones.
-HIDDEN = re.compile(re.search(r'filters: \["!(.*)"\]', (Path(__file__).parents[1] / "mkdocs.yml").read_text())[1])
 
 
 def spelled(name, value):

@@ -11,24 +11,33 @@ import plotly.graph_objects as go
 import pytest
 from nbclient import NotebookClient
 
-from vlmlens import cli
+from docs import reference
+from vlmlens import binding, cli, composition  # noqa: F401 (their studies register first)
 from vlmlens.model import adapter, hooked
+from vlmlens.runs import study
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))] if "```" in page.read_text()]
+PAGES.remove(reference.PAGE)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_every_code_block(page, checkpoint, tmp_path, monkeypatch):
-    shown, namespace, load = [], {}, hooked.load
+    shown = []
+    namespace = {}
+    load = hooked.load
+    tiny = checkpoint("idefics3")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hooked, "load", lambda name, *options: load(checkpoint("idefics3"), *options))
+    monkeypatch.setattr(hooked, "load", lambda name, *options: load(name if Path(name).is_dir() else tiny, *options))
     monkeypatch.setattr(adapter, "_registered", {})
+    monkeypatch.setattr(study, "_register", dict(study._register))
     monkeypatch.setattr(go.Figure, "show", lambda figure: shown.append(figure.to_json()))
 
     for language, code in re.findall(r"```(\w*)\n(.*?)```", page.read_text(), re.S):
         assert language in ("python", "bash", "json", "text")
-        if language == "python":
+        if named := re.match(r"# (\w+\.py)\n", code):
+            Path(named[1]).write_text(code)
+        elif language == "python":
             exec(compile(code, str(page), "exec"), namespace)
         elif language == "json":
             json.loads(code)
@@ -39,6 +48,11 @@ def test_every_code_block(page, checkpoint, tmp_path, monkeypatch):
             else:
                 assert program == "vlmlens" and not cli.app(arguments, standalone_mode=False)
     assert len(shown) == page.read_text().count(".show()")
+
+
+def test_the_api_page_is_current():
+    """`python -m docs.reference` rewrites it."""
+    assert reference.PAGE.read_text() == reference.page()
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "llava", "idefics2"])

@@ -10,10 +10,12 @@ Boxes = Float[Tensor, "token 4"]
 
 
 def whole(size: Size) -> Frame:
+    """The whole image, as x0, y0, x1, y1."""
     return 0, 0, *size
 
 
 def padded_to_square(size: Size) -> Frame:
+    """The square that holds the image in its middle."""
     side = max(size)
     left, top = (side - size[0]) // 2, (side - size[1]) // 2
     return -left, -top, side - left, side - top
@@ -36,6 +38,7 @@ def grid(frame: Frame, rows: int, columns: int) -> Float[Tensor, "row column 4"]
 
 
 def tiles(frame: Frame, rows: int, columns: int) -> list[Frame]:
+    """The cells of `grid`, row by row."""
     return [tuple(box) for box in grid(frame, rows, columns).flatten(0, 1).tolist()]
 
 
@@ -46,4 +49,5 @@ def patch_grid(frame: Frame, resized: Size, patch: int) -> Float[Tensor, "row co
 
 
 def nowhere(*shape: int) -> Float[Tensor, "... 4"]:
+    """Boxes of NaN, for tokens that belong to no place."""
     return torch.full((*shape, 4), torch.nan, dtype=torch.float64)
