@@ -10,34 +10,29 @@ validation:
 markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences]
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [., adapters]
-          options:
-            heading_level: 3
-            show_root_heading: true
-            show_root_full_path: false
-            show_source: false
-            show_bases: false
-            separate_signature: true
-            filters: ["!^_|^(appended|features_of|keep_features|in_row|measures_ends|needs_all_rows|reading_for|reading_on_plain_model|relative|tapped|whole_vocabulary|check_inputs|chunk|compile|encoded_if_possible|fetched|full_widths|heads_by_layer|in_blocks|kind|listed_as|longest_answer|matched|of_run|paired|prompter|require_places|row_indices|selector|setup|touches_tower|widths|with_rows|written_ranks)$"]
-            members_order: source
-            docstring_options: {warn_unknown_params: false}
 nav:
   - index.md
+  - concepts.md
   - Tutorials:
       - tutorials/first-look.md
       - tutorials/find-the-circuit.md
       - tutorials/steer-and-ablate.md
       - tutorials/own-photographs.md
       - tutorials/composition.md
+  - Recipes:
+      - recipes/which-heads-read-a-box.md
+      - recipes/where-the-picture-stops-mattering.md
+      - recipes/steer-a-generation.md
+      - recipes/work-on-a-fine-tune.md
+      - recipes/add-a-study.md
   - Reference:
       - reference/hooks.md
       - reference/selectors.md
+      - reference/answers.md
       - reference/edits.md
       - reference/sweeps.md
       - reference/models.md
+      - reference/large-models.md
       - reference/command-line.md
       - reference/results.md
       - reference/limits.md
