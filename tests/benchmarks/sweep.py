@@ -50,14 +50,14 @@ def distinct_rows(inputs, count, seed):
 
 
 def stage_alone(model, base, source, runs):
-    seconds, scores = [], Trunk._resumed_run
+    seconds, scores = [], Trunk._together
 
     def watched(*arguments):
         spent, result = timed(lambda: scores(*arguments))
         seconds[-1] += spent
         return result
 
-    with patch.object(Trunk, "_resumed_run", watched):
+    with patch.object(Trunk, "_together", watched):
         for _ in range(runs):
             seconds.append(0)
             swept(model, base, source)

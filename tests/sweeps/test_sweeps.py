@@ -15,6 +15,7 @@ from vlmlens import (
     at,
     attribution_sweep,
     evaluate,
+    keep_runs,
     kl_divergence,
     logit_diff,
     logit_margin,
@@ -23,6 +24,7 @@ from vlmlens import (
     path_sweep,
     recovery,
 )
+from vlmlens.model.decoder.block import Block
 
 METRIC = logit_diff("red", "blue")
 ROWS = [(TEXT, picture(1), picture(2)), ("What?", picture(3, (40, 90)), picture(4, (40, 90)))]
@@ -275,3 +277,17 @@ def test_undefined_scores_are_not_ranked():
     assert "NaN" in repr(sweep)
     with pytest.raises(ValueError, match="1 of the means are NaN"):
         sweep.top(1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_large_variants_take_turns_after_one_unedited_run(checkpoint, monkeypatch, dtype):
+    model = HookedVLM.from_pretrained(checkpoint("qwen3_vl"), dtype=dtype)
+    base = model.prepare(TEXT + " one two" * 300, picture(0), prefill=STEM)
+    sizes = []
+    forward = Block.forward
+    monkeypatch.setattr(Block, "forward", lambda block, x, *rest: sizes.append(len(x)) or forward(block, x, *rest))
+    kept = keep_runs(model, base, base)
+    sizes.clear()
+    sweep = patch_sweep(model, base, base, "k", where=at.image(), metric=logit_diff("red", "blue"), kept=kept)
+    assert not sweep.scores.any()
+    assert sizes == [1] * (4 + 2 * (4 + 3 + 2 + 1))  # the unedited run, and two heads from each layer on

@@ -123,7 +123,7 @@ def _plan(
 
     def branches(layer: int) -> Iterable[Branch]:
         for part, number_of in numbers[layer].items():
-            size = chunk.capacity(starts[part]) if in_blocks else 1
+            size = chunk.capacity(starts[part]) if in_blocks and not chunk.takes_turns(starts[part]) else 1
             for first in range(0, len(number_of), size):
                 heads = sorted(number_of)[first : first + size]
                 yield Branch(

@@ -2,6 +2,7 @@
 
 A change in layer 20 at column 80 cannot affect an earlier layer or an earlier column. So a variant is described by
 that layer and column, and variants that begin at the same column can share one batch, each joining at its layer.
+Variants of many tokens gain nothing from running together, so they take turns.
 """
 
 import math
@@ -15,6 +16,9 @@ from vlmlens.inputs.batch import Inputs
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.hooks.board import Change
 from vlmlens.model.hooks.register import Activation
+
+_FEWEST_TOGETHER = 8  # every batch also runs an unedited variant, which is too large a share of fewer
+_TOKENS_THAT_FILL_A_CPU = 512
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,12 @@ class Chunk:
         width = self.base.shape[1]
         a_row = (width - start) * self.budget.working + self.budget.attention(width - start, width) + self.logit_bytes
         return max(1, self.budget.count(len(self.base) * a_row, share=0.5) - 1)
+
+    def takes_turns(self, start: int) -> bool:
+        """Whether variants from `start` are so large that they should run one at a time."""
+        tokens = len(self.base) * (self.base.shape[1] - start)
+        fills_the_device = self.budget.cfg.device.type == "cpu" and tokens >= _TOKENS_THAT_FILL_A_CPU
+        return fills_the_device or self.capacity(start) < _FEWEST_TOGETHER
 
     def layer_bands(
         self, layers: Sequence[int], activation: Activation, tapped_tokens: int, start: int
@@ -62,9 +72,10 @@ class Branch:
 
 @dataclass(frozen=True)
 class Batch:
-    """Branches that run together, in the order of their layers."""
+    """Branches that share one unedited variant, in the order of their layers."""
 
     branches: Sequence[Branch]
+    takes_turns: bool = False  # each branch is one variant, and runs by itself
 
     @property
     def first_layer(self) -> int | None:
@@ -95,7 +106,11 @@ class Plan:
             else:
                 by_start[branch.start].append(branch)
         for start, group in by_start.items():
-            batches += _batches(sorted(group, key=lambda branch: branch.layer or 0), chunk.capacity(start))
+            group.sort(key=lambda branch: branch.layer or 0)
+            if chunk.takes_turns(start) and all(branch.n_variants == 1 for branch in group):
+                batches.append(Batch(group, takes_turns=True))
+            else:
+                batches += _batches(group, chunk.capacity(start))
         return cls(batches, taps)
 
 

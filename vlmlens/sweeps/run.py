@@ -4,6 +4,8 @@ The unedited run is the *trunk*. It keeps each layer's keys and values, and the 
 begins. A batch holds only the columns from its start on, and attends to the trunk's keys and values for the rest.
 It begins with one unedited variant, number 0. At each layer, the variants that are first changed there join as
 copies of it. Scores are differences from variant 0, so rounding that depends on the batch's shape cancels.
+
+Large variants take turns instead. The unedited variant then runs first and by itself, so it has the shape of each.
 """
 
 from collections import Counter
@@ -92,10 +94,13 @@ class Trunk:
             if batch.first_layer is None:
                 yield self._whole_run(batch, recording)
             else:
-                residual = recording[residual_taps[batch.first_layer]]
-                yield self._resumed_run(batch, recording, residual[:, batch.start - earliest :])
+                residual = recording[residual_taps[batch.first_layer]][:, batch.start - earliest :]
+                if batch.takes_turns:
+                    yield from self._in_turns(batch, recording, residual)
+                else:
+                    yield self._together(batch, recording, residual)
 
-    def _resumed_run(self, batch: Batch, recording: Recording, residual: Tensor) -> Outcome:
+    def _together(self, batch: Batch, recording: Recording, residual: Tensor) -> Outcome:
         changes: list[Change] = []
         joining: Counter[int] = Counter()
         variants = [0]
@@ -106,19 +111,39 @@ class Trunk:
             joining[branch.layer or 0] += branch.n_variants
             variants += range(theirs.stop - len(branch.cells), theirs.stop)
             next_variant = theirs.stop
-        segment = Segment(
-            columns=slice(batch.start, None),
-            residual=residual,
-            first_layer=batch.first_layer or 0,
-            pasts=self.past.before(batch.start),
-            joining=joining,
-            block_entries=self.chunk.budget.block_entries,
-        )
-        with Pass(self.chunk.model, self.chunk.base, changes=changes) as run:
-            stream = run.through_blocks(self.embedded, segment)
+        segment = Segment(residual=residual, first_layer=batch.first_layer or 0, joining=joining)
+        stream = self._resumed(batch.start, segment, changes)
         normed = self._normed(stream)
         cells = [cell for branch in batch.branches for cell in branch.cells]
         return Outcome(normed if len(variants) == len(normed) else normed[variants], cells, variants, stream.trace)
+
+    def _in_turns(self, batch: Batch, recording: Recording, residual: Tensor) -> Iterable[Outcome]:
+        layers = sorted({branch.layer or 0 for branch in batch.branches})
+        entering = {}
+        for layer, next_layer in zip(layers, [*layers[1:], None], strict=True):
+            entering[layer] = residual
+            stream = self._resumed(
+                batch.start, Segment(residual=residual, first_layer=layer, stop_layer=next_layer), []
+            )
+            residual = stream.residual
+        unedited = self._normed(stream)
+
+        for branch in batch.branches:
+            layer = branch.layer or 0
+            segment = Segment(residual=entering[layer], first_layer=layer)
+            stream = self._resumed(batch.start, segment, branch.changes(recording))
+            yield Outcome(torch.cat([unedited, self._normed(stream)]), list(branch.cells), [0, 0], stream.trace)
+
+    def _resumed(self, start: int, segment: Segment, changes: Sequence[Change]) -> Stream:
+        """Run a segment on the columns from `start`, which attend to the trunk for those before."""
+        segment = replace(
+            segment,
+            columns=slice(start, None),
+            pasts=self.past.before(start),
+            block_entries=self.chunk.budget.block_entries,
+        )
+        with Pass(self.chunk.model, self.chunk.base, changes=changes) as run:
+            return run.through_blocks(self.embedded, segment)
 
     def _whole_run(self, batch: Batch, recording: Recording) -> Outcome:
         (branch,) = batch.branches

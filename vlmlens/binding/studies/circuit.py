@@ -187,10 +187,10 @@ def _patch_together(
     clean = lab.inputs([trial.clean for trial in batch])
     edits: dict[Condition, Edit] = {}
     scores: dict[Any, Tensor] = {}
-    for stage in Stage:
-        site = Site("z", where=_positions(batch, stage))
+    sites = [Site("z", where=_positions(batch, stage)) for stage in Stage]
+    for stage, site, unedited in zip(Stage, sites, collect(lab.model, clean, sites), strict=True):
         source = collect(lab.model, lab.inputs([trial.source(stage) for trial in batch]), site)
-        change = source - collect(lab.model, clean, site)
+        change = source - unedited
         stage_edits: dict[Condition, Edit] = {}
         for k in ks:
             heads = replace(site, heads=top[stage][:k])
