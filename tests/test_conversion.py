@@ -158,3 +158,53 @@ def test_a_tower_sweep_is_labelled_by_patch(model, batch):
     )
     drawn = vl.plots.sweep_map(sweep, inputs=batch).to_json()
     assert "patch 2" in drawn and "patch 3" in drawn
+
+
+def test_scores_in_bytes_are_no_mask_but_soft_edges_and_labels_are(batch):
+    in_box = batch.select(at.box(0, 0, 10, 10))
+    mask = np.zeros((50, 70))
+    mask[:10, :10] = np.linspace(0.4, 1, 10)
+    assert batch.select(at.mask(mask)).equal(in_box)
+    assert batch.select(at.mask((10 * mask).astype(int))).equal(in_box)
+    scores = np.where(mask > 0, 250, 1).astype(np.uint8)
+    scores[-1, -1] = 0
+    with pytest.raises(ValueError, match="threshold"):
+        at.mask(scores)
+
+
+@pytest.mark.parametrize("far", [9999, np.inf])
+def test_a_box_may_run_up_to_the_corner(batch, far):
+    assert batch.select(at.box(40, 30, far, far)).equal(batch.select(at.box(40, 30, 70, 50)))
+
+
+def test_missing_values_are_not_data(model, batch):
+    with pytest.raises(ValueError, match="masked entries"):
+        analysis.bootstrap(np.ma.masked_greater([1.0, 2, 3, 1000], 10))
+    with pytest.raises(ValueError, match="row 1 is missing"):
+        vl.collect(model, batch, Site("z", where=at.last)).class_means(pd.Series([1, np.nan, np.nan]))
+    with pytest.raises(ValueError, match="row 2 is missing"):
+        analysis.probe(torch.eye(3), pd.Series(["a", "b", pd.NA], dtype="string"))
+
+
+def test_a_probe_takes_labels_of_several_parts():
+    labels = [("red", 1), ("blue", 0)] * 6
+    found = analysis.probe(torch.tensor([[float(side)] for _, side in labels]), labels, folds=2)
+    assert found.classes == [("blue", 0), ("red", 1)] and found.correct.all() and found.directions[0, 0] > 0
+
+
+def test_a_tensor_in_a_list_of_numbers_keeps_its_gradient(model, batch):
+    alpha = torch.tensor(0.5, requires_grad=True)
+    with model.edited(vl.add(Site("resid_pre", layers=1), torch.arange(64.0), alpha=[alpha, 0.0, 1])):
+        assert torch.autograd.grad(model(batch)[0, -1, 5], alpha)[0] != 0
+
+
+def test_another_default_dtype_changes_no_score(model, batch):
+    def scores():
+        return vl.patch_sweep(model, batch, batch[[1, 2, 0]], "z", where=at.last, metric=vl.kl_divergence()).scores
+
+    expected = scores()
+    torch.set_default_dtype(torch.float64)
+    try:
+        close(scores(), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -6,7 +6,7 @@ the Python one does, and booleans are a mask in every container.
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from functools import wraps
+from functools import reduce, wraps
 from numbers import Real
 from typing import Any, TypeVar, cast
 
@@ -22,6 +22,7 @@ _NUMPY_TYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float32, "c
 
 def plain(value: Any) -> Any:
     """`value` with every array, column and scalar in it turned into lists and Python scalars."""
+    _check_not_masked(value)
     if hasattr(value, "as_py"):  # an Arrow scalar
         return value.as_py()
     if hasattr(value, "to_numpy") and getattr(value, "ndim", 1) == 2:  # a data frame iterates over its names
@@ -52,6 +53,20 @@ def listed(value: Any) -> list[Any]:
 def labels(values: Any) -> list[Any]:
     """Class or group labels that compare by value and can be hashed: a label with several parts is a tuple."""
     return [tuple(labels(label)) if isinstance(label, list | tuple) else label for label in listed(values)]
+
+
+def class_labels(values: Any) -> list[Any]:
+    """`labels`, of which none is missing: each NaN would be a class of its own."""
+    found = labels(values)
+    for row, label in enumerate(found):
+        if any(map(is_blank_cell, label if isinstance(label, tuple) else [label])):
+            raise ValueError(f"The label of row {row} is missing ({label!r}). Leave that row out, or give it a label.")
+    return found
+
+
+def is_blank_cell(value: Any) -> bool:
+    """pandas marks an empty cell with NaN or with its own NA."""
+    return (isinstance(value, float) and value != value) or type(value).__name__ == "NAType"
 
 
 def number(value: Any, name: str) -> float:
@@ -104,8 +119,9 @@ def tensor(values: Any) -> Tensor:
     """Numbers in any container as a tensor. A tensor is returned as it is, with its device and gradient."""
     if isinstance(values, Tensor):
         return values
-    if isinstance(values, list | tuple) and values and all(isinstance(entry, Tensor) for entry in values):
-        return torch.stack([entry.to(values[0].device) for entry in values])
+    _check_not_masked(values)
+    if isinstance(values, list | tuple) and (tensors := [entry for entry in values if isinstance(entry, Tensor)]):
+        return torch.stack([tensor(entry).to(tensors[0].device) for entry in values])
     if isinstance(values, np.ndarray) and values.dtype.kind in _NUMPY_TYPES:
         return torch.from_numpy(values.astype(_NUMPY_TYPES[values.dtype.kind], order="C"))
     try:
@@ -118,6 +134,7 @@ def doubles(values: Any) -> Tensor:
     """Numbers as a float64 tensor on the CPU, where statistics are computed: some accelerators lack float64."""
     if isinstance(values, Tensor):
         return values.cpu().double()
+    _check_not_masked(values)
     if isinstance(values, np.ndarray) and values.dtype != object:
         return torch.from_numpy(values.astype(np.float64))
     return torch.tensor(plain(values), dtype=torch.float64, device="cpu")
@@ -132,8 +149,10 @@ def takes_numbers(*names: str) -> Callable[[Function], Function]:
         @wraps(function)
         def converting(*args: Any, **options: Any) -> Any:
             call = signature.bind(*args, **options)
-            for name in call.arguments.keys() & names:
-                call.arguments[name] = tensor(call.arguments[name]).cpu()
+            given = {name: tensor(call.arguments[name]).cpu() for name in call.arguments.keys() & names}
+            floats = {name: values for name, values in given.items() if values.is_floating_point()}
+            widest = reduce(torch.promote_types, [values.dtype for values in floats.values()], torch.bool)
+            call.arguments.update(given | {name: values.to(widest) for name, values in floats.items()})
             return function(*call.args, **call.kwargs)
 
         return cast(Function, default_device_set_aside(converting))
@@ -163,6 +182,11 @@ def quoted(value: Any) -> str:
         value = value[: _QUOTED_CHARACTERS + 1]
     text = repr(value)
     return text if len(text) <= _QUOTED_CHARACTERS else f"{text[:_QUOTED_CHARACTERS]}…"
+
+
+def _check_not_masked(values: Any) -> None:
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise ValueError("This numpy array has masked entries, which would count as data. Drop or fill them first.")
 
 
 def _scalar(value: Any) -> Any:

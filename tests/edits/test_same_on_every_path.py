@@ -31,10 +31,18 @@ def check_chunks_never_show(model, batch, edit):
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x: x - x.mean(-2, keepdim=True), lambda x: x.roll(1, -3), lambda x: x / x.abs().max()]
+    "function",
+    [
+        lambda x: x - x.mean(-2, keepdim=True),
+        lambda x: x.roll(1, -3),
+        lambda x: x / x.abs().max(),
+        lambda x: x - x.mean(-2, keepdim=True) + 1e-4 * torch.randn_like(x),
+        lambda x: torch.where(x.abs() > 50, x.mean(-2, keepdim=True), x),
+    ],
 )
 def test_a_function_that_mixes_tokens_or_rows_is_refused_everywhere(model, batch, function):
-    edit = vl.transform(Site("resid_pre", layers=1, where=at.last), function)
+    site = Site("resid_pre", layers=1, where=at.last)
+    edit = vl.add(site, torch.full((64,), 100.0)) + vl.transform(site, function)
     with pytest.raises(ValueError, match="mixes tokens or rows"):
         vl.edit_grid(model, batch, {"edit": edit}, metric=METRIC)
     with pytest.raises(ValueError, match="mixes tokens or rows"), model.edited(edit):
@@ -104,3 +112,28 @@ def test_a_row_that_stops_early_has_only_its_own_generated_tokens(model, batch):
         counts.append(alone.inputs.shape[1] - batch[row].shape[1])
         close(together["resid_pre", 1][row, -alone.inputs.shape[1] :], alone["resid_pre", 1][0])
     assert counts == [5, 2, 5] == together.inputs.select(at.generated).sum(1).tolist()
+
+
+def test_noise_is_allowed_on_generated_tokens_and_leaves_the_seed_alone(model, batch):
+    edit = vl.transform(Site("resid_pre", layers=1), lambda x: x + torch.randn_like(x))
+    texts = []
+    for seed in (0, 0, 1):
+        torch.manual_seed(seed)
+        texts.append(vl.generate_grid(model, batch, {"noise": edit}, max_new_tokens=3))
+    assert texts[0] == texts[1] != texts[2]
+
+
+def test_a_function_whose_values_change_is_examined_again(model, batch):
+    scales = torch.ones(3, 1, 1)
+    edit = vl.transform(Site("resid_pre", layers=1, where=at.last), lambda x: x.tanh() * scales)
+    check_chunks_never_show(model, batch, edit)
+    scales[1] = -1
+    check_chunks_never_show(model, batch, edit)
+
+
+def test_a_sum_of_activations_does_not_depend_on_its_order(model, batch):
+    site = Site("resid_pre", layers=1, where=at.last)
+    values = vl.collect(model, batch, site)
+    edits = {"mean first": values.mean() + values, "mean last": values + values.mean()}
+    grid = vl.edit_grid(model, batch, {name: vl.ablate(site, mean=x) for name, x in edits.items()}, metric=METRIC)
+    close(grid.scores[:, 0], grid.scores[:, 1])

@@ -89,7 +89,7 @@ def test_a_cast_gives_the_model_as_loaded_in_that_dtype(checkpoint, family, cast
     assert torch.equal(model(stale), loaded(loaded.prepare(TEXT + " red" * 1000, picture(0))))
 
 
-@pytest.mark.parametrize("change", ["disable_adapter", "weights", "optimiser", "config"])
+@pytest.mark.parametrize("change", ["disable_adapter", "weights", "a few weights", "optimiser", "config"])
 def test_features_follow_the_tower(checkpoint, change):
     tuned, plain = with_lora(checkpoint("llava"), "fc1")
     model = HookedVLM.from_hf(tuned, plain.processor)
@@ -100,6 +100,8 @@ def test_features_follow_the_tower(checkpoint, change):
         tuned.base_model.disable_adapter_layers()
     elif change == "weights":
         weight.data *= 2
+    elif change == "a few weights":
+        weight.data[30:40, 5:9] = 3
     elif change == "optimiser":
         weight.grad = torch.ones_like(weight).tril()
         torch.optim.SGD([weight], lr=0.1).step()
@@ -111,6 +113,22 @@ def test_features_follow_the_tower(checkpoint, change):
         close(model(encoded), expected)
     except ValueError as error:
         assert change == "config" and "prepare" in str(error)
+
+
+def test_features_follow_a_torch_hook_on_the_tower(model, plain, tmp_path):
+    store = vl.FeatureStore(tmp_path)
+    inputs = ask(model)
+    for factor in (0.0, 5.0, -3.0):
+
+        def scaled(module, args, output, factor=factor):
+            return factor * output
+
+        with plain.hf.model.visual.merger.register_forward_hook(scaled):
+            expected = plain.logits(plain.encode([picture(0)]))
+        with model.original_model.model.visual.merger.register_forward_hook(scaled):
+            inputs = model.encode(inputs, store=store)
+            close(model(inputs), expected)
+    assert not list(tmp_path.glob("*.safetensors"))
 
 
 def test_the_embedding_matrix_is_the_map_applied(checkpoint):

@@ -5,6 +5,7 @@ import torch
 import vlmlens as vl
 from tests.plain import STEM, TEXT, picture
 from vlmlens import at, plots
+from vlmlens.analysis import proportion
 
 MARKUP = '<b>bold</b><img src=x onerror="window.hacked=1">'
 
@@ -62,3 +63,8 @@ def test_every_figure_draws_and_markup_stays_text(model, browse, tmp_path):
         assert page.evaluate("window.hacked") is None
 
     browse(tmp_path / "figures.html", check)
+
+
+def test_bars_take_single_estimates_and_stored_cells():
+    figure = plots.bars({"fresh": proportion([True, False]), "stored": {"mean": 0.25, "low": 0, "high": 1, "n": 4}})
+    assert [(bar.name, bar.y) for bar in figure.data] == [("fresh", (0.5,)), ("stored", (0.25,))]

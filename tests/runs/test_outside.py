@@ -1,8 +1,9 @@
 """A user's own study, in a file outside the package."""
 
 import pytest
+import torch
 
-from vlmlens.runs import Result, study
+from vlmlens.runs import Result, Run, register_study, study
 
 SOURCE = """
 import torch
@@ -62,3 +63,25 @@ def test_it_is_listed_and_redrawn_once_loaded(vlmlens, tmp_path):
 def test_a_mistake_gives_one_line(vlmlens, line, named):
     status, _, errors = vlmlens(line)
     assert status and len(errors.splitlines()) == 1 and named in errors
+
+
+@pytest.fixture
+def run():
+    def anything(**options): ...
+
+    with Run(register_study(anything, title=""), None, {}, trials=(4, 4)) as opened:
+        yield opened
+
+
+def test_a_stages_name_serves_once(run):
+    run.stage("steer", 4, lambda trials: {"value": list(trials)}, batch=2)
+    with pytest.raises(ValueError, match="already has a stage named 'steer'"):
+        run.stage("steer", 4, lambda trials: {"value": [0 for _ in trials]}, batch=2)
+
+
+def test_chunks_join_without_rounding_or_broadcasting(run):
+    values = [0, 1, 0.5, 0.75]
+    found = run.stage("mixed", 4, lambda trials: {"value": torch.tensor([values[n] for n in trials])}, batch=2)
+    assert found["value"].tolist() == values
+    with pytest.raises(ValueError, match=r"\[3\] in some trials and \[1\] in others"):
+        run.stage("ragged", 4, lambda trials: {"value": torch.ones(2, 3 - trials.start)}, batch=2)

@@ -47,7 +47,7 @@ def test_neither_the_tower_nor_the_prompt_is_run_again(model, monkeypatch):
     "change",
     [
         lambda model: model.blocks[1].attn.W_O[2].mul_(1.01),
-        lambda model: model.blocks[1].mlp.up_proj.weight.data.mul_(1.01),
+        lambda model: model.blocks[1].mlp.up_proj.weight.data[3, 7].fill_(50),
         lambda model: model.original_model.model.visual.merger.ln_q.bias.add_(0.1),
         lambda model: model.to(torch.bfloat16),
     ],
@@ -71,3 +71,21 @@ def test_other_rows_open_edits_and_what_was_not_kept_are_refused(model):
         vl.patch_sweep(model, base, source, "mlp_post", **options)
     with model.edited(vl.ablate(Site("z", layers=0))), pytest.raises(ValueError, match="plain model"):
         vl.patch_sweep(model, base, source, "z", **options)
+
+
+def test_rows_with_the_kept_tokens_keep_their_own_meaning(model):
+    kept = vl.keep_runs(model, model.prepare(TEXT, picture(0), prefill="It is 3."))
+    spaced = model.prepare(TEXT, picture(0), prefill="It is 3. ")
+    extended = model.prepare(TEXT, picture(0), prefill="It is 3").extended([[model.to_single_token(".")]])
+    for inputs in (spaced, extended):
+        options = {"where": at.prompt, "metric": vl.answer_logprob("5")}
+        fresh = vl.ablation_sweep(model, inputs, "mlp_out", **options)
+        close(vl.ablation_sweep(model, inputs, "mlp_out", kept=kept, **options).scores, fresh.scores)
+
+
+def test_runs_kept_under_autocast_do_not_serve_outside_it(model):
+    base, source = pair(model)
+    with torch.autocast("cpu"):
+        kept = vl.keep_runs(model, base, source)
+    with pytest.raises(ValueError, match="precision"):
+        vl.patch_sweep(model, base, source, "z", metric=METRIC, kept=kept)

@@ -52,7 +52,7 @@ class Activations:
 
     def class_means(self, labels: Sequence[Hashable], *, by_token: bool = False) -> "ClassMeans":
         """A mean for each distinct label, given one label a row."""
-        labels = conversion.labels(labels)
+        labels = conversion.class_labels(labels)
         if len(labels) != len(self):
             raise ValueError(f"There are {len(labels)} labels for {len(self)} rows.")
         rows_by_class: dict[Hashable, list[int]] = {}
@@ -132,7 +132,7 @@ class Activations:
         return self._combined(torch.sub, other)
 
     def __mul__(self, factor: float) -> Self:
-        return replace(self, values=self.values * number(factor, "A factor"))
+        return replace(self, values=self.values.float() * number(factor, "A factor"))
 
     __rmul__ = __mul__
     __array_ufunc__ = None  # so that `np.float32(2) * activations` comes here, and not to numpy
@@ -149,7 +149,8 @@ class Activations:
         values = combine(self.values.float(), other.values.to(self.values.device).float())
         with_tokens = other if self.counts is None else self
         counts = None if with_tokens.counts is None else with_tokens.counts.expand(len(values))
-        return replace(self, values=values, counts=counts, listed_as=with_tokens.listed_as)
+        averaged = self.averaged and other.averaged
+        return replace(self, values=values, counts=counts, averaged=averaged, listed_as=with_tokens.listed_as)
 
     def _check_alike(self, other: "Activations") -> None:
         if (self.activation, self.layers) != (other.activation, other.layers) or not self.model.matches(other.model):

@@ -1,6 +1,6 @@
 """Means and rates with their intervals."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -144,3 +144,12 @@ def _checked(level: float) -> float:
     if not 0 < level < 1:
         raise ValueError(f"`level` lies between 0 and 1, such as 0.95; not {level}.")
     return level
+
+
+def as_interval(estimate: Interval | Mapping[str, Any]) -> Interval:
+    """An estimate from a stored table, where None stands for NaN."""
+    if isinstance(estimate, Interval):
+        return estimate
+    parts = (estimate[part] for part in ("mean", "low", "high"))
+    mean, low, high = (torch.tensor(torch.nan if part is None else part) for part in parts)
+    return Interval(mean, low, high, estimate["n"])

@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 from vlmlens.analysis.intervals import Groups, Interval, group_index, proportion
-from vlmlens.conversion import default_device_set_aside, doubles, integer, number, plain
+from vlmlens.conversion import class_labels, default_device_set_aside, doubles, integer, number
 
 
 class Components(NamedTuple):
@@ -57,7 +57,9 @@ def probe(
 ) -> Probe:
     """Cross-validated logistic regression on standardised features. No group is split between folds."""
     x = doubles(vectors).numpy(force=True)
-    y = np.asarray(plain(labels))
+    given = class_labels(labels)
+    classes = sorted(set(given))
+    y = np.array([classes.index(label) for label in given])
     index = group_index(len(x), groups).numpy()
     pipeline = make_pipeline(
         StandardScaler(), LogisticRegression(C=1 / number(regularization, "`regularization`"), max_iter=1000)
@@ -66,4 +68,4 @@ def probe(
     correct = torch.as_tensor(cross_val_predict(pipeline, x, y, groups=index, cv=splits) == y)
     scaler, classifier = pipeline.fit(x, y)
     directions = torch.tensor(classifier.coef_ / scaler.scale_).float()
-    return Probe(proportion(correct, groups=groups), correct, classifier.classes_.tolist(), directions)
+    return Probe(proportion(correct, groups=groups), correct, classes, directions)

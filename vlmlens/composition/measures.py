@@ -7,7 +7,7 @@ import plotly.graph_objects as go
 
 from vlmlens.analysis.intervals import Interval
 from vlmlens.plots.charts import bars
-from vlmlens.runs.result import Result, Table, as_interval
+from vlmlens.runs.result import Result, Table
 
 SYNTHETIC, IN_THE_MODEL = "Synthetic", "In the model"
 
@@ -45,7 +45,7 @@ def table_bars(table: Table, title: str) -> go.Figure:
     clusters = {}
     for row in table:
         name = str(next(iter(row.values())))
-        clusters[name] = {column: as_interval(cell) for column, cell in row.items() if isinstance(cell, dict)}
+        clusters[name] = {column: cell for column, cell in row.items() if isinstance(cell, dict)}
     return bars(clusters, title=title)
 
 

@@ -1,7 +1,7 @@
 """A site as it falls on one batch, and the checks that other values line up with it."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from jaxtyping import Bool, Int
@@ -26,6 +26,7 @@ class Target:
     site: Site
     inputs: Inputs
     mask: Bool[Tensor, "row pos"]
+    dependences: dict[Any, Any] = field(default_factory=dict)  # what each `TokenFunction` has learnt of itself here
     _on_device: dict[torch.device, Selection] = field(default_factory=dict)
 
     @classmethod

@@ -11,6 +11,7 @@ generation one column. So the function is first tried on made-up values, to see 
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -28,10 +29,13 @@ class Dependence(NamedTuple):
     on_variant: bool  # it takes the first axis to have one entry, as in a plain run
 
 
+_ON_NOTHING = Dependence(on_row=False, on_column=False, on_variant=False)
+
+
 @dataclass(frozen=True, eq=False)
 class TokenFunction:
     function: Callable[[Tensor], Tensor]
-    _known: dict[tuple[int, ...], Dependence] = field(default_factory=dict)  # by the shape of the user's batch
+    _known_not_to_mix: set[tuple[int, ...]] = field(default_factory=set)  # by the shape of the user's batch
 
     def applied(self, x: Tensor, target: Target, columns: slice) -> Tensor:
         """The function's value at each token of `[variant, row, pos, *features]`."""
@@ -39,12 +43,13 @@ class TokenFunction:
         is_whole = x.shape == (1, *shape) and target.inputs.numbers == tuple(range(shape[0]))
         if is_whole and not target.n_appended.any():
             result = self._call(x)
-            if shape not in self._known and not (result == x).all():  # a function that only watches is left in peace
-                self._known[shape] = self._dependence(x, *shape[:2])
+            if shape not in self._known_not_to_mix and (result != x).any():  # one that only watches is left in peace
+                self._dependence(x, *shape[:2])
+                self._known_not_to_mix.add(shape)
             return result
-        if shape not in self._known:
-            self._known[shape] = self._dependence(x, *shape[:2])
-        dependence = self._known[shape]
+        if self not in target.dependences:  # found anew for each run, since the function's own values may change
+            target.dependences[self] = self._dependence(x, *shape[:2])
+        dependence = target.dependences[self]
         parts = x.split(1) if dependence.on_variant else [x]
         if dependence.on_row or dependence.on_column:
             return torch.cat([self._in_users_batch(part, target, columns, dependence.on_column) for part in parts])
@@ -75,7 +80,7 @@ class TokenFunction:
 
     def _dependence(self, like: Tensor, n_rows: int, n_columns: int) -> Dependence:
         few_columns = _FEW_COLUMNS + (n_columns == _FEW_COLUMNS)
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[like.device] if like.is_cuda else []):
             narrow = self._tried(like, n_rows, few_columns)
             one_row = self._tried(like, 1, n_columns)
             found = [dependence for dependence in (narrow, one_row) if dependence is not None]
@@ -97,24 +102,31 @@ class TokenFunction:
     def _examined(self, like: Tensor, n_rows: int, n_columns: int) -> Dependence:
         generator = torch.Generator().manual_seed(0)
 
-        def value(x: Tensor) -> Tensor:
+        def value(x: Tensor, seed: int = 0) -> Tensor:
+            """Any random numbers that the function draws are the same for the same seed."""
+            torch.default_generator.manual_seed(seed)
+            if like.is_cuda:
+                torch.cuda.default_generators[like.device.index].manual_seed(seed)
             return self._call(x.to(like).requires_grad_(like.requires_grad)).detach().float().cpu()
 
         first, second = torch.randn(2, 1, n_rows, n_columns, *like.shape[3:], generator=generator)
         result = value(first)
-        if not _alike(result, value(first)):  # it draws random numbers, so nothing more can be learnt
-            return Dependence(on_row=False, on_column=False, on_variant=False)
+        if not _alike(result, value(first)):  # it has random numbers or a state of its own, so nothing can be learnt
+            return _ON_NOTHING
 
         half = torch.rand(1, n_rows, n_columns, generator=generator) < 0.5
-        for kept in (half, ~half):
+        largest = float(like.detach().nan_to_num(0, 0, 0).abs().max())  # a threshold may act only on real sizes
+        for kept, scale in product((half, ~half), (1, largest)):
             others_changed = 3 * second + 1
             others_changed[kept] = first[kept]
-            if not _alike(result[kept], value(others_changed)[kept]):
+            if not _alike(value(scale * first)[kept], value(scale * others_changed)[kept]):
                 raise ValueError(
                     "This function mixes tokens or rows, so its result would depend on which of them a sweep, a "
                     "generation step or a chunk holds. Compute the shared value first, for example with `collect`, "
                     "and use it as a constant; or use a raw hook in a plain run."
                 )
+        if not _alike(result, value(first, seed=1)):  # noise differs from place to place, and belongs to none
+            return _ON_NOTHING
 
         uniform = value(first[:, :1, :1].expand_as(first))
         try:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from vlmlens.conversion import is_column, plain, quoted
+from vlmlens.conversion import is_blank_cell, is_column, plain, quoted
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages
@@ -84,8 +84,7 @@ def _conversation(prompt: Any, images: Any, prefill: Any) -> Conversation:
 
 
 def _is_missing(value: Any) -> bool:
-    """pandas marks an empty cell with NaN or with its own NA."""
-    return value is None or (isinstance(value, float) and value != value) or type(value).__name__ == "NAType"
+    return value is None or is_blank_cell(value)
 
 
 def _is_message(message: Any) -> bool:

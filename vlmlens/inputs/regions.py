@@ -54,17 +54,24 @@ def pixel_mask(pixels: Any) -> Bool[Tensor, "height width"]:
         values = values.float()
         if not values.isfinite().all():
             raise ValueError("The mask holds NaN or infinity. If NaN is the background, pass ~mask.isnan().")
-        levels = values.unique()
-        has_background = bool(levels[0] == 0)
-        is_whole = bool((levels == levels.round()).all())
-        if not ((has_background and (is_whole or len(levels) <= 2)) or levels.tolist() in ([1], [255])):
+        if values.any() and not _has_a_background_of_zero(values):
             raise ValueError(
-                f"The mask runs from {levels[0]:g} to {levels[-1]:g}, so it looks like probabilities, logits or "
-                "labels, but its background must be 0. Pass a threshold's result, such as mask > 0.5."
+                f"The mask runs from {values.min():g} to {values.max():g}, and its background is not exactly 0, so it "
+                "looks like probabilities or logits. Pass a threshold's result, such as mask > 0.5."
             )
     if not values.any():
         raise ValueError("The mask has no pixel set.")
     return values != 0
+
+
+def _has_a_background_of_zero(values: Float[Tensor, "height width"]) -> bool:
+    """An object may have soft edges or a label's number, but faint pixels must not take the background's place."""
+    if values.min() != 0:
+        return values.unique().tolist() in ([1], [255])  # it marks the whole picture
+    faint = ((values > 0) & (values < values.max() / 2)).sum()
+    if values.equal(values.round()):  # low labels may be common, but scores in bytes leave hardly any zero
+        return bool(faint <= 20 * (values == 0).sum())
+    return bool(faint <= (values >= values.max() / 2).sum())
 
 
 def picture_of(row: Row, image: int) -> tuple[Picture, Mask]:
@@ -101,6 +108,8 @@ def _check_fits(box: Box, image: Image) -> None:
     """A box that runs far past the picture is probably on another scale. One from the corner may mean "all"."""
     width, height = image.size
     if box.x1 <= width * (1 + _OVERHANG) and box.y1 <= height * (1 + _OVERHANG):
+        return
+    if box.x1 == box.y1 > 1000 and box.x0 < width and box.y0 < height:  # such as 9999, for "up to the corner"
         return
     scale = "a scale of 0 to 1000, as some models write boxes" if max(box) <= 1000 else "the pixels of a larger copy"
     message = f"the box runs far outside this {width}×{height} image. It may be in {scale}; give this image's pixels"

@@ -19,6 +19,7 @@ class Encoder(NamedTuple):
 
     model_name: str
     digest: str  # of the tower's weights, settings and dtype
+    is_hooked: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -65,8 +65,8 @@ def weights_digest(modules: Iterable[nn.Module]) -> str:
 def weights_stamp(modules: Iterable[nn.Module]) -> str:
     """A quick sign of whether `weights_digest` needs to be taken again.
 
-    torch counts each tensor's in-place changes, but not those made through `.data`. So the stamp also holds
-    each matrix's first row, first column and diagonal, which any change to a whole row or column touches.
+    torch counts each tensor's in-place changes, but not those made through `.data`. So the stamp also holds the
+    sum of each tensor's bits, and each matrix's first row, first column and diagonal, which show a change of order.
     """
     counters = []
     samples: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
@@ -79,6 +79,7 @@ def weights_stamp(modules: Iterable[nn.Module]) -> str:
             if x.ndim > 1:
                 rows = x.data.flatten(1)
                 parts = [rows[0], rows[:, 0], rows.diagonal()]
+                samples.setdefault((x.device, torch.int64), []).append(_sum_of_bits(x.data)[None])
             samples.setdefault((x.device, x.dtype), []).extend(parts)
     return digest(counters, [(kind, int(_checksum(torch.cat(parts)))) for kind, parts in samples.items()])
 
@@ -95,6 +96,12 @@ def _stored_tensors(module: nn.Module) -> Iterator[Tensor]:
     for name, x in (*module._parameters.items(), *module._buffers.items()):
         if x is not None and name not in module._non_persistent_buffers_set:
             yield x
+
+
+def _sum_of_bits(x: Tensor) -> Tensor:
+    octets = x.contiguous().flatten().view(torch.uint8)
+    is_whole_words = len(octets) % 8 == octets.storage_offset() % 8 == 0
+    return octets.view(torch.int64).sum() if is_whole_words else _checksum(x)
 
 
 def _checksum(x: Tensor) -> Tensor:

@@ -45,6 +45,12 @@ def default_device() -> str | None:
     return "mps" if torch.backends.mps.is_available() else None
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The dtype that `torch.autocast` now imposes on this device, if any."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
 def _checked(device: Any) -> str:
     name = f"cuda:{device}" if isinstance(device, int) else str(device)
     known = ["cpu", "auto"]

@@ -62,7 +62,7 @@ class Ending:
     def of(cls, model: Any, stop: str | Sequence[str]) -> "Ending":
         tokens = model.original_model.generation_config.eos_token_id
         tokens = model.tokenizer.eos_token_id if tokens is None else tokens
-        return cls(model.prompter.vocabulary, set(listed(tokens)), listed(stop))
+        return cls(model.prompter.vocabulary, set(listed(tokens)), [] if stop is None else listed(stop))
 
     def is_reached(self, tokens: list[int]) -> bool:
         if tokens[-1] in self.tokens:

@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 from jaxtyping import Float
 from torch import Tensor
 
-from vlmlens.analysis.intervals import Interval
+from vlmlens.analysis.intervals import Interval, as_interval
 from vlmlens.conversion import integer, listed
 from vlmlens.plots.style import COLORS, finished, layer_slider, numbers, text
 
@@ -44,8 +44,14 @@ def curves(
     return finished(figure, title, xaxis_title=text(x_title), yaxis_title=text(y_title), height=380)
 
 
-def bars(groups: Mapping[str, Mapping[str, Interval]], *, y_title: str = "", title: str = "") -> go.Figure:
-    """Estimates with their intervals: a cluster for each group, and a colour for each inner name."""
+def bars(groups: Mapping[str, Any], *, y_title: str = "", title: str = "") -> go.Figure:
+    """Estimates with their intervals: `{name: estimate}`, or `{group: {name: estimate}}` for clusters of bars.
+
+    An estimate is an `Interval`, or a cell of a stored table.
+    """
+    if all(map(_is_estimate, groups.values())):
+        groups = {" ": groups}
+    groups = {label: {name: as_interval(x) for name, x in group.items()} for label, group in groups.items()}
     figure = go.Figure()
     names = dict.fromkeys(name for group in groups.values() for name in group)
     for name, color in zip(names, cycle(COLORS)):
@@ -61,6 +67,10 @@ def bars(groups: Mapping[str, Mapping[str, Interval]], *, y_title: str = "", tit
             marker_color=color,
         )
     return finished(figure, title, yaxis_title=text(y_title), xaxis_type="category", height=380)
+
+
+def _is_estimate(value: Any) -> bool:
+    return isinstance(value, Interval) or value.keys() >= {"mean", "low", "high", "n"}
 
 
 def scatter(

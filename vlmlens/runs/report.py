@@ -8,8 +8,9 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
+from vlmlens.analysis.intervals import as_interval
 from vlmlens.runs.folder import REPORT
-from vlmlens.runs.result import RESULTS, Result, as_interval
+from vlmlens.runs.result import RESULTS, Result
 from vlmlens.runs.study import Study
 from vlmlens.storage import DamagedFileError, read_json, write_files, write_json
 

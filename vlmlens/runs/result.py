@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
@@ -114,11 +113,6 @@ def as_json(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def as_interval(estimate: Mapping[str, Any]) -> Interval:
-    mean, low, high = (torch.tensor(math.nan if estimate[part] is None else estimate[part]) for part in _PARTS)
-    return Interval(mean, low, high, estimate["n"])
 
 
 def flat_headline(headline: Mapping[str, Any]) -> dict[str, Any]:

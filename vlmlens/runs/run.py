@@ -43,6 +43,7 @@ class Run:
         self._study = study
         self._model = model
         self._options = checked_options(options)
+        self._stages_run: set[Path] = set()
         self.seed = self._options.get("seed", 0)
         self.trials = self.count(*trials)
         settings = as_json({"trials": self.trials, "seed": self.seed, **settings})
@@ -92,6 +93,7 @@ class Run:
             count: The number of trials.
             compute: Takes a range of trial numbers. Returns a dict of tensors and lists, each with one entry a trial.
                 A trial's entries must depend on its number alone, and not on which trials share its range.
+                A key may be any value, such as a `Condition`. Look it up in the result by that same value.
             batch: The trials in one file. An accelerator computes several files' worth at once.
             given: Results of earlier stages that these trials depend on. If they change, the trials are made anew.
             prepare: On an accelerator, this is told of the next range in advance; see `Lab.ahead`.
@@ -105,6 +107,9 @@ class Run:
             stamp=self._claim.stamp(self._study.name),
             accepts_format_1=self._accepts_format_1,
         )
+        if (files := stage.path(range(0))) in self._stages_run:
+            raise ValueError(f"This run already has a stage named {name!r}. Give each stage its own name.")
+        self._stages_run.add(files)
         try:
             with torch.no_grad(), warnings.catch_warnings(action="error", category=NonFiniteWarning):
                 if self._model is None or self._model.device.type == "cpu":

@@ -111,10 +111,10 @@ def studies_of(suite: str) -> dict[str, Study]:
 def study_named(name: str) -> Study:
     if name not in _register:
         suites = {study.suite for study in _register.values() if study.suite}
-        nearest = difflib.get_close_matches(name, [*_register, *suites], n=1, cutoff=0)[0]
+        near = difflib.get_close_matches(name, [*_register, *suites], n=1)
+        guess = f"; the nearest is {near[0]!r}" if near else ""
         raise ValueError(
-            f"There is no study {name!r}; the nearest is {nearest!r}. `vlmlens list` names them all, and --load FILE "
-            "adds your own."
+            f"There is no study {name!r}{guess}. If it is your own, add --load FILE. `vlmlens list` names the others."
         )
     return _register[name]
 

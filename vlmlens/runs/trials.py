@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -173,5 +174,11 @@ def _joined(stage: Stage) -> Trials:
             entries = tensors[name]  # copied into place, so that the chunks are never all held twice
             if name not in joined:
                 joined[name] = entries.new_empty(stage.count, *entries.shape[1:])
+            if entries.shape[1:] != joined[name].shape[1:]:
+                raise ValueError(
+                    f"The stage {stage.name!r} gave {name!r} the shape {list(joined[name].shape[1:])} in some trials "
+                    f"and {list(entries.shape[1:])} in others. Return a list for values that differ in length."
+                )
+            joined[name] = joined[name].to(torch.promote_types(joined[name].dtype, entries.dtype))
             joined[name][chunk.start : chunk.stop] = entries
     return Trials(joined)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -15,8 +15,8 @@ from vlmlens.activations.sites import Site
 from vlmlens.conversion import default_device_set_aside, listed
 from vlmlens.inputs.batch import Inputs
 from vlmlens.model.checksums import adapter_states, digest, users_hooks, weights_stamp
+from vlmlens.model.devices import autocast_dtype
 from vlmlens.model.hooked import HookedVLM
-from vlmlens.model.hooks.board import OpenEdit
 from vlmlens.model.hooks.register import RESID_PRE, ROTATED_KEYS, VALUES
 from vlmlens.model.identity import config_digest, weights_checksum
 from vlmlens.model.memory import check_fits
@@ -49,19 +49,19 @@ class KeptRuns:
     _state: _ModelState
 
     def matched(self, model: HookedVLM, base: Inputs, source: Inputs | None) -> tuple[Inputs, Inputs | None]:
-        """The kept rows, with their images encoded, if they are these rows and the model is as it was."""
-        _check_no_edits(model.edits)
+        """These rows with their images encoded, if they are the kept rows and the model is as it was."""
+        _check_is_plain(model)
         if _settings(model) != self._state.settings or (
             _stamp(model) != self._state.stamp and weights_checksum(model) != self._state.checksum
         ):
             raise ValueError(
-                "The kept runs no longer match the model: its weights, adapters, config, dtype or device have changed. "
-                "Call keep_runs again."
+                "The kept runs no longer match the model: its weights, adapters, config, precision or device have "
+                "changed. Call keep_runs again."
             )
         if not _same_rows(base, self._base) or (source and not (self._source and _same_rows(source, self._source))):
             raise ValueError("The kept runs are of other base or source rows than this sweep's.")
-        kept_source = source.with_rows(self._source.rows) if source and self._source else None
-        return base.with_rows(self._base.rows), kept_source
+        kept_source = _with_pictures_of(self._source, source) if source and self._source else None
+        return _with_pictures_of(self._base, base), kept_source
 
     def tapped(self, rows: range, width: int, taps: Sequence[Tap]) -> Recording:
         """Taps on a chunk of `width` columns, as `record` would give them."""
@@ -110,7 +110,7 @@ def keep_runs(
         memory: Bytes to spend on a run, beside what is kept.
     """
     check_sweepable(model, base, *([source] if source else []))
-    _check_no_edits(model.edits)
+    _check_is_plain(model)
     names = dict.fromkeys([RESID_PRE.name, ROTATED_KEYS.name, VALUES.name, *listed(activations)])
     sites = [Site(name) for name in names]
     if in_tower := [site for site in sites if site.kind.in_tower]:
@@ -154,15 +154,27 @@ def _stamp(model: HookedVLM) -> str:
 
 
 def _settings(model: HookedVLM) -> str:
-    hooks = [id(hook) for module in model.original_model.modules() for hook in users_hooks(module)]
-    return digest(config_digest(model), model.device, model.dtype, hooks)
+    return digest(config_digest(model), model.device, model.dtype, autocast_dtype(model.device))
 
 
 def _same_rows(first: Inputs, second: Inputs) -> bool:
     same_pictures = [picture.key for picture in first.pictures] == [picture.key for picture in second.pictures]
-    return same_pictures and first.tokens.equal(second.tokens)
+    return same_pictures and first.tokens.equal(second.tokens) and first.positions.equal(second.positions)
 
 
-def _check_no_edits(edits: Sequence[OpenEdit]) -> None:
-    if edits:
-        raise ValueError("Kept runs are those of the plain model, so they cannot be made or used under `model.edited`.")
+def _with_pictures_of(kept: Inputs, inputs: Inputs) -> Inputs:
+    """Equal tokens may still differ in where the prompt ends, or in a space that was left for the answer."""
+    rows = []
+    for row, kept_row in zip(inputs.rows, kept.rows, strict=True):
+        pairs = zip(row.pictures, kept_row.pictures, strict=True)
+        pictures = (replace(picture, features=known.features, encoder=known.encoder) for picture, known in pairs)
+        rows.append(replace(row, pictures=tuple(pictures)))
+    return inputs.with_rows(rows)
+
+
+def _check_is_plain(model: HookedVLM) -> None:
+    if model.edits or any(map(users_hooks, model.original_model.modules())):
+        raise ValueError(
+            "Kept runs are those of the plain model, so they cannot be made or used under `model.edited` or a torch "
+            "hook."
+        )

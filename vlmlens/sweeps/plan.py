@@ -3,6 +3,9 @@
 A change in layer 20 at column 80 cannot affect an earlier layer or an earlier column. So a variant is described by
 that layer and column, and variants that begin at the same column can share one batch, each joining at its layer.
 Variants of many tokens gain nothing from running together, so they take turns.
+
+A *column* is a token's position in the padded rows. The *trunk* is the unedited run of base and source, and a *tap*
+asks it to keep some columns of one activation, such as the values that a patch will copy.
 """
 
 import math
@@ -66,7 +69,7 @@ class Branch:
     layer: int | None  # None for a change ahead of the blocks, which needs a whole run
     start: int
     n_variants: int
-    cells: Sequence[int]  # where the scores of the last `len(cells)` variants go in the result
+    cells: Sequence[int]  # where the scores go. A path sweep puts some variants first that get no score
     changes: Callable[[Recording], Sequence[Change]]  # made from the trunk's values; they see only these variants
 
 

@@ -25,7 +25,7 @@ from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.hooks.board import Change
 from vlmlens.model.hooks.register import RESID_PRE, ROTATED_KEYS, VALUES
 from vlmlens.model.overflow import Trace
-from vlmlens.sweeps.plan import Batch, Chunk, Plan, side_by_side
+from vlmlens.sweeps.plan import Batch, Branch, Chunk, Plan, side_by_side
 
 Recorder = Callable[[Sequence[Tap]], Recording]  # reads taps from the base and source rows, side by side
 
@@ -132,7 +132,7 @@ class Trunk:
             layer = branch.layer or 0
             segment = Segment(residual=entering[layer], first_layer=layer)
             stream = self._resumed(batch.start, segment, branch.changes(recording))
-            yield Outcome(torch.cat([unedited, self._normed(stream)]), list(branch.cells), [0, 0], stream.trace)
+            yield self._of_one_variant(branch, unedited, stream)
 
     def _resumed(self, start: int, segment: Segment, changes: Sequence[Change]) -> Stream:
         """Run a segment on the columns from `start`, which attend to the trunk for those before."""
@@ -148,7 +148,11 @@ class Trunk:
     def _whole_run(self, batch: Batch, recording: Recording) -> Outcome:
         (branch,) = batch.branches
         stream = self._from_the_start(branch.changes(recording))
-        return Outcome(torch.cat([self._unedited, self._normed(stream)]), list(branch.cells), [0, 0], stream.trace)
+        return self._of_one_variant(branch, self._unedited, stream)
+
+    def _of_one_variant(self, branch: Branch, unedited: Tensor, stream: Stream) -> Outcome:
+        places = [0, 0]  # each of the two was the only variant of its run
+        return Outcome(torch.cat([unedited, self._normed(stream)]), list(branch.cells), places, stream.trace)
 
     @cached_property
     def _unedited(self) -> Tensor:

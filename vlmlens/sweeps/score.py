@@ -14,8 +14,8 @@ class ScoreTable:
     """The scores of a sweep, as `[row, cell]`, filled in as outcomes arrive."""
 
     def __init__(self, n_rows: int, n_cells: int) -> None:
-        self.scores: Float[Tensor, "row cell"] = torch.full((n_rows, n_cells), torch.nan)
-        self.baseline: Float[Tensor, " row"] = torch.full((n_rows,), torch.nan)
+        self.scores: Float[Tensor, "row cell"] = torch.full((n_rows, n_cells), torch.nan, dtype=torch.float32)
+        self.baseline: Float[Tensor, " row"] = torch.full((n_rows,), torch.nan, dtype=torch.float32)
         self._has_warned = False
 
     def add(self, rows: range, outcome: Outcome, reading: Reading) -> None:

@@ -174,7 +174,7 @@ def _size(entry: _Entry, path: Path) -> tuple[int, int]:
     if not (entry.fields.get("width") or entry.fields.get("height")):  # some tools leave it out until a box is drawn
         return load_image(path).size
     for key in ("width", "height"):
-        if not _number(entry[key]) >= 1:
+        if not 1 <= _number(entry[key]) < math.inf:
             raise ValueError(f"{entry.label} has {key} {entry[key]!r}, which is not a number of pixels.")
     return int(_number(entry["width"])), int(_number(entry["height"]))
 

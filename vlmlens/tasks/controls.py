@@ -75,6 +75,11 @@ def controlled(
     """
     if not site.heads:
         raise ValueError(f"The control of random heads needs a site with `heads`, not {site}.")
+    if any(len(values.layers) < model.cfg.n_layers for values in (change, source or change)):
+        raise ValueError(
+            "Random heads may lie in any layer, so `controlled` needs the values of every layer. Collect them with "
+            f"Site({site.activation!r}, where=...), without `heads` or `layers`."
+        )
     elsewhere = heads_by_trial(model, site, change, seed, trials)
     anywhere = replace(site, heads=None, layers=_layers_marked(elsewhere))
     if source is None:

@@ -8,7 +8,7 @@ import torch
 
 from vlmlens.analysis.intervals import Interval, bootstrap, proportion
 from vlmlens.plots.charts import bars
-from vlmlens.runs.result import Table, as_interval
+from vlmlens.runs.result import Table
 from vlmlens.tasks.controls import Condition
 
 Judge = Callable[[str, Any], bool]  # whether what the model wrote in a trial is some outcome
@@ -69,5 +69,5 @@ def rate_bars(table: Table, conditions: Iterable[Condition], outcome: str, title
     for condition in conditions:
         if str(condition) in rows:
             cluster = clusters.setdefault(" " if condition.group is None else str(condition.group), {})
-            cluster[str(condition.treatment)] = as_interval(rows[str(condition)][outcome])
+            cluster[str(condition.treatment)] = rows[str(condition)][outcome]
     return bars(clusters, y_title=outcome, title=title).update_yaxes(range=[0, 1.02])

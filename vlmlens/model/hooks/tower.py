@@ -1,5 +1,6 @@
 """transformers' own vision tower, with hook points of one form for every family."""
 
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -22,6 +23,7 @@ from vlmlens.model.checksums import (
     weights_digest,
     weights_stamp,
 )
+from vlmlens.model.devices import autocast_dtype
 from vlmlens.model.feature_store import FeatureStore
 from vlmlens.model.hooks.points import HookPoint, unless_changed
 from vlmlens.model.memory import is_out_of_memory
@@ -74,6 +76,7 @@ class Tower(nn.Module):
         if not inputs.pictures:
             return inputs
         encoder = self.encoder(device)
+        store = None if encoder.is_hooked else store
         known = {picture.key: picture.features for picture in inputs.pictures if _is_current(picture, encoder)}
         missing = list({picture.key: picture for picture in inputs.pictures if picture.key not in known}.values())
         if store is not None:
@@ -101,16 +104,17 @@ class Tower(nn.Module):
         stamp = weights_stamp(modules)
         if stamp not in self._digest_by_stamp:
             self._digest_by_stamp = {stamp: weights_digest(modules)}
-        uses_autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
         state = digest(
             self._digest_by_stamp[stamp],
             adapter_states(modules),
-            [id(hook) for module in modules for hook in users_hooks(module)],
             config_settings(hf.config, with_text=False),
             type(self.adapter).embed.__qualname__,
-            torch.get_autocast_dtype(device.type) if uses_autocast else None,
+            autocast_dtype(device),
         )
-        encoder = Encoder(hf.config.name_or_path, state)
+        is_hooked = any(map(users_hooks, modules))
+        if is_hooked:  # nothing tells what a hook will do next time, so its features serve for one call only
+            state = secrets.token_hex(8)
+        encoder = Encoder(hf.config.name_or_path, state, is_hooked)
         if self._held_encoder is not None:
             self._held_encoder.append(encoder)
         return encoder
