@@ -24,6 +24,7 @@ class Decoder:
     """The language model's arithmetic. It copies no weight: each part calls the module that transformers loaded."""
 
     def __init__(self, hf: Any, n_deepstack: int) -> None:
+        _settle_cpu_kernels()
         language = hf.get_decoder()
         self.n_deepstack = n_deepstack
         self.embed = language.embed_tokens
@@ -110,3 +111,9 @@ class Decoder:
 
     def _has_readable_weights(self) -> bool:
         return is_plain(self.unembed) and not users_hooks(self.unembed)
+
+
+def _settle_cpu_kernels() -> None:
+    """Intel's MKL picks a function's kernel at its first call. If threads race there, one may get only four digits."""
+    for function in (torch.cos, torch.sin, torch.sqrt, torch.exp, torch.log, torch.tanh, torch.erf):
+        function(torch.ones(1, dtype=torch.float32, device="cpu"))
