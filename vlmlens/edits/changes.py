@@ -1,8 +1,8 @@
 """What an edit is made of, and how it compiles to the changes that a run applies. `verbs.py` builds edits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Protocol, Self
 
 import torch
 from jaxtyping import Bool
@@ -20,6 +20,21 @@ from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.hooks.board import Change, Rewriter
 
 
+class EditPart(Protocol):
+    """One of the things that an edit does."""
+
+    @property
+    def verb(self) -> str: ...
+
+    @property
+    def sites(self) -> Sequence[Site]:
+        """All that it reads or changes. The first names it."""
+
+    def fetched(self, model: HookedVLM, memory: int | None) -> Self: ...
+
+    def compile(self, model: HookedVLM, inputs: Inputs) -> Iterable[Change]: ...
+
+
 @dataclass(frozen=True)
 class Rewrite:
     """At `site`, replace the activation by what `rule` makes of it and the operands."""
@@ -28,6 +43,10 @@ class Rewrite:
     site: Site
     rule: Rule
     operands: tuple[Operand, ...] = ()
+
+    @property
+    def sites(self) -> list[Site]:
+        return [self.site]
 
     def fetched(self, model: HookedVLM, memory: int | None) -> Self:
         return replace(self, operands=tuple(operand.fetched(model, memory) for operand in self.operands))
@@ -91,6 +110,10 @@ class KnockOut:
     keys: Selector
     verb = "knock_out"
 
+    @property
+    def sites(self) -> list[Site]:
+        return [self.site]
+
     def fetched(self, model: HookedVLM, memory: int | None) -> Self:
         return self
 
@@ -111,12 +134,12 @@ class KnockOut:
 class Edit:
     """Changes to a run, as data: use it in `model.edited(...)` or a grid. `a + b` is both; `Edit()` is none."""
 
-    changes: tuple[Rewrite | KnockOut, ...] = ()
+    changes: tuple[EditPart, ...] = ()
 
     @property
     def sites(self) -> list[Site]:
-        """The site of each change."""
-        return [change.site for change in self.changes]
+        """The sites of its changes."""
+        return [site for change in self.changes for site in change.sites]
 
     @property
     def touches_tower(self) -> bool:
@@ -136,7 +159,7 @@ class Edit:
         return self if other == 0 else NotImplemented  # `sum` starts from 0
 
     def __repr__(self) -> str:
-        return " + ".join(f"{change.verb}({change.site})" for change in self.changes) or "Edit()"
+        return " + ".join(f"{change.verb}({change.sites[0]})" for change in self.changes) or "Edit()"
 
 
 def _head_mask(heads: Sequence[int], count: int) -> Bool[Tensor, " head"]:

@@ -225,7 +225,7 @@ class HookedVLM(HookedRootModule):
 
         Args:
             inputs: What `prepare` or `encode` returned.
-            names_filter: A hook name, a list or a predicate. By default, all but `hook_result`.
+            names_filter: A hook name, a list or a predicate. By default, all but those made only on request.
             pos_slice: Keep only these positions of the decoder's activations (queries, for attention).
             device: Where to keep the activations.
             remove_batch_dim: Drop the batch axis of a one-row batch.

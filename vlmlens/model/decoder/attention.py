@@ -1,7 +1,7 @@
 """Grouped-query attention with rotary positions, and its hook points."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from einops import einsum, rearrange
@@ -14,6 +14,16 @@ from vlmlens.model.decoder.span import Heads, Past, Residual, Span
 from vlmlens.model.decoder.visibility import Cut, apply_cuts
 from vlmlens.model.decoder.weights import ComputeType, bias, matrix
 from vlmlens.model.hooks.points import HookPoint, unless_changed
+
+Shift = Float[Tensor, "batch pos head d_model"]  # how each head's own input differs from the one that all share
+
+
+class Projection(NamedTuple):
+    """What makes the queries, the keys or the values."""
+
+    linear: nn.Module
+    norm: nn.Module | None
+    n_heads: int
 
 
 class Attention(nn.Module):
@@ -40,14 +50,15 @@ class Attention(nn.Module):
         self.hook_pattern = HookPoint()
         self.hook_z = HookPoint()
         self.hook_result = HookPoint()
+        self.projections = (
+            Projection(self.q_proj, self.q_norm, self.n_heads),
+            Projection(self.k_proj, self.k_norm, self.n_kv_heads),
+            Projection(self.v_proj, None, self.n_kv_heads),
+        )
 
-    def forward(self, x: Residual, span: Span, past: Past) -> Residual:
-        q = self._into_heads(self.q_proj, x)
-        k = self._into_heads(self.k_proj, x)
-        v = self._into_heads(self.v_proj, x)
-        if self.q_norm is not None and self.k_norm is not None:
-            q = self.q_norm(q)
-            k = self.k_norm(k)
+    def forward(self, x: Residual, span: Span, past: Past, shifts: Sequence[Shift | None]) -> Residual:
+        """`shifts` has an entry for each of `projections`."""
+        q, k, v = (self.project(x, *pair) for pair in zip(self.projections, shifts, strict=True))
         q = self.hook_rot_q(_rotate(self.hook_q(q), span))
         k = self.hook_rot_k(_rotate(self.hook_k(k), span))
         v = self.hook_v(v)
@@ -67,8 +78,17 @@ class Attention(nn.Module):
         output = self.o_proj(z.flatten(2))
         return self._with_results_shown(output, z) if self.hook_result.active else output
 
-    def _into_heads(self, projection: nn.Module, x: Residual) -> Heads:
-        return projection(x).unflatten(-1, (-1, self.d_head))
+    def project(self, x: Residual, projection: Projection, shift: Shift | None) -> Heads:
+        """The queries, keys or values, before rotation."""
+        heads = projection.linear(x).unflatten(-1, (-1, self.d_head))
+        if shift is not None:
+            weights = self._by_head(projection.linear)
+            heads = heads + einsum(shift.to(weights), weights, "batch pos head m, head m d -> batch pos head d")
+        return heads if projection.norm is None else projection.norm(heads)
+
+    def results(self, z: Heads) -> Float[Tensor, "batch pos head d_model"]:
+        """What each head writes to the stream, without the bias."""
+        return einsum(z, self.W_O, "batch pos head d, head d d_model -> batch pos head d_model")
 
     def _with_cuts(self, z: Heads, q: Heads, past: Past, span: Span, cuts: Sequence[Cut]) -> Heads:
         """Spell out attention again for just the queries that lose a key, a block at a time."""
@@ -111,7 +131,7 @@ class Attention(nn.Module):
 
     def _with_results_shown(self, output: Residual, z: Heads) -> Residual:
         """Show the hooks what each head writes, and redo the output of each token for which they change it."""
-        results = einsum(z, self.W_O, "batch pos head d, head d d_model -> batch pos head d_model")
+        results = self.results(z)
         hooked = self.hook_result(results.clone())
         changed = (hooked != results).flatten(2).any(-1, keepdim=True)
         return unless_changed(output, hooked.sum(2) + self.b_O, changed)

@@ -26,6 +26,11 @@ class Norm(nn.Module):
         scale = self.hook_scale(self.scale_of(precise))
         return self.hook_normalized((precise / scale).to(x.dtype)) * gain
 
+    def unhooked(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
+        """What `forward` computes, in float32 and without passing a hook point."""
+        precise = x.to(torch.promote_types(x.dtype, torch.float32))
+        return precise * (self.w / self.scale_of(precise))
+
     def scale_of(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... 1"]:
         scale = (x.square().mean(-1, keepdim=True) + self.hf.variance_epsilon).sqrt()
         return scale.nan_to_num(nan=torch.nan, posinf=torch.nan)  # dividing by infinity would give a tidy zero

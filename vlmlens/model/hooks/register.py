@@ -29,12 +29,19 @@ class Features(Enum):
     QUERY_HEADS = auto()
     KEY_VALUE_HEADS = auto()
     STREAM_BY_HEAD = auto()
+    STREAM_BY_KEY_VALUE_HEAD = auto()
     TOWER_STREAM = auto()
     TOWER_HEADS = auto()
     ATTENTION_MAP = auto()  # the one exception: [batch, head, query, key]
 
 
-_WITH_HEADS = (Features.QUERY_HEADS, Features.KEY_VALUE_HEADS, Features.STREAM_BY_HEAD, Features.TOWER_HEADS)
+_WITH_HEADS = (
+    Features.QUERY_HEADS,
+    Features.KEY_VALUE_HEADS,
+    Features.STREAM_BY_HEAD,
+    Features.STREAM_BY_KEY_VALUE_HEAD,
+    Features.TOWER_HEADS,
+)
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,7 @@ class Activation:
             Features.QUERY_HEADS: (cfg.n_heads, cfg.d_head),
             Features.KEY_VALUE_HEADS: (cfg.n_key_value_heads, cfg.d_head),
             Features.STREAM_BY_HEAD: (cfg.n_heads, cfg.d_model),
+            Features.STREAM_BY_KEY_VALUE_HEAD: (cfg.n_key_value_heads, cfg.d_model),
             Features.TOWER_STREAM: (cfg.d_vision,),
             Features.TOWER_HEADS: (cfg.n_vision_heads, cfg.d_vision // cfg.n_vision_heads),
             Features.ATTENTION_MAP: (cfg.n_heads, keys),
@@ -91,6 +99,10 @@ def _stream(name: str) -> Activation:
 
 def _attention(name: str, features: Features, **traits: bool | float) -> Activation:
     return Activation(name, f"blocks.{{}}.attn.hook_{name}", features, **traits)  # type: ignore[arg-type]
+
+
+def _head_input(name: str, features: Features) -> Activation:
+    return Activation(name, f"blocks.{{}}.hook_{name}", features, on_request=True)
 
 
 def _tower(name: str, hook: str, features: Features) -> Activation:
@@ -120,6 +132,16 @@ DEEPSTACK = Activation("deepstack", "blocks.{}.hook_deepstack", Features.STREAM,
 ROTATED_KEYS = _attention("rot_k", Features.KEY_VALUE_HEADS)
 VALUES = _attention("v", Features.KEY_VALUE_HEADS, feeds_attention=True)
 HEAD_OUTPUTS = _attention("z", Features.QUERY_HEADS)
+QUERIES = _attention("q", Features.QUERY_HEADS, feeds_attention=True)
+KEYS = _attention("k", Features.KEY_VALUE_HEADS, feeds_attention=True)
+PATTERN = _attention("pattern", Features.ATTENTION_MAP, is_site=False)
+NEURONS = Activation("mlp_post", "blocks.{}.mlp.hook_post", Features.NEURONS)
+MLP_INPUT = Activation("mlp_in", "blocks.{}.hook_mlp_in", Features.STREAM, in_stream=True, on_request=True)
+HEAD_INPUTS = (
+    _head_input("q_input", Features.STREAM_BY_HEAD),
+    _head_input("k_input", Features.STREAM_BY_KEY_VALUE_HEAD),
+    _head_input("v_input", Features.STREAM_BY_KEY_VALUE_HEAD),
+)
 
 ACTIVATIONS = (
     EMBED,
@@ -129,18 +151,20 @@ ACTIVATIONS = (
     _stream("attn_out"),
     MLP_OUT,
     DEEPSTACK,
-    _attention("q", Features.QUERY_HEADS, feeds_attention=True),
+    *HEAD_INPUTS,
+    QUERIES,
     _attention("rot_q", Features.QUERY_HEADS),
-    _attention("k", Features.KEY_VALUE_HEADS, feeds_attention=True),
+    KEYS,
     ROTATED_KEYS,
     VALUES,
     _attention("attn_scores", Features.ATTENTION_MAP, is_site=False, hidden_value=-float("inf")),
-    _attention("pattern", Features.ATTENTION_MAP, is_site=False),
+    PATTERN,
     HEAD_OUTPUTS,
     _attention("result", Features.STREAM_BY_HEAD, past_the_heads=True, on_request=True),
+    MLP_INPUT,
     Activation("mlp_pre", "blocks.{}.mlp.hook_pre", Features.NEURONS),
     Activation("mlp_pre_linear", "blocks.{}.mlp.hook_pre_linear", Features.NEURONS, is_site=False),
-    Activation("mlp_post", "blocks.{}.mlp.hook_post", Features.NEURONS),
+    NEURONS,
     *_norm("blocks.{}.ln1", Stage.BLOCK),
     *_norm("blocks.{}.ln2", Stage.BLOCK),
     *_norm("ln_final", Stage.FINAL),
