@@ -94,6 +94,14 @@ def read_tensors(path: PathLike) -> StoredTensors:
     return StoredTensors(tensors, notes)
 
 
+def read_kind(path: PathLike, kind: str) -> tuple[dict[str, Tensor], Any]:
+    """The tensors of a saved object, and what the note named after its kind says about them."""
+    tensors, notes = read_tensors(path)
+    if kind not in notes:
+        raise ValueError(f"{path} holds no {kind}, but {' and '.join(notes) or 'only tensors'}.")
+    return tensors, json.loads(notes[kind])
+
+
 def tensors_checksum(tensors: Mapping[str, Tensor], notes: Mapping[str, str]) -> str:
     checksum = hashlib.sha256(json.dumps(notes, sort_keys=True).encode())
     for name, values in sorted(tensors.items()):

@@ -1,5 +1,6 @@
 """Direct logit attribution: what each head and MLP writes straight to a logit."""
 
+import os
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,7 @@ from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.hooks.register import EMBED, HEAD_OUTPUTS, MLP_OUT, RESID_POST
 from vlmlens.readout.metrics import token_ids
 from vlmlens.readout.scored import Answers, first_tokens, rival_tokens
+from vlmlens.storage import read_kind, write_tensors
 
 _FINAL_TOKEN = at.end | at.generated  # its last token is the row's last, with any tokens that the answers share
 
@@ -29,6 +31,15 @@ class DirectEffects:
     embedding: Float[Tensor, " row"]
     biases: Float[Tensor, " row"]
     logit: Float[Tensor, " row"]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file."""
+        write_tensors(path, vars(self), {"direct effects": "{}"})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "DirectEffects":
+        """Open a file that `save` wrote."""
+        return cls(**read_kind(path, "direct effects")[0])
 
     def __repr__(self) -> str:
         parts = {"heads": self.heads.sum((1, 2)), "mlps": self.mlps.sum(1), "rest": self.embedding + self.biases}

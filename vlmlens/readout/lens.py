@@ -1,5 +1,7 @@
 """The logit lens: reading each layer's residual stream through the unembedding."""
 
+import json
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -12,9 +14,11 @@ from vlmlens.activations.sites import Site
 from vlmlens.conversion import default_device_set_aside, integer
 from vlmlens.inputs import at
 from vlmlens.inputs.batch import Inputs, selected_columns
+from vlmlens.inputs.files import put_together, taken_apart
 from vlmlens.inputs.selectors import Where
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.hooks.register import RESID_POST
+from vlmlens.storage import read_kind, write_tensors
 
 _TOKENS_AT_ONCE = 256  # each holds a whole vocabulary of logits
 
@@ -40,6 +44,19 @@ class Lens:
         return {
             layer: vocabulary.pieces(ids[ids >= 0].tolist()) for layer, ids in zip(self.layers, by_layer, strict=True)
         }
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file. It holds the inputs and pictures, so it is read and drawn with no model."""
+        tensors, inputs = taken_apart(self.inputs)
+        tensors |= {"tokens": self.tokens, "probabilities": self.probabilities, "columns": self.columns}
+        write_tensors(path, tensors, {"lens": json.dumps({"layers": self.layers, "inputs": inputs})})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Lens":
+        """Open a file that `save` wrote."""
+        tensors, about = read_kind(path, "lens")
+        inputs = put_together(tensors, about["inputs"])
+        return cls(tensors["tokens"], tensors["probabilities"], tuple(about["layers"]), tensors["columns"], inputs)
 
     def __repr__(self) -> str:
         rows, layers, tokens, k = self.tokens.shape

@@ -1,5 +1,7 @@
 """The scores of a sweep or a grid."""
 
+import json
+import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from itertools import product
@@ -9,9 +11,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmlens.analysis.intervals import Interval, bootstrap
-from vlmlens.conversion import integer
+from vlmlens.conversion import integer, labels, quoted
 from vlmlens.inputs.batch import Axis
 from vlmlens.readout.scored import ScoredTokens
+from vlmlens.storage import read_kind, write_tensors
 
 if TYPE_CHECKING:
     import pandas
@@ -57,9 +60,9 @@ class Sweep:
             raise ValueError(
                 f"{undefined} of the means are NaN or infinite, so there is no ranking. Did the run overflow?"
             )
-        labels = list(product(*self.axes.values()))
+        cells = list(product(*self.axes.values()))
         order = ranked[by].flatten().argsort(descending=True, stable=True)[:k].tolist()
-        return [labels[index] if len(self.axes) > 1 else labels[index][0] for index in order]
+        return [cells[index] if len(self.axes) > 1 else cells[index][0] for index in order]
 
     def frame(self) -> "pandas.DataFrame":
         """One line for each row and label, with its `score` (or `estimate`)."""
@@ -69,8 +72,38 @@ class Sweep:
         table = pandas.DataFrame(lines, columns=["row", *self.axes])
         return table.assign(**{"estimate" if self.estimate else "score": self.scores.flatten().numpy()})
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, `exact` included. Labels are texts, numbers, None or tuples of them."""
+        tensors: dict[str, Tensor] = {}
+        notes = []
+        for depth, sweep in enumerate([self, self.exact] if self.exact else [self]):
+            tensors |= {f"scores {depth}": sweep.scores, f"baseline {depth}": sweep.baseline}
+            plain_fields = {name: getattr(sweep, name) for name in ("title", "estimate", "scored", "position_axis")}
+            notes.append({"axes": list(sweep.axes.items()), **plain_fields})
+        write_tensors(path, tensors, {"sweep": json.dumps(notes, default=_refuse_label)})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Sweep":
+        """Open a file that `save` wrote."""
+        tensors, notes = read_kind(path, "sweep")
+
+        def at_depth(depth: int) -> Sweep:
+            about = notes[depth]
+            return cls(
+                scores=tensors[f"scores {depth}"],
+                axes={name: labels(entries) for name, entries in about["axes"]},
+                baseline=tensors[f"baseline {depth}"],
+                title=about["title"],
+                estimate=about["estimate"],
+                exact=at_depth(depth + 1) if depth + 1 < len(notes) else None,
+                scored=about["scored"] and [ScoredTokens(*row) for row in about["scored"]],
+                position_axis=about["position_axis"],
+            )
+
+        return at_depth(0)
+
     def __repr__(self) -> str:
-        shape = " × ".join(f"{len(labels)} {name}" for name, labels in self.axes.items())
+        shape = " × ".join(f"{len(entries)} {name}" for name, entries in self.axes.items())
         value = self.mean.flatten()[self.mean.abs().argmax()]
         best = (
             "has NaN or infinity"
@@ -78,3 +111,7 @@ class Sweep:
             else f"strongest {self.top(1, by='absolute')[0]}: {value:+.3g}"
         )
         return f"Sweep({self.title}; {len(self.scores)} row × {shape}; {best})"
+
+
+def _refuse_label(label: object) -> None:
+    raise ValueError(f"The label {quoted(label)} cannot be saved. Use texts, numbers, None or tuples of them.")
