@@ -1,0 +1,144 @@
+"""Scoring every head, neuron and edge at once, by integrated gradients.
+
+To first order, patching a unit costs its change (base minus source) times the lead's gradient there. For an edge, the
+change is its sender's, and the gradient is taken at its receiver's input. One gradient misleads where the model is
+sure of its answer, so it is averaged over a few runs whose embeddings lie between the base's and the source's. The
+products are summed over each region's tokens. Heads at the last token are cheap to patch, so those scores are exact.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from vlmlens.activations.budget import Budget
+from vlmlens.activations.collecting import collect
+from vlmlens.activations.sites import Site
+from vlmlens.circuits.circuit import Ranking
+from vlmlens.circuits.gradients import Gradients, Place, graph_bytes_a_token, integrated_gradients
+from vlmlens.circuits.pairs import Pairs, Region
+from vlmlens.circuits.rewiring import SenderChanges, sending_activations
+from vlmlens.circuits.sources import SourceValues, fetched_together, partners
+from vlmlens.circuits.wiring import Role, UnitKind, Wiring
+from vlmlens.conversion import default_device_set_aside, integer
+from vlmlens.inputs import at
+from vlmlens.model.hooked import HookedVLM
+from vlmlens.model.hooks.register import DEEPSTACK, EMBED, HEAD_OUTPUTS, MLP_OUT, NEURONS, Activation
+from vlmlens.model.identity import ModelIdentity
+from vlmlens.model.memory import check_fits
+from vlmlens.model.running import check_can_differentiate
+from vlmlens.sweeps.patching import patch_sweep
+
+STEPS = 5
+_FEWEST_TOKENS = 16
+
+Scores = Float[Tensor, "row region unit"]
+Changes = Mapping[Activation, Float[Tensor, "layer pos *features"]]  # of one pair: base minus source
+
+
+class UnitEffects(NamedTuple):
+    heads: Scores
+    neurons: Scores
+    edges: Scores
+    last_token_estimates: Float[Tensor, "row unit"]  # of the heads, for comparing with their exact scores
+
+    def rankings(self, model: HookedVLM) -> dict[str, Ranking]:
+        by_kind = zip(UnitKind, (self.heads, self.neurons, self.edges), strict=True)
+        wiring = Wiring.of(model.cfg)
+        return {kind: Ranking(kind, scores.mean(0), wiring, ModelIdentity.of(model)) for kind, scores in by_kind}
+
+
+@default_device_set_aside
+def rank_units(model: HookedVLM, pairs: Pairs, *, steps: int = STEPS, memory: int | None = None) -> dict[str, Ranking]:
+    """A ranking each of the "heads", "neurons" and "edges", by the lead that is lost when a unit is patched.
+
+    Heads at the last token are patched exactly. All else is estimated, by gradients that are averaged over `steps` runs
+    between the base and the source. `check_estimates` tells how good the estimates are.
+    """
+    return unit_effects(model, pairs, steps=steps, memory=memory).rankings(model)
+
+
+def unit_effects(model: HookedVLM, pairs: Pairs, *, steps: int, memory: int | None) -> UnitEffects:
+    steps = integer(steps, "`steps`", minimum=1)
+    check_gradient_fits(model, pairs.base.shape[1], steps)
+    work = partial(_chunk_effects, model, steps)
+    chunks = pairs.each_chunk(model, memory, partial(graph_bytes_a_token, steps=steps), work, "Ranking")
+    return UnitEffects(*map(torch.cat, zip(*chunks, strict=True)))
+
+
+def check_gradient_fits(model: HookedVLM, n_tokens: int, steps: int) -> None:
+    check_can_differentiate("Ranking units")
+    size = n_tokens * graph_bytes_a_token(Budget.of(model.cfg, None), steps)
+    advice = "Use smaller pictures, as with discover's --longest-side 1024."
+    check_fits(size // 2, model.device, f"The gradients of a row of {n_tokens:,} tokens", advice)
+
+
+def _chunk_effects(model: HookedVLM, steps: int, pairs: Pairs, budget: Budget) -> UnitEffects:
+    effects = _estimates(model, steps, pairs, budget)
+    exact = patch_sweep(
+        model, pairs.base, pairs.source, HEAD_OUTPUTS.name, where=at.end, metric=pairs.metric, memory=budget.bytes
+    )
+    effects.heads[:, Region.LAST_TOKEN] = -exact.scores.flatten(1)
+    return effects
+
+
+def _estimates(model: HookedVLM, steps: int, pairs: Pairs, budget: Budget) -> UnitEffects:
+    kinds = [*sending_activations(model), NEURONS]
+    in_source = fetched_together([SourceValues(pairs.source, kind) for kind in kinds], model, budget.bytes)
+    in_base = collect(model, pairs.base, [Site(kind.name) for kind in kinds], memory=budget.bytes)
+    gradients = integrated_gradients(model, pairs, in_source, steps, budget)
+
+    wiring = Wiring.of(model.cfg)
+    heads, neurons, edges = (torch.zeros(len(pairs), len(Region), wiring.count(kind)) for kind in UnitKind)
+    masks = {region: pairs.select(region) for region in Region}
+    a_token = steps * SenderChanges.bytes_a_token(model) + graph_bytes_a_token(budget, steps)
+    at_once = max(_FEWEST_TOKENS, budget.count(a_token, share=0.5))
+    for row, (base, source) in enumerate(zip(pairs.base.rows, pairs.source.rows, strict=True)):
+        padding = pairs.base.shape[1] - len(base)
+        partner = partners(base, source)
+        for region, mask in masks.items():
+            for columns in mask[row].nonzero()[:, 0].split(at_once) if mask[row].any() else ():
+                tokens = columns - padding
+                changes = {
+                    operand.kind: ours.values[row][:, tokens].float() - operand.of_row(row)[:, partner[tokens]].float()
+                    for operand, ours in zip(in_source, in_base, strict=True)
+                }
+                here = gradients.at(row, columns)
+                heads[row, region] += _node_effects(HEAD_OUTPUTS, changes, here)
+                neurons[row, region] += _node_effects(NEURONS, changes, here)
+                edges[row, region] += _edge_effects(model, changes, here)
+    return UnitEffects(heads, neurons, edges, heads[:, Region.LAST_TOKEN].clone())
+
+
+def _node_effects(kind: Activation, changes: Changes, gradients: Gradients) -> Float[Tensor, " unit"]:
+    by_layer = []
+    for layer, change in enumerate(changes[kind]):
+        gradient = gradients.mean[Place(kind, layer)]
+        products = (change.to(gradient.device) * gradient).sum(0)
+        by_layer.append(products.sum(-1) if kind.has_heads else products)
+    return torch.cat([effects.cpu() for effects in by_layer])
+
+
+def _edge_effects(model: HookedVLM, changes: Changes, gradients: Gradients) -> Float[Tensor, " edge"]:
+    """Follows a run through the senders and ports, so that each port meets the senders as they stand before it."""
+    senders = SenderChanges(model)
+    effects = []
+
+    def send(kind: Activation, layer: int) -> None:
+        device = gradients.mean[Place(HEAD_OUTPUTS, layer)].device
+        senders.note(kind, layer, changes[kind][layer, None].to(device))
+
+    send(EMBED, 0)
+    for port in senders.wiring.ports:
+        if port.role is Role.MLP:
+            send(HEAD_OUTPUTS, port.layer)
+        gradient = gradients.at_port(model, port)
+        effects.append(gradient.flatten(1) @ senders.of(slice(port.n_senders), gradient.device)[0].T)
+        if port.role is Role.MLP:
+            send(MLP_OUT, port.layer)
+            if port.layer < model.decoder.n_deepstack:
+                send(DEEPSTACK, port.layer)
+    return torch.cat([block.flatten().cpu() for block in effects])
