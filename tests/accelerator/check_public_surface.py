@@ -12,7 +12,7 @@ import vlmlens as vl
 from tests.accelerator.placements import Placement, placed
 from tests.checkpoints import FAMILIES
 from tests.plain import STEM, TEXT, close, picture
-from vlmlens import HookedVLM, Inputs, Site, analysis, at, plots
+from vlmlens import HookedVLM, Inputs, Site, analysis, at, circuits, plots
 
 METRIC = vl.logit_diff("red", "blue")
 
@@ -126,6 +126,17 @@ def reading(model, base, source):
     return vl.logit_lens(model, base).probabilities, effects.heads, effects.mlps, weights
 
 
+def own_circuit(model, base, source):
+    pairs = circuits.Pairs.of(base, source, "red", "blue", objects=[at.box(2, 2, 30, 30), None, None])
+    flow = circuits.trace_flow(model, pairs)
+    found = [curve.mean for curve in (*flow.patching.values(), *flow.knock_out.values())]
+    for ranking in circuits.rank_units(model, pairs, steps=2).values():
+        every_third = circuits.Circuit(ranking, torch.arange(0, len(ranking), 3, device="cpu"))  # near ties could swap
+        grid = vl.edit_grid(model, base, {"keep": every_third.keep(source)}, metric=METRIC)
+        found += [ranking.scores, grid.scores, every_third.score(model, pairs).gap.mean]
+    return found
+
+
 def analyses(model, base, source):
     bench = Bench(model, base, source)
     values = bench.noise(12, 6)
@@ -147,7 +158,7 @@ def analyses(model, base, source):
     )
 
 
-CALLS = [forward, cache_methods, gradients, raw_hooks, generation, edits, sweeps, reading, analyses]
+CALLS = [forward, cache_methods, gradients, raw_hooks, generation, edits, sweeps, reading, own_circuit, analyses]
 
 
 @cache
