@@ -14,7 +14,7 @@ def phrase_tokens(row: Row, place: RowNumber, phrase: str, occurrence: int | Non
     text, spans = row.spelling
     starts, ends = spans.T
     matches = []
-    for match in re.finditer(_whole_words(phrase), text):
+    for match in re.finditer(whole_words(phrase), text):
         touched = (starts < match.end()) & (ends > match.start())
         partly_covered = touched & ((starts < match.start()) | (ends > match.end()))
         if row.vocabulary.special_ids.isdisjoint(row.ids[partly_covered].tolist()):  # "image" is not in "<image>"
@@ -31,7 +31,8 @@ def phrase_tokens(row: Row, place: RowNumber, phrase: str, occurrence: int | Non
     return matches[occurrence or 0]
 
 
-def _whole_words(phrase: str) -> str:
+def whole_words(phrase: str) -> str:
+    """A regular expression for the phrase, which does not match inside a longer word."""
     forms = dict.fromkeys([phrase, unicodedata.normalize("NFC", phrase)])  # some tokenizers normalise
     pattern = f"(?:{'|'.join(map(re.escape, forms))})"
     if re.match(_LETTER, phrase[0]):

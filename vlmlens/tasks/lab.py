@@ -100,13 +100,21 @@ class Lab:
         self, scenes: Sequence[Stimulus], text: str | list[str], prefill: str | list[str] | None = None
     ) -> Inputs:
         """Encoded inputs with one row for each scene. A scene is anything hashable whose `draw()` gives an image."""
+        drawn = {scene: scene.draw() for scene in dict.fromkeys(scenes)}
+        texts = [text] * len(scenes) if isinstance(text, str) else text
+        return self.encoded(self.preprocessed(texts, [drawn[scene] for scene in scenes], prefill))
+
+    @default_device_set_aside
+    def preprocessed(self, texts: list[str], images: list[Any], prefill: str | list[str] | None = None) -> Inputs:
+        """Like `HookedVLM.prepare` for a batch, reusing the pictures that are held."""
         while len(self._ahead) > 1:  # the newest is for the chunk after this one
             for key, processed in self._ahead.pop(0).result().items():
                 self._processed[key] = processed
-        drawn = {scene: scene.draw() for scene in dict.fromkeys(scenes)}
-        texts = [text] * len(scenes) if isinstance(text, str) else text
-        rows = conversations(texts, [drawn[scene] for scene in scenes], prefill)
-        inputs = self.model.prompter.prepare(rows, known=self._processed)
+        return self.model.prompter.prepare(conversations(texts, images, prefill), known=self._processed)
+
+    @default_device_set_aside
+    def encoded(self, inputs: Inputs) -> Inputs:
+        """Like `HookedVLM.encode`, reusing the features that are held or stored."""
         remembered = [replace(row, pictures=tuple(map(self._with_features, row.pictures))) for row in inputs.rows]
         inputs = self.model.encode(Inputs.of(remembered), store=self._store)
         for picture in inputs.pictures:
