@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from vlmlens.errors import ListedError
+
 if TYPE_CHECKING:
     from vlmlens import HookedVLM
     from vlmlens.runs.study import Study
@@ -73,6 +75,8 @@ def run(
         if not any(name in each.parameters for each in chosen):
             raise ValueError(f"{study} takes no --{name}.")
     arguments |= options_from_flags(chosen, context.args, already=[*named, "circuit"])
+    for each in chosen:
+        arguments = each.before_loading(arguments)
     with_model = [each.parameters["model"] for each in chosen if "model" in each.parameters]
     if no_model and (model or any(parameter.default is not None for parameter in with_model)):
         raise ValueError("--no-model goes with the composition studies, and without --model.")
@@ -164,7 +168,7 @@ def report(
 
 def _register(files: list[Path] | None) -> None:
     """A study registers itself when its module is imported."""
-    from vlmlens import binding, composition  # noqa: F401
+    from vlmlens import binding, composition, studies  # noqa: F401
     from vlmlens.runs.outside import load_studies
 
     for file in files or []:
@@ -202,14 +206,15 @@ def _how_to_resume(words: list[str]) -> str:
 
 
 def main() -> None:
-    """A mistake gives one line. Set VLMLENS_TRACEBACK=1 to see where it arose."""
+    """A mistake gives one line, or one for each bad row. Set VLMLENS_TRACEBACK=1 to see where it arose."""
     try:
         status = app(args=sys.argv[1:] or ["--help"], prog_name="vlmlens", standalone_mode=False)
     except Exception as error:
         usage = getattr(error, "format_message", None)  # typer's own errors
         if os.environ.get("VLMLENS_TRACEBACK") or not (usage or isinstance(error, ValueError | OSError | ImportError)):
             raise
-        print("vlmlens:", *(usage() if usage else str(error)).split(), file=sys.stderr)
+        lines = error.lines if isinstance(error, ListedError) else [usage() if usage else str(error)]
+        print("vlmlens:", "\n  ".join(" ".join(line.split()) for line in lines), file=sys.stderr)
         status = 2 if usage else 1
     if status == 130:
         print(f"vlmlens: Interrupted. {_how_to_resume(sys.argv[1:])}", file=sys.stderr)

@@ -13,6 +13,7 @@ from vlmlens.conversion import integer, plain
 from vlmlens.runs.result import Result
 
 Figures = Callable[[Result], Iterable[go.Figure]]
+Arguments = dict[str, Any]
 
 
 class Options(TypedDict, total=False):
@@ -47,6 +48,8 @@ class Study:
     figures: Figures
     suite: str | None
     place: int
+    opening_figures: int = 0
+    before_loading: Callable[[Arguments], Arguments] = dict
 
     @property
     def name(self) -> str:
@@ -76,6 +79,8 @@ def register_study(
     figures: Figures | None = None,
     suite: str | None = None,
     place: int = 0,
+    opening_figures: int = 0,
+    before_loading: Callable[[Arguments], Arguments] | None = None,
 ) -> Study:
     """Make a function known to `vlmlens run`, `list` and `report`.
 
@@ -86,8 +91,11 @@ def register_study(
         figures: Draws plotly figures from the stored `Result` alone.
         suite: The name of a group of studies that it belongs to.
         place: Its turn within that group.
+        opening_figures: How many of the figures stand with the findings, ahead of the method.
+        before_loading: The command line passes the study's own options through this before it loads the model, so that
+            a mistake in them shows at once.
     """
-    study = Study(function, title, figures or _no_figures, suite, place)
+    study = Study(function, title, figures or _no_figures, suite, place, opening_figures, before_loading or dict)
     if not any(
         parameter.kind == parameter.VAR_KEYWORD for parameter in inspect.signature(function).parameters.values()
     ):

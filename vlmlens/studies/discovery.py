@@ -1,0 +1,68 @@
+"""What `discover` measures, and the result that it returns."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jaxtyping import Float
+from torch import Tensor
+
+from vlmlens.circuits import Agreement, Circuit, Faithfulness, Flow, Ranking
+from vlmlens.circuits.wiring import UnitKind, Wiring
+from vlmlens.model.identity import ModelIdentity
+from vlmlens.runs import Result
+from vlmlens.tasks.counterfactuals import Proposal
+from vlmlens.tasks.scoring import TaskScore
+
+FAITHFUL = 0.8
+SMALL = 0.2  # the largest share of the units that is still called a circuit
+
+
+class ScoresOf(NamedTuple):
+    """Names a ranking's array."""
+
+    kind: UnitKind
+
+    def __str__(self) -> str:
+        return f"{self.kind} by region"
+
+
+@dataclass(frozen=True)
+class Measured:
+    score: TaskScore
+    proposal: Proposal
+    leads: Float[Tensor, "pair 2"]  # of the pairs to rank by, in base and source
+    flow: Flow
+    window: int
+    rankings: dict[str, Ranking]
+    agreements: dict[UnitKind, Agreement]
+    last_token_agreement: Agreement  # of every head's estimate there with its exact score
+    n_checked_pairs: int
+    curves: dict[UnitKind, Faithfulness]
+    examples: list[dict[str, str]]
+
+
+def smallest_faithful(curve: Faithfulness) -> int | None:
+    """The first size on a curve that is small, faithful and surely better than random, if any is."""
+    if not curve.gap.low > 0:
+        return None
+    for size, share in enumerate(curve.shares):
+        if share <= SMALL and curve.circuit.mean[size] >= FAITHFUL and curve.advantage.low[size] > 0:
+            return size
+    return None
+
+
+class Discovery(Result):
+    """The result of `discover`. `Discovery.load("results/discover")` opens it again."""
+
+    def ranking(self, kind: str) -> Ranking:
+        """The scores of all "heads", "neurons" or "edges"."""
+        identity: Any = self.identity
+        scores = self.arrays[str(ScoresOf(UnitKind(kind)))]
+        return Ranking(UnitKind(kind), scores, Wiring(**self.records["wiring"]), ModelIdentity(**identity))
+
+    def circuit(self, kind: str) -> Circuit:
+        """The smallest circuit of this kind that was verified. For another size, use `ranking(kind).top`."""
+        count = self.headline["circuit_sizes"][UnitKind(kind)]
+        if count is None:
+            raise ValueError(f"No small circuit of {kind} was verified. `ranking({kind!r}).top` gives one of any size.")
+        return self.ranking(kind).top(count)
