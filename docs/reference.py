@@ -15,10 +15,11 @@ PAGE = Path(__file__).parent / "reference" / "api.md"
 
 # Members that only the package's own layers call. They are neither shown nor promised.
 HIDDEN = re.compile(
-    "^_|^(appended|check_inputs|chunk|compile|encoded_if_possible|features_of|fetched|full_widths|heads_by_layer|"
-    "in_blocks|in_row|keep_features|kind|listed_as|longest_answer|matched|measures_ends|needs_all_rows|of_run|"
-    "paired|prompter|reading_for|reading_on_plain_model|relative|require_places|row_indices|selector|setup|tapped|"
-    "touches_tower|whole_vocabulary|widths|with_rows|written_ranks)$"
+    "^_|^(appended|asker|check_inputs|chunk|compile|each_chunk|encoded|encoded_if_possible|features_of|fetched|"
+    "from_leads|from_losses|full_widths|heads_by_layer|in_blocks|in_row|keep_features|kind|listed_as|longest_answer|"
+    "matched|measures_ends|needs_all_rows|of_run|paired|preprocessed|prompter|reader|reading_for|"
+    "reading_on_plain_model|relative|require_places|row_indices|selector|setup|some_replies|source_reply|tapped|"
+    "touches_tower|whole_vocabulary|widths|with_rows|written|written_ranks)$"
 )
 CORE_SECTIONS = {
     "model": "The model",
@@ -30,10 +31,12 @@ CORE_SECTIONS = {
 }
 PACKAGE_SECTIONS = {
     "vlmlens.inputs.at": "Selectors",
+    "vlmlens.circuits": "Circuits",
     "vlmlens.analysis": "Analysis",
     "vlmlens.plots": "Figures",
     "vlmlens.runs": "Runs",
     "vlmlens.tasks": "Tasks",
+    "vlmlens.studies": "Discovering a circuit",
     "vlmlens.binding": "Binding studies",
     "vlmlens.composition": "Composition studies",
     "vlmlens.composition.mechanisms": "Composition mechanisms",

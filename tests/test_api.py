@@ -17,6 +17,8 @@ PACKAGES = [
     "",
     ".inputs.at",
     ".analysis",
+    ".circuits",
+    ".studies",
     ".plots",
     ".runs",
     ".tasks",

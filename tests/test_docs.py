@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,13 +13,17 @@ import pytest
 from nbclient import NotebookClient
 
 from docs import reference
-from vlmlens import binding, cli, composition  # noqa: F401 (their studies register first)
+from tests.studies.taught import taught
+from vlmlens import binding, cli, composition, studies  # noqa: F401 (their studies register first)
 from vlmlens.model import adapter, hooked
 from vlmlens.runs import study
+from vlmlens.tasks import Task
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))] if "```" in page.read_text()]
 PAGES.remove(reference.PAGE)
+DRAWING = ROOT / "examples" / "draw_task.py"
+SCRIPTS = sorted(set(ROOT.glob("examples/*.py")) - {DRAWING})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -27,6 +32,9 @@ def test_every_code_block(page, checkpoint, tmp_path, monkeypatch):
     namespace = {}
     load = hooked.load
     tiny = checkpoint("idefics3")
+    if "examples/colors" in page.read_text():  # a random model answers no row, and discover would rightly stop
+        shutil.copytree(ROOT / "examples" / "colors", tmp_path / "examples" / "colors")
+        tiny = taught(tiny, tmp_path / "examples" / "colors" / "task.csv", tmp_path / "taught")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(hooked, "load", lambda name, *options: load(name if Path(name).is_dir() else tiny, *options))
     monkeypatch.setattr(adapter, "_registered", {})
@@ -56,12 +64,18 @@ def test_the_api_page_is_current():
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "llava", "idefics2"])
-@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda script: script.stem)
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
 def test_every_example(script, family, checkpoint, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [script.name, "--model", checkpoint(family)])
     runpy.run_path(str(script), run_name="__main__")
     assert len(capsys.readouterr().out.splitlines()) >= 4
+
+
+def test_the_example_table_is_what_its_script_draws(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [DRAWING.name, "--out", str(tmp_path)])
+    runpy.run_path(str(DRAWING), run_name="__main__")
+    assert Task.of(tmp_path / "task.csv").checksum == Task.of(ROOT / "examples" / "colors" / "task.csv").checksum
 
 
 def test_the_notebook_shows_its_figures(checkpoint, monkeypatch):
