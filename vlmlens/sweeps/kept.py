@@ -60,6 +60,9 @@ class KeptRuns:
             )
         if not _same_rows(base, self._base) or (source and not (self._source and _same_rows(source, self._source))):
             raise ValueError("The kept runs are of other base or source rows than this sweep's.")
+        for picture in self._base.pictures[:1]:  # reading the tower's weights again would take a tenth of a small sweep
+            assert picture.encoder is not None
+            model.vision.vouch_for(picture.encoder)
         kept_source = _with_pictures_of(self._source, source) if source and self._source else None
         return _with_pictures_of(self._base, base), kept_source
 

@@ -174,7 +174,11 @@ class Attention(nn.Module):
 
 
 def _rotate(x: Heads, span: Span) -> Heads:
-    variants = x.unflatten(0, (-1, span.rows))
-    first_half, second_half = variants.chunk(2, dim=-1)
-    turned = torch.cat([-second_half, first_half], dim=-1)
-    return (variants * span.cos + turned * span.sin).flatten(0, 1)
+    if span.rows not in (1, len(x)):  # several variants of several rows
+        return _rotate_rows(x.unflatten(0, (-1, span.rows)), span).flatten(0, 1)
+    return _rotate_rows(x, span)
+
+
+def _rotate_rows(x: Tensor, span: Span) -> Tensor:
+    halves_swapped = x.roll(x.shape[-1] // 2, dims=-1)
+    return (x * span.cos).add_(halves_swapped * span.signed_sin)

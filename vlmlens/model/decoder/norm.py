@@ -32,7 +32,7 @@ class Norm(nn.Module):
         return precise * (self.w / self.scale_of(precise))
 
     def scale_of(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... 1"]:
-        scale = (x.square().mean(-1, keepdim=True) + self.hf.variance_epsilon).sqrt()
+        scale = (x * x).mean(-1, keepdim=True).add_(self.hf.variance_epsilon).sqrt()
         return scale.nan_to_num(nan=torch.nan, posinf=torch.nan)  # dividing by infinity would give a tidy zero
 
     @property

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -44,6 +45,12 @@ class Span:
     @property
     def rows(self) -> int:
         return len(self.cos)
+
+    @cached_property
+    def signed_sin(self) -> Float[Tensor, "batch pos 1 d_head"]:
+        """With its first half negated, which spares each layer a negation."""
+        first_half, second_half = self.sin.chunk(2, dim=-1)
+        return torch.cat([-first_half, second_half], dim=-1)
 
     def mask(self, queries: slice) -> Tensor:
         """What a block of this span's queries sees. Every layer asks for the same, so small ones are kept."""

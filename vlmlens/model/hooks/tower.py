@@ -129,6 +129,11 @@ class Tower(nn.Module):
         finally:
             self._held_encoder = outer
 
+    def vouch_for(self, encoder: Encoder) -> None:
+        """Inside `assumed_unchanged`: the caller has just checked that the tower is still this one."""
+        if self._held_encoder == []:
+            self._held_encoder.append(encoder)
+
     def _plain_features(self, inputs: Inputs, device: torch.device) -> Features:
         if runs_tower(inputs):  # these features are used at once, so nothing needs to know what made them
             distinct = {picture.key: picture for picture in inputs.pictures}
