@@ -3,7 +3,6 @@
 Each study runs in one placement. Set VLMLENS_EVERY_PLACEMENT=1 to run each in all five.
 """
 
-import math
 import os
 from functools import cache
 from itertools import cycle, product
@@ -95,4 +94,4 @@ def test_a_study(checkpoint, data, name, placement):
     theirs, expected_layout = tree_flatten([expected.headline, expected.tables, expected.records])
     assert layout == expected_layout
     for first, second in zip(ours, theirs, strict=True):
-        assert math.isclose(first, second, abs_tol=tolerance) if isinstance(first, float) else first == second
+        assert first == (pytest.approx(second, abs=tolerance) if isinstance(first, float) else second)

@@ -18,6 +18,7 @@ from vlmlens import HookedVLM
 from vlmlens.circuits import Circuit, faithfulness, rank_units
 from vlmlens.studies import Discovery, discover
 from vlmlens.tasks import Task, pair_rows, score_task
+from vlmlens.tasks.counterfactuals import prepared, propose
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +59,7 @@ def test_the_planted_circuit_is_found(out, tmp_path):
 
     headline = json.loads((out / "discover" / "results.json").read_text())["headline"]
     assert (headline["rows"], headline["rows_correct"], headline["top_heads"][0]) == (18, 18, list(PLANTED_HEAD))
+    assert headline["circuit_sizes"]["neurons"] is None  # none were planted, though a few carry most of their little
     assert headline["blank_accuracy"] <= 1 / 3 + 1e-6
     for kind, curve in headline["faithfulness"].items():
         assert list(curve) == ["share", "circuit", "random"] and {len(values) for values in curve.values()} == {10}
@@ -88,6 +90,32 @@ def test_many_shuffled_rows_are_told_from_luck_and_not_by_their_number(planted, 
     rows["answer"] = rows["answer"].sample(frac=1, random_state=0).tolist()
     with pytest.raises(ValueError, match="no better than with the answers shuffled"):
         pair_rows(score_task(planted, Task.of(rows, folder=tmp_path)))
+
+
+def test_answers_that_are_shuffled_within_each_question_are_luck_too(checkpoint, tmp_path):
+    rows = pandas.read_csv(write_table(tmp_path, rows=48))
+    is_second = rows["question"] == QUESTIONS[1]
+    rows.loc[is_second, "answer"] = rows["answer"].map({"red": "cat", "green": "dog", "blue": "star"})
+    task = Task.of(rows, folder=tmp_path)
+    model = HookedVLM.from_pretrained(taught(checkpoint("qwen2_vl"), task, tmp_path / "model", planted=True))
+    assert score_task(model, task).shuffled_accuracies.mean() == pytest.approx(1 / 3, abs=0.02)
+
+
+def test_the_words_before_an_answer_cannot_give_it_away(checkpoint, frame, tmp_path):
+    wordy = frame.assign(answer=frame["answer"].map({"red": "one red", "green": "two green", "blue": "one blue"}))
+    model = HookedVLM.from_pretrained(taught(checkpoint("qwen2_vl"), wordy, tmp_path / "model", planted=True))
+    score = score_task(model, frame)
+    pairs = prepared(score, propose(score, most=9, seed=0).counterfactuals)
+    assert len({reply.lead_in[-1] for reply in score.replies}) == 2
+    assert pairs.base.tokens[:, -1].equal(pairs.source.tokens[:, -1])
+
+
+def test_few_pictures_and_placeholders_are_refused(planted, frame):
+    with pytest.raises(ValueError, match="2 different pictures"):
+        discover(planted, task=pandas.concat([frame[:4]] * 5).assign(question=QUESTIONS[0]))
+    frame.loc[[3, 17], "question"] = "<image> What?"
+    with pytest.raises(ValueError, match="row 3, row 17"):
+        discover(planted, task=frame)
 
 
 def test_given_sources_are_used_and_every_dropped_row_has_its_reason(planted, frame):

@@ -14,7 +14,7 @@ QUESTION = "What color is the circle?"
 
 @pytest.fixture
 def reader(model):
-    return ReplyReader(ANSWERS, model.prompter.vocabulary)
+    return ReplyReader({"Anything?": ANSWERS, "Shape?": ["circle", "star"]}, model.prompter.vocabulary)
 
 
 def read(reader, text, ending="</s>"):
@@ -32,6 +32,13 @@ def read(reader, text, ending="</s>"):
         (" There is 1 dog", "1", " There is"),
         (" A traffic light.", "traffic light", " A"),
         (" A. red", "a", ""),
+        (" A is correct.", "a", ""),
+        (" In the image, it is red.", "red", " In the image, it is"),
+        (" Sure! Red.", "red", " Sure!"),
+        *(
+            (text, None, "")
+            for text in (" Neither red nor blue", " It isn’t red", " red or blue", " 1/2", " Teal, red")
+        ),
         (" No, it is red", "no", ""),
         ("是红色", "红", "是"),
         *((text, None, "") for text in (" 1.5", " 100", " -1", " 7", " Reddish", " red-brown", " It is not red")),
@@ -41,6 +48,10 @@ def read(reader, text, ending="</s>"):
 def test_the_answer_in_a_reply(reader, text, answer, lead_in):
     reply = read(reader, text)
     assert (reply.answer, reader.vocabulary.decode(reply.lead_in)) == (answer, lead_in)
+
+
+def test_only_a_questions_own_answers_count(reader):
+    assert reader.read(reader.vocabulary.encode_after("a", " A red circle."), "Shape?").answer == "circle"
 
 
 def test_an_answer_that_was_cut_off_is_none(reader):

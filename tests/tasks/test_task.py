@@ -99,6 +99,8 @@ def test_several_pictures_boxes_and_sources(folder):
         {"image": [b, c], "box": [2, 3, 20, 30]},
         {"image": f"{b} | {c}", "box": "2, 3, 20, 30"},
         {"image": str([b, c]), "box": "[2.0 3.0 20 30]"},
+        {"image": [b, c], "box_xywh": [2, 3, 18, 27]},
+        {"image": [b, c], "xmin": 2, "ymin": 3, "xmax": 20, "ymax": 30},
         {"image": b, "image_2": c, "x0": "2", "y0": 3, "x1": 20, "y1": 30},
     ]
     tasks = [Task.of([rest | spelling], folder=folder) for spelling in spellings]
@@ -150,6 +152,12 @@ def test_every_bad_row_is_named_by_its_line(folder):
         (CLEAN.replace("answer\n", "answer,Answer\n"), "task.csv", "more than one column 'answer'"),
         (CLEAN.replace('then?"', "then?"), "task.csv", "line 2: a quote"),
         ("", "task.csv", "no rows"),
+        ("image,question,answer\n,Why?,yes", "task.csv", "image column .* is empty"),
+        (
+            CLEAN.replace("answer", "answer,prefill").replace("How many?,3", "Two, or 3?,3,"),
+            "task.csv",
+            "line 3: it has more",
+        ),
         (CLEAN, "task.xlsx", "save it as CSV"),
         (CLEAN, "task.parquet", "cannot be read as Parquet"),
         (json.dumps(ROWS, indent=1), "task.jsonl", "line 1: each line"),
@@ -160,6 +168,14 @@ def test_every_bad_row_is_named_by_its_line(folder):
 def test_an_unreadable_table_names_the_cause(folder, content, name, cause):
     with pytest.raises(ValueError, match=cause):
         read(folder, content, name)
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "advice"), [("image_b", "b.png", "image2"), ("bbox", [1, 2, 3, 4], "box_xywh")]
+)
+def test_a_column_that_seems_meant_for_us_is_not_passed_over_in_silence(folder, column, cell, advice):
+    with pytest.warns(UserWarning, match=advice):
+        Task.of([ROWS[0] | {column: cell}], folder=folder)
 
 
 def test_a_misspelt_column_and_a_changed_picture_are_noticed(folder):

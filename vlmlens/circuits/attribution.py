@@ -35,20 +35,22 @@ from vlmlens.sweeps.patching import patch_sweep
 STEPS = 5
 _FEWEST_TOKENS = 16
 
-Scores = Float[Tensor, "row region unit"]
+Scores = Float[Tensor, "region unit"]
 Changes = Mapping[Activation, Float[Tensor, "layer pos *features"]]  # of one pair: base minus source
 
 
 class UnitEffects(NamedTuple):
+    """Sums over pairs. A large model has a million units, so each pair's own scores are not kept."""
+
     heads: Scores
     neurons: Scores
     edges: Scores
-    last_token_estimates: Float[Tensor, "row unit"]  # of the heads, for comparing with their exact scores
+    last_token_estimates: Float[Tensor, " unit"]  # of the heads, for comparing with their exact scores
 
-    def rankings(self, model: HookedVLM) -> dict[str, Ranking]:
+    def rankings(self, model: HookedVLM, n_pairs: int) -> dict[str, Ranking]:
         by_kind = zip(UnitKind, (self.heads, self.neurons, self.edges), strict=True)
         wiring = Wiring.of(model.cfg)
-        return {kind: Ranking(kind, scores.mean(0), wiring, ModelIdentity.of(model)) for kind, scores in by_kind}
+        return {kind: Ranking(kind, scores / n_pairs, wiring, ModelIdentity.of(model)) for kind, scores in by_kind}
 
 
 @default_device_set_aside
@@ -58,15 +60,20 @@ def rank_units(model: HookedVLM, pairs: Pairs, *, steps: int = STEPS, memory: in
     Heads at the last token are patched exactly. All else is estimated, by gradients that are averaged over `steps` runs
     between the base and the source. `check_estimates` tells how good the estimates are.
     """
-    return unit_effects(model, pairs, steps=steps, memory=memory).rankings(model)
+    return unit_effects(model, pairs, steps=steps, memory=memory).rankings(model, len(pairs))
 
 
 def unit_effects(model: HookedVLM, pairs: Pairs, *, steps: int, memory: int | None) -> UnitEffects:
     steps = integer(steps, "`steps`", minimum=1)
     check_gradient_fits(model, pairs.base.shape[1], steps)
-    work = partial(_chunk_effects, model, steps)
-    chunks = pairs.each_chunk(model, memory, partial(graph_bytes_a_token, steps=steps), work, "Ranking")
-    return UnitEffects(*map(torch.cat, zip(*chunks, strict=True)))
+    total = _no_effects(model)
+
+    def add_chunk(chunk: Pairs, budget: Budget) -> None:
+        for so_far, more in zip(total, _chunk_effects(model, steps, chunk, budget), strict=True):
+            so_far += more
+
+    pairs.each_chunk(model, memory, partial(graph_bytes_a_token, steps=steps), add_chunk, "Ranking")
+    return total
 
 
 def check_gradient_fits(model: HookedVLM, n_tokens: int, steps: int) -> None:
@@ -76,12 +83,18 @@ def check_gradient_fits(model: HookedVLM, n_tokens: int, steps: int) -> None:
     check_fits(size // 2, model.device, f"The gradients of a row of {n_tokens:,} tokens", advice)
 
 
+def _no_effects(model: HookedVLM) -> UnitEffects:
+    wiring = Wiring.of(model.cfg)
+    heads, neurons, edges = (torch.zeros(len(Region), wiring.count(kind)) for kind in UnitKind)
+    return UnitEffects(heads, neurons, edges, torch.zeros(wiring.count(UnitKind.HEADS)))
+
+
 def _chunk_effects(model: HookedVLM, steps: int, pairs: Pairs, budget: Budget) -> UnitEffects:
     effects = _estimates(model, steps, pairs, budget)
     exact = patch_sweep(
         model, pairs.base, pairs.source, HEAD_OUTPUTS.name, where=at.end, metric=pairs.metric, memory=budget.bytes
     )
-    effects.heads[:, Region.LAST_TOKEN] = -exact.scores.flatten(1)
+    effects.heads[Region.LAST_TOKEN] = -exact.scores.sum(0).flatten()
     return effects
 
 
@@ -91,8 +104,7 @@ def _estimates(model: HookedVLM, steps: int, pairs: Pairs, budget: Budget) -> Un
     in_base = collect(model, pairs.base, [Site(kind.name) for kind in kinds], memory=budget.bytes)
     gradients = integrated_gradients(model, pairs, in_source, steps, budget)
 
-    wiring = Wiring.of(model.cfg)
-    heads, neurons, edges = (torch.zeros(len(pairs), len(Region), wiring.count(kind)) for kind in UnitKind)
+    heads, neurons, edges, _ = _no_effects(model)
     masks = {region: pairs.select(region) for region in Region}
     a_token = steps * SenderChanges.bytes_a_token(model) + graph_bytes_a_token(budget, steps)
     at_once = max(_FEWEST_TOKENS, budget.count(a_token, share=0.5))
@@ -107,10 +119,10 @@ def _estimates(model: HookedVLM, steps: int, pairs: Pairs, budget: Budget) -> Un
                     for operand, ours in zip(in_source, in_base, strict=True)
                 }
                 here = gradients.at(row, columns)
-                heads[row, region] += _node_effects(HEAD_OUTPUTS, changes, here)
-                neurons[row, region] += _node_effects(NEURONS, changes, here)
-                edges[row, region] += _edge_effects(model, changes, here)
-    return UnitEffects(heads, neurons, edges, heads[:, Region.LAST_TOKEN].clone())
+                heads[region] += _node_effects(HEAD_OUTPUTS, changes, here)
+                neurons[region] += _node_effects(NEURONS, changes, here)
+                edges[region] += _edge_effects(model, changes, here)
+    return UnitEffects(heads, neurons, edges, heads[Region.LAST_TOKEN].clone())
 
 
 def _node_effects(kind: Activation, changes: Changes, gradients: Gradients) -> Float[Tensor, " unit"]:

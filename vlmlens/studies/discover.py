@@ -74,6 +74,7 @@ def discover(
     pairs = integer(pairs, "`pairs`", minimum=FEWEST_PAIRS)
     if options.get("trials") is not None:
         options["trials"] = min(len(task), integer(options["trials"], "The number of trials", minimum=1))
+    asker.check(task)
     check_gradient_fits(asker.lab.model, len(asker.row(max(task.examples, key=asker.n_pixels))), STEPS)
     settings = {"task": task.checksum, "pairs": pairs, "longest_side": asker.longest_side}
     with Run(STUDY, asker.lab.model, options, trials=(len(task), len(task)), **settings) as run:
@@ -111,9 +112,15 @@ class _Steps:
         return Flow.from_losses(losses, losses["groups"])
 
     def effects(self, chosen: Sequence[Counterfactual]) -> UnitEffects:
-        found = self.stage(
-            "ranking", chosen, lambda pairs: unit_effects(self.model, pairs, steps=STEPS, memory=self.memory)._asdict()
-        )
+        """The sums of each group of `_PAIRS_CHECKED` pairs. Here a trial is such a group, to keep the files small."""
+        groups = [chosen[start : start + _PAIRS_CHECKED] for start in range(0, len(chosen), _PAIRS_CHECKED)]
+
+        def compute(chunk: range) -> dict[str, Tensor]:
+            pairs = (prepared(self.score, groups[group]) for group in chunk)
+            sums = [unit_effects(self.model, each, steps=STEPS, memory=self.memory) for each in pairs]
+            return dict(zip(UnitEffects._fields, map(torch.stack, zip(*sums, strict=True)), strict=True))
+
+        found = self.run.stage("ranking", len(groups), compute, batch=1, given=[self.score.task.checksum, chosen])
         return UnitEffects(*(found[name] for name in UnitEffects._fields))
 
     def agreement(self, ranking: Ranking, chosen: Sequence[Counterfactual]) -> Agreement:
@@ -156,24 +163,26 @@ def _measure(run: Run, asker: Asker, task: Task, most_pairs: int, memory: int | 
     proposed = propose(score, most=most_pairs, seed=run.seed)
     leads = steps.leads(proposed.counterfactuals)
     proposal = proposed.checked(score, leads)
+    gaps = leads[:, 0] - leads[:, 1]
     to_rank_by = proposal.half(held_out=False)
     held_out = proposal.half(held_out=True)
 
     flow = steps.flow(to_rank_by[:_PAIRS_TRACED])
-    effects = steps.effects(to_rank_by)
-    rankings = effects.rankings(model)
+    by_group = steps.effects(to_rank_by)
+    effects = UnitEffects(*(sums.sum(0) for sums in by_group))
+    rankings = effects.rankings(model, len(to_rank_by))
     checked = to_rank_by[:_PAIRS_CHECKED]
-    of_the_checked = UnitEffects(*(scores[: len(checked)] for scores in effects)).rankings(model)
-    exact = effects.heads[:, Region.LAST_TOKEN].mean(0)
+    of_the_checked = UnitEffects(*(sums[0] for sums in by_group)).rankings(model, len(checked))
+    exact = effects.heads[Region.LAST_TOKEN] / len(to_rank_by)
     return Measured(
         score=score,
         proposal=proposal,
-        leads=leads[[proposed.counterfactuals.index(each) for each in to_rank_by]],
+        whole_gap=float(gaps[[proposed.counterfactuals.index(each) for each in held_out]].mean()),
         flow=flow,
         window=default_window(model),
         rankings=rankings,
         agreements={kind: steps.agreement(of_the_checked[kind], checked) for kind in UnitKind},
-        last_token_agreement=Agreement(torch.arange(len(exact)), effects.last_token_estimates.mean(0), exact),
+        last_token_agreement=Agreement(torch.arange(len(exact)), effects.last_token_estimates / len(to_rank_by), exact),
         n_checked_pairs=len(checked),
         curves={kind: steps.curve(rankings[kind], held_out) for kind in UnitKind},
         examples=steps.examples(rankings[UnitKind.HEADS], held_out[:_EXAMPLES]),

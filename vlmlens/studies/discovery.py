@@ -3,9 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jaxtyping import Float
-from torch import Tensor
-
 from vlmlens.circuits import Agreement, Circuit, Faithfulness, Flow, Ranking
 from vlmlens.circuits.wiring import UnitKind, Wiring
 from vlmlens.model.identity import ModelIdentity
@@ -15,6 +12,7 @@ from vlmlens.tasks.scoring import TaskScore
 
 FAITHFUL = 0.8
 SMALL = 0.2  # the largest share of the units that is still called a circuit
+_ENOUGH_OF_THE_GAP = 0.25  # what all units of a kind must carry, for a circuit among them to explain the task
 
 
 class ScoresOf(NamedTuple):
@@ -30,7 +28,7 @@ class ScoresOf(NamedTuple):
 class Measured:
     score: TaskScore
     proposal: Proposal
-    leads: Float[Tensor, "pair 2"]  # of the pairs to rank by, in base and source
+    whole_gap: float  # the held-out pairs' mean lead in the base, less that in the source
     flow: Flow
     window: int
     rankings: dict[str, Ranking]
@@ -40,15 +38,17 @@ class Measured:
     curves: dict[UnitKind, Faithfulness]
     examples: list[dict[str, str]]
 
+    def matters(self, kind: UnitKind) -> bool:
+        gap = self.curves[kind].gap
+        return bool(gap.low > 0 and gap.mean >= _ENOUGH_OF_THE_GAP * self.whole_gap)
 
-def smallest_faithful(curve: Faithfulness) -> int | None:
-    """The first size on a curve that is small, faithful and surely better than random, if any is."""
-    if not curve.gap.low > 0:
+    def smallest_faithful(self, kind: UnitKind) -> int | None:
+        """The first size on a curve that is small, faithful and surely better than random, if any is."""
+        curve = self.curves[kind]
+        for size, share in enumerate(curve.shares) if self.matters(kind) else ():
+            if share <= SMALL and curve.circuit.mean[size] >= FAITHFUL and curve.advantage.low[size] > 0:
+                return size
         return None
-    for size, share in enumerate(curve.shares):
-        if share <= SMALL and curve.circuit.mean[size] >= FAITHFUL and curve.advantage.low[size] > 0:
-            return size
-    return None
 
 
 class Discovery(Result):

@@ -1,23 +1,18 @@
-"""What `discover` says: first what was found, and then how far to trust it."""
+"""The headline, tables and arrays of `discover`."""
 
-import math
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from vlmlens.circuits import Faithfulness, Ranking, Region
+from vlmlens.circuits import Faithfulness, Ranking
 from vlmlens.circuits.wiring import UnitKind
 from vlmlens.runs import Report
 from vlmlens.runs.result import Table
-from vlmlens.studies.discovery import FAITHFUL, SMALL, Measured, ScoresOf, smallest_faithful
-from vlmlens.tasks.counterfactuals import SHARED_SOURCES, Reason, Rule
+from vlmlens.studies.discovery import Measured, ScoresOf
+from vlmlens.studies.discovery_findings import findings
+from vlmlens.tasks.counterfactuals import Reason
 
 _TOP = 10
-_FEW_PAIRS = 10
-_GOOD_AGREEMENT = 0.7
-_SOME_EFFECT = 0.1  # of the gap between base and source
-_STRONG = 0.25  # of the top head's score
 _ROWS_LISTED = 50
 
 
@@ -56,7 +51,7 @@ def report(measured: Measured) -> Report:
     replies = {example.place: reply.text for example, reply in zip(examples, measured.score.replies, strict=True)}
     return Report(
         headline=_headline(measured),
-        findings=[*_circuit_findings(measured), *_flow_findings(measured), *_trust_findings(measured)],
+        findings=list(findings(measured)),
         tables=tables,
         arrays=arrays,
         records={
@@ -72,7 +67,7 @@ def report(measured: Measured) -> Report:
 def _headline(measured: Measured) -> dict[str, Any]:
     score = measured.score
     heads = measured.rankings[UnitKind.HEADS]
-    sizes = {kind: smallest_faithful(curve) for kind, curve in measured.curves.items()}
+    sizes = {kind: measured.smallest_faithful(kind) for kind in UnitKind}
     return {
         "rows": len(score.task),
         "rows_correct": sum(score.is_right),
@@ -88,86 +83,10 @@ def _headline(measured: Measured) -> dict[str, Any]:
         "circuit_sizes": {
             kind: None if size is None else measured.curves[kind].counts[size] for kind, size in sizes.items()
         },
+        "gap": measured.whole_gap,
+        "gap_by_kind": {kind: curve.gap.mean for kind, curve in measured.curves.items()},
         "agreement": {kind: agreement.pearson for kind, agreement in measured.agreements.items()},
     }
-
-
-def _circuit_findings(measured: Measured) -> Iterator[str]:
-    for kind, curve in measured.curves.items():
-        ranking = measured.rankings[kind]
-        strongest = ", ".join(ranking.wiring.name(kind, unit) for unit in ranking.order[:3].tolist())
-        size = smallest_faithful(curve)
-        if size is not None:
-            yield (
-                f"{curve.counts[size]:,} of the {len(ranking):,} {kind} keep {curve.circuit[size]} of the effect on "
-                f"held-out pairs, where as many random ones keep {float(curve.random.mean[size]):z.2f}. "
-                f"The strongest are {strongest}."
-            )
-        elif not curve.gap.low > 0:
-            yield f"No circuit of {kind} is claimed: patching all of them costs only {curve.gap} logits of lead."
-        else:
-            size = curve.shares.index(SMALL)
-            yield (
-                f"No small circuit of {kind} was verified. The top {SMALL:.0%} keep {curve.circuit[size]} of the "
-                f"effect and random ones {curve.random[size]}; a circuit must keep {FAITHFUL} and surely beat them."
-            )
-
-
-def _flow_findings(measured: Measured) -> Iterator[str]:
-    patching = measured.flow.patching
-    gap = float((measured.leads[:, 0] - measured.leads[:, 1]).mean())
-    clauses = []
-    for region, curve in patching.items():
-        layers = (curve.mean >= curve.mean.max() / 2).nonzero()[:, 0].tolist()
-        if curve.mean.max() >= _SOME_EFFECT * gap:
-            clauses.append(f"the {region} in layers {layers[0]} to {layers[-1]}")
-    if clauses:
-        yield f"Patching changes the answer most at {', at '.join(clauses)}."
-
-
-def _trust_findings(measured: Measured) -> Iterator[str]:
-    score = measured.score
-    proposal = measured.proposal
-    n_right = sum(score.is_right)
-    blank = score.blank_accuracy
-    control = "" if blank is None else f", and {round(float(blank.mean) * blank.n)} with blank pictures"
-    n_held_out = len(proposal.half(held_out=True))
-    reasons = "".join(
-        f" {count} went because {reason}." for reason, count in Counter(proposal.left_out.values()).items()
-    )
-    yield (
-        f"The model gets {n_right} of {len(score.task)} rows right{control}. {len(measured.leads)} pairs gave the "
-        f"rankings, and {n_held_out} others tested them.{reasons}"
-    )
-    agreements = measured.agreements.items()
-    listed = ", ".join(
-        f"{kind} {_correlation(each.pearson)} ({_correlation(each.spearman)})" for kind, each in agreements
-    )
-    yield f"Scores correlate with real patches of single units, in value (and in rank): {listed}."
-
-    heads = measured.rankings[UnitKind.HEADS]
-    scores = heads.scores.sum(0)
-    if -scores.min() > _STRONG * scores.max():
-        yield (
-            f"Caution: {heads.wiring.name(heads.kind, int(scores.argmin()))} works against the answer, by "
-            f"{-scores.min():.1f} logits. A circuit leaves such parts out, which raises its faithfulness."
-        )
-    if rough := [kind for kind, each in agreements if not min(each.pearson, each.spearman) >= _GOOD_AGREEMENT]:
-        yield f"Caution: trust the {' and '.join(rough)} as a set, and patch any one before you make a claim of it."
-    if blank is not None and blank.high >= score.accuracy.low:
-        yield "Caution: blank pictures do not surely do worse, so these questions may not need their pictures."
-    if n_held_out < _FEW_PAIRS:
-        yield f"Caution: {n_held_out} held-out pairs are few. Give {2 * _FEW_PAIRS} or more rows that come out right."
-    if n_loose := sum(each.rule is Rule.ANY for each in proposal.counterfactuals):
-        yield f"Caution: in {n_loose} pair(s) the source is simply {Rule.ANY}. Source columns give closer ones."
-    if proposal.shares_sources:
-        yield f"Caution: {SHARED_SOURCES[0].lower()}{SHARED_SOURCES[1:]}"
-    if Region.WHOLE_PICTURE in measured.flow.patching and all(example.box for example in score.task.examples):
-        yield "Caution: the model has no tokens for some boxes' places, so those pictures count as a whole."
-
-
-def _correlation(value: float) -> str:
-    return "undefined" if math.isnan(value) else f"{value:.2f}"
 
 
 def _curve_table(curve: Faithfulness) -> Table:
@@ -188,7 +107,7 @@ def _top_table(ranking: Ranking) -> Table:
 
 
 def _agreement_table(measured: Measured) -> Table:
-    n_ranked = len(measured.leads)
+    n_ranked = len(measured.proposal.half(held_out=False))
     samples = [
         (f"{kind}, from every part of the ranking", each, measured.n_checked_pairs)
         for kind, each in measured.agreements.items()

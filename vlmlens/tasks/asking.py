@@ -17,7 +17,7 @@ from vlmlens.model.generation import Ending, greedy
 from vlmlens.model.running import generated_tokens
 from vlmlens.tasks.lab import Lab
 from vlmlens.tasks.table_pictures import TablePicture
-from vlmlens.tasks.task import Example
+from vlmlens.tasks.task import Example, Task
 
 _SMALLEST_SIDE = 16
 
@@ -33,6 +33,21 @@ class Asker:
         if self.longest_side is not None:
             object.__setattr__(
                 self, "longest_side", integer(self.longest_side, "`longest_side`", minimum=_SMALLEST_SIDE)
+            )
+
+    def check(self, task: Task) -> None:
+        """Data sets for training often keep a placeholder in the question, and it would stop the run at that row."""
+        placeholders = {"<image>", str(self.lab.model.processor.image_token)}
+        places = [
+            example.place
+            for example in task.examples
+            for each in (example, example.source)
+            if each and any(mark in each.question + each.prefill for mark in placeholders)
+        ]
+        if places:
+            raise ValueError(
+                f"{len(set(places)):,} row(s) hold an image placeholder such as <image> in their text, first "
+                f"{', '.join(list(dict.fromkeys(places))[:10])}. Delete it: the pictures are put before the question."
             )
 
     def row(self, example: Example, *, like: Row | None = None) -> Row:

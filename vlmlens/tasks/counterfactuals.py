@@ -45,6 +45,7 @@ class Reason(StrEnum):
     """Why a row is left out."""
 
     WRONG = "the model does not give its answer"
+    UNCLEAR = "the model's reply holds its answer, but not plainly as the first"
     SOURCE_CHANGES_NOTHING = "its source does not change the answer"
     SOURCE_WRONG = "the model does not give its source's answer"
     AT_THE_CUT = "it shares a picture with both halves"
@@ -74,16 +75,20 @@ class Proposal(NamedTuple):
     def half(self, *, held_out: bool) -> list[Counterfactual]:
         return [each for each in self.counterfactuals if each.is_held_out == held_out]
 
+    def n_groups(self, score: TaskScore, *, held_out: bool) -> int:
+        """How many different pictures a half's bases show."""
+        return len({score.task.examples[each.row].group for each in self.half(held_out=held_out)})
+
     def if_enough(self, score: TaskScore) -> "Proposal":
-        sizes = len(self.half(held_out=False)), len(self.half(held_out=True))
+        sizes = self.n_groups(score, held_out=False), self.n_groups(score, held_out=True)
         if min(sizes) >= FEWEST_PAIRS:
             return self
         reasons = "".join(
             f" {count} went because {reason}." for reason, count in Counter(self.left_out.values()).items()
         )
         raise ListedError(
-            f"Too few rows are left of {len(score.task)}: {sizes[0]} to rank by and {sizes[1]} to hold out, on other "
-            f"pictures, where each half needs {FEWEST_PAIRS}.{reasons}\n{score.some_replies()}\n"
+            f"Too few rows are left of {len(score.task)}: they have {sizes[0]} different pictures to rank by and "
+            f"{sizes[1]} to hold out, and each half needs {FEWEST_PAIRS}.{reasons}\n{score.some_replies()}\n"
             "Write the answers as the model spells them, or add a prefill column that leads up to the answer."
         )
 
@@ -171,6 +176,15 @@ def source_of(score: TaskScore, counterfactual: Counterfactual) -> tuple[Example
     return source, score.source_reply(counterfactual.row)
 
 
+def source_lead_in(score: TaskScore, counterfactual: Counterfactual) -> list[int]:
+    """The base's, since its own could give the answer away, as "an" does. Another question keeps its own words."""
+    example = score.task.examples[counterfactual.row]
+    source, source_reply = source_of(score, counterfactual)
+    if source_reply.answer is None or (source.question, source.prefill) == (example.question, example.prefill):
+        return score.replies[counterfactual.row].lead_in
+    return source_reply.lead_in
+
+
 def _pair(score: TaskScore, counterfactual: Counterfactual) -> Pairs:
     asker = score.asker
     example = score.task.examples[counterfactual.row]
@@ -181,9 +195,8 @@ def _pair(score: TaskScore, counterfactual: Counterfactual) -> Pairs:
 
     base_row = asker.row(example)
     source_row = asker.row(source, like=base_row)
-    source_lead_in = source_reply.lead_in if source_reply.answer else reply.lead_in
     both = asker.lab.encoded(Inputs.of([base_row, source_row]))
-    both = both.extended([reply.lead_in + rival[:shared], source_lead_in + rival[:shared]])
+    both = both.extended([reply.lead_in + rival[:shared], source_lead_in(score, counterfactual) + rival[:shared]])
     our_object = asker.object_in(example, base_row)
     return Pairs.of(
         both[0],
@@ -198,13 +211,17 @@ def _pair(score: TaskScore, counterfactual: Counterfactual) -> Pairs:
 
 def _why_unusable(score: TaskScore, row: int) -> Reason | None:
     if not score.is_right[row]:
-        return Reason.WRONG
+        is_mentioned = score.reader.mentions(score.replies[row], score.task.examples[row].answer or "")
+        return Reason.UNCLEAR if is_mentioned else Reason.WRONG
     source = score.task.examples[row].source
     if source is None:
         return None
     reply = score.replies[row]
     source_reply = score.source_reply(row)
-    if source_reply.answer == reply.answer or not _parts_from(score, reply, source_reply, source_reply.answer):
+    says_the_same = source_reply.answer in (None, reply.answer) and score.reader.mentions(
+        source_reply, reply.answer or ""
+    )
+    if says_the_same or not _parts_from(score, reply, source_reply, source_reply.answer):
         return Reason.SOURCE_CHANGES_NOTHING
     if source.answer is not None and source_reply.answer != answer_key(source.answer):
         return Reason.SOURCE_WRONG

@@ -2,13 +2,14 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from vlmlens.inputs.phrases import whole_words
 from vlmlens.inputs.vocabulary import Vocabulary
 
-_ENDS_A_LEAD_IN = re.compile(r"[.,;!?\n。，]|n't\b|\b(?:no|not|and|but|or)\b", re.IGNORECASE)
+_OPENING = re.compile(r"\s*(?:(?:sure|certainly|well)[,!]|(?:in|on|from|based on|looking at) [^,.\n]*,)?\s*", re.I)
+_ENDS_A_LEAD_IN = re.compile(r"[.,;!?\n。，]|n['’]t\b|\b(?:no|not|cannot|neither|nor|whether|if|and|but|or)\b", re.I)
 _ALSO_WORDS = ("a", "i")  # as the letter of a choice, these stand before a mark or at the end
 
 
@@ -33,22 +34,29 @@ def answer_key(answer: str) -> str:
 class ReplyReader:
     """A reply gives the first of the task's answers that stands in its first clause as whole words.
 
-    A word that only repeats the question is passed over, if another answer follows it.
+    If its question has several answers in the task, only those count. A word that only repeats the question is passed
+    over, if another answer follows it.
     """
 
-    def __init__(self, answers: Iterable[str], vocabulary: Vocabulary) -> None:
+    def __init__(self, answers: Mapping[str, Iterable[str]], vocabulary: Vocabulary) -> None:
+        """`answers` has those of each question."""
         self.vocabulary = vocabulary
-        longest_first = sorted(set(map(answer_key, answers)), key=lambda key: (-len(key), key))
-        forms = [whole_words(key) + (r"(?! \w|')" if key in _ALSO_WORDS else "") for key in longest_first]
-        # "3" is not in "3.5" or "-3", nor "red" in "red-brown".
-        self._answers = re.compile(rf"(?<!\d[.,:])(?<!-)(?:{'|'.join(forms)})(?![.,:]\d|-\w)", re.IGNORECASE)
+        self._by_question = {question: set(map(answer_key, given)) for question, given in answers.items()}
+        longest_first = sorted(set().union(*self._by_question.values()), key=lambda key: (-len(key), key))
+        forms = [whole_words(key) + (r"(?! (?!is\b)\w|')" if key in _ALSO_WORDS else "") for key in longest_first]
+        # "3" is not in "3.5", "3/4" or "-3", nor "red" in "red-brown".
+        self._answers = re.compile(rf"(?<!\d[.,:])(?<![-/])(?:{'|'.join(forms)})(?![.,:]\d|[-/]\w)", re.IGNORECASE)
 
     def read(self, tokens: list[int], question: str) -> Reply:
         text = self._text_of(tokens)
+        clause = len(text) - len(_OPENING.sub("", text, count=1))
+        offered = self._by_question.get(question, set())
         found = [
             match
-            for match in self._answers.finditer(text)
-            if not _ENDS_A_LEAD_IN.search(text[: match.start()].lstrip())
+            for match in self._answers.finditer(text, clause)
+            if not _ENDS_A_LEAD_IN.search(text, clause, match.start())
+            and not text.startswith(" or ", match.end())
+            and (len(offered) < 2 or answer_key(match[0]) in offered)
         ]
         repeated = {answer_key(match[0]) for match in self._answers.finditer(question)}
         match = next((match for match in found if answer_key(match[0]) not in repeated), found[0] if found else None)
@@ -62,6 +70,10 @@ class ReplyReader:
         if last == len(tokens):  # it was cut off, and might have gone on to another word
             return Reply(text, None, [], tokens)
         return Reply(text, answer_key(match[0]), tokens[:first], tokens[first : last + 1])
+
+    def mentions(self, reply: Reply, answer: str) -> bool:
+        """Whether the answer stands anywhere in the reply, even where it does not count."""
+        return any(answer_key(match[0]) == answer_key(answer) for match in self._answers.finditer(reply.text))
 
     def rival_tokens(self, base: Reply, source: Reply, source_answer: str | None) -> list[int]:
         """The source's answer as the model would have written it in the base's place."""

@@ -1,5 +1,6 @@
 """Scoring a model on a task, beside blank pictures and shuffled answers."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -62,13 +63,23 @@ class TaskScore:
 
     @cached_property
     def shuffled_accuracies(self) -> np.ndarray:
-        """The accuracy of the same replies in each of 1,000 shuffles of the answer column."""
-        keys = [answer_key(example.answer or "") for example in self.task.examples]
+        """The accuracy of the same replies in each of 1,000 shuffles of the answers.
+
+        Answers are shuffled among the rows of one question. Questions that have only one answer are shuffled together.
+        """
+        examples = self.task.examples
+        keys = [answer_key(example.answer or "") for example in examples]
         numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
         answers = np.array([numbers[key] for key in keys])
         said = np.array([numbers.get(reply.answer or "", -1) for reply in self.replies])
+        by_question = defaultdict(set)
+        for example, key in zip(examples, keys, strict=True):
+            by_question[example.question].add(key)
+        pools = [example.question if len(by_question[example.question]) > 1 else "" for example in examples]
+        pool = np.unique(pools, return_inverse=True)[1]
         rng = np.random.default_rng(0)
-        return np.array([(rng.permutation(answers) == said).mean() for _ in range(_SHUFFLES)])
+        shuffles = (np.lexsort((rng.random(len(pool)), pool)) for _ in range(_SHUFFLES))
+        return np.array([(answers[order] == said[pool.argsort()]).mean() for order in shuffles])
 
     def source_reply(self, row: int) -> Reply:
         source = self.task.examples[row].source
@@ -96,7 +107,7 @@ class TaskScore:
 
     @property
     def _groups(self) -> list[str]:
-        return [" ".join(picture.digest for picture in each.pictures) or each.question for each in self.task.examples]
+        return [example.group for example in self.task.examples]
 
     def _read(self, run: str) -> list[Reply]:
         pairs = zip(self.written[run], self.task.examples, strict=True)
@@ -122,6 +133,7 @@ def score_task(
     task = Task.of(task)
     lab = Lab.of(model, {"split_images": isinstance(model, Lab) and model.split_images})
     asker = Asker(lab, longest_side)
+    asker.check(task)
     n_tokens = reply_length(asker, task)
     written: dict[str, list[Any]] = {}
     for start in tqdm(range(0, len(task), ROWS_AT_ONCE), "Answering", unit="batch", delay=5, leave=False):
@@ -132,7 +144,8 @@ def score_task(
 
 def reply_length(asker: Asker, task: Task) -> int:
     vocabulary = asker.lab.model.prompter.vocabulary
-    return _ROOM_FOR_A_LEAD_IN + max(len(vocabulary.encode_after("a", f" {answer}")) for answer in _answers_of(task))
+    answers = set().union(*_answers_of(task).values())
+    return _ROOM_FOR_A_LEAD_IN + max(len(vocabulary.encode_after("a", f" {answer}")) for answer in answers)
 
 
 def write_replies(asker: Asker, examples: Sequence[Example], n_tokens: int, memory: int | None) -> Written:
@@ -149,9 +162,13 @@ def write_replies(asker: Asker, examples: Sequence[Example], n_tokens: int, memo
     return written
 
 
-def _answers_of(task: Task) -> set[str]:
-    rows = [*task.examples, *(example.source for example in task.examples if example.source)]
-    return {example.answer for example in rows if example.answer}
+def _answers_of(task: Task) -> dict[str, set[str]]:
+    """By question."""
+    answers = defaultdict(set)
+    for example in [*task.examples, *(example.source for example in task.examples if example.source)]:
+        if example.answer:
+            answers[example.question].add(example.answer)
+    return answers
 
 
 def _is_right(reply: Reply, example: Example) -> bool:

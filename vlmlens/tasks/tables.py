@@ -6,6 +6,7 @@ import io
 import json
 import os
 import re
+import statistics
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -23,9 +24,10 @@ MAX_TEXT_BYTES = 2**28
 CORNERS = ("x0", "y0", "x1", "y1")
 _REQUIRED = ("question", "answer")
 _COLUMNS = (
-    *("image", *_REQUIRED, "prefill", "box", "box_image", *CORNERS),
-    *("source_image", "source_question", "source_answer"),
+    *("image", *_REQUIRED, "prefill", "box", "box_xywh", "box_image", *CORNERS),
+    *("source_image", "source_question", "source_prefill", "source_answer"),
 )
+_SYNONYMS = dict(zip(("xmin", "ymin", "xmax", "ymax", "x_min", "y_min", "x_max", "y_max"), CORNERS * 2, strict=True))
 _FURTHER_IMAGE = re.compile(r"(source_)?image_?(\d+)")
 _SEPARATORS = ",;\t|"
 _LINES_ABOVE_A_HEADER = 20
@@ -43,6 +45,7 @@ class Table(NamedTuple):
     name: str
     folder: Path  # where paths start
     records: list[Record]
+    has_image_column: bool
     unused_pictures: Any  # the heading of a column that is not ours and seems to hold pictures, or None
 
 
@@ -58,6 +61,7 @@ class _Columns:
         self.ours = {_tidy(theirs): _tidy(ours) for ours, theirs in given.items()}
         if unknown := [name for name in self.ours.values() if not _is_ours(name)]:
             raise ValueError(f"A task has no column {unknown[0]!r}. Ours come first, and are {', '.join(_COLUMNS)}.")
+        self.has_image = False
         self.unused_pictures: Any = None
         if len(self.ours) < len(given):
             raise ValueError("Two of our columns are mapped to the same one of the table's.")
@@ -66,6 +70,7 @@ class _Columns:
         name = _tidy(heading)
         if name in self.ours:
             return self.ours[name]
+        name = _SYNONYMS.get(name, name)
         return name if _is_ours(name) and name not in self.ours.values() else None
 
     def is_header(self, headings: Iterable[Any]) -> bool:
@@ -80,9 +85,16 @@ class _Columns:
             )
         if twice := [name for name in names if name and names.count(name) > 1]:
             raise ValueError(f"{table} has more than one column {twice[0]!r}.")
+        self.has_image = "image" in names
         absent = [name for name in _COLUMNS if name not in names]
         for heading, name in zip(headings, names, strict=True):
-            if name is None and (near := difflib.get_close_matches(_tidy(heading), absent, n=1, cutoff=0.8)):
+            if _tidy(heading) == "bbox" and name in (None, "box"):
+                warnings.warn(
+                    f"The column {heading!r} of {table} is {'read as corners' if name else 'not used'}. Map it to "
+                    "box_xywh if it holds x, y, width and height, as in COCO, or to box if it holds corners.",
+                    stacklevel=2,
+                )
+            elif name is None and (near := difflib.get_close_matches(_tidy(heading), absent, n=1, cutoff=0.8)):
                 warnings.warn(f"The column {heading!r} of {table} is not used. Is it {near[0]!r}?", stacklevel=2)
 
     def record(self, place: str, cells: Iterable[tuple[Any, Any]]) -> Record:
@@ -91,7 +103,7 @@ class _Columns:
             name = self.name_of(heading)
             if name and not _is_blank(cell):
                 named[name] = cell
-            elif _looks_like_a_picture(cell):
+            elif name is None and _looks_like_a_picture(cell):
                 self.unused_pictures = heading
         return Record(place, named)
 
@@ -112,7 +124,7 @@ def read_table(table: Any, columns: ColumnNames) -> Table:
     _check_size(len(records), name)
     if not records:
         raise ValueError(f"{name} has no rows.")
-    return Table(name, folder, records, names.unused_pictures)
+    return Table(name, folder, records, names.has_image, names.unused_pictures)
 
 
 def images_in(cells: Mapping[str, Any], column: str) -> list[Any]:
@@ -164,19 +176,24 @@ def _from_csv(text: str, names: _Columns, path: Path) -> list[Record]:
     n_columns = max(number for number, heading in enumerate(headings, 1) if heading.strip())
 
     reader = csv.reader(lines[above + 1 :], delimiter=separator, skipinitialspace=True, strict=True)
-    records: list[Record] = []
+    rows: dict[str, list[str]] = {}
     place = f"line {above + 2}"
     try:
         for cells in reader:
-            record = names.record(place, zip(headings, cells, strict=False))
-            if any(cell.strip() for cell in cells[n_columns:]):
-                problem = f"it has more cells than the header. Put quotes around a cell that holds {separator!r}"
-                record = record._replace(problem=problem)
-            records += [record] if record.cells or record.problem else []
-            _check_size(len(records), str(path))
+            if any(cell.strip() for cell in cells):
+                rows[place] = cells
+            _check_size(len(rows), str(path))
             place = f"line {above + 2 + reader.line_num}"
     except csv.Error as error:
         raise ValueError(f"{path}, {place}: a quote is out of place, or a cell is too long ({error}).") from None
+
+    usual_length = max(len(headings), statistics.median_low([len(cells) for cells in rows.values()] or [0]))
+    too_many = f"it has more cells than the header. Put quotes around a cell that holds {separator!r}"
+    records = []
+    for place, cells in rows.items():
+        is_too_long = len(cells) > usual_length or any(cell.strip() for cell in cells[n_columns:])
+        record = names.record(place, zip(headings, cells, strict=False))
+        records.append(record._replace(problem=too_many) if is_too_long else record)
     return records
 
 

@@ -2,11 +2,13 @@
 
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from tqdm.auto import tqdm
 
 from vlmlens.conversion import indices, integer, listed, plain, quoted
@@ -37,6 +39,11 @@ class Example:
     box_image: int = 0
     source: "Example | None" = None
     """The counterfactual that the row's source columns give."""
+
+    @property
+    def group(self) -> str:
+        """Equal for rows that show the same pictures, and so are not independent."""
+        return " ".join(picture.digest for picture in self.pictures) or self.question
 
     @property
     def content(self) -> list[Any]:
@@ -78,6 +85,14 @@ class Task:
                 problems.append(f"{record.place}: {str(problem).rstrip('.')}.")
         if any(example.pictures for example in examples):
             problems += [f"{each.place}: its image is empty." for each in examples if not each.pictures]
+            if read.unused_pictures:
+                warnings.warn(
+                    f"The column {read.unused_pictures!r} of {read.name} seems to hold pictures, and is not used. A "
+                    "row's further pictures go in image2, image3 and so on.",
+                    stacklevel=2,
+                )
+        elif examples and read.has_image_column:
+            raise ValueError(f"The image column of {read.name} is empty. If the task is all text, delete that column.")
         elif examples and read.unused_pictures:
             raise ValueError(
                 f"{read.name} has no column for 'image', though {read.unused_pictures!r} seems to hold pictures. Name "
@@ -133,7 +148,7 @@ def _example(place: str, cells: Mapping[str, Any], finder: PictureFinder) -> Exa
         source_pictures or example.pictures,
         question=_text(cells.get("source_question", example.question)),
         answer=_answer(cells["source_answer"]) if "source_answer" in cells else None,
-        prefill=example.prefill,
+        prefill=_text(cells.get("source_prefill", example.prefill)),
     )
     if len(source.pictures) != len(example.pictures):
         raise ValueError(f"it has {len(example.pictures)} picture(s), but its source has {len(source.pictures)}")
@@ -145,6 +160,8 @@ def _text(cell: Any) -> str:
     value = plain(cell)
     if isinstance(value, float) and value.is_integer():
         value = int(value)
+    elif isinstance(value, float) and abs(value) < 1e30 and float(np.float32(value)) == value:
+        value = str(np.float32(value))  # a float32's 0.1 would print as 0.10000000149
     if not isinstance(value, str | int | float):
         raise ValueError(f"a question, prefill or answer is one text or number, not {quoted(value)}")
     return str(value).strip()
@@ -158,7 +175,7 @@ def _answer(cell: Any) -> str:
 
 
 def _with_box(example: Example, cells: Mapping[str, Any]) -> Example:
-    given = cells.get("box", [cells[name] for name in CORNERS if name in cells])
+    given = cells.get("box", cells.get("box_xywh", [cells[name] for name in CORNERS if name in cells]))
     corners = re.findall(r"[^\s,;()\[\]]+", given) if isinstance(given, str) else listed(given)
     if not corners:
         return example
@@ -166,7 +183,8 @@ def _with_box(example: Example, cells: Mapping[str, Any]) -> Example:
         x0, y0, x1, y1 = map(float, corners)
     except (ValueError, TypeError):
         raise ValueError(f"a box is four numbers, x0, y0, x1, y1, in pixels; not {quoted(given)}") from None
-    box = Box.of(x0, y0, x1, y1)
+    has_sizes = "box_xywh" in cells and "box" not in cells
+    box = Box.of(x0, y0, x0 + x1, y0 + y1) if has_sizes else Box.of(x0, y0, x1, y1)
     image = integer(float(cells.get("box_image", 0)), "box_image", minimum=0)
     if image >= len(example.pictures):
         raise ValueError(f"its box is on picture {image}, counted from 0, but it has {len(example.pictures)}")

@@ -50,7 +50,10 @@ class Attention(nn.Module):
         self.hook_pattern = HookPoint()
         self.hook_z = HookPoint()
         self.hook_result = HookPoint()
-        self.projections = (
+
+    @property
+    def projections(self) -> tuple[Projection, Projection, Projection]:
+        return (
             Projection(self.q_proj, self.q_norm, self.n_heads),
             Projection(self.k_proj, self.k_norm, self.n_kv_heads),
             Projection(self.v_proj, None, self.n_kv_heads),

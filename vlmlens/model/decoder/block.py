@@ -33,9 +33,13 @@ class Block(nn.Module):
 
     def forward(self, x: Residual, span: Span, past: Past) -> Residual:
         x = self.hook_resid_pre(x)
-        head_inputs = zip((self.hook_q_input, self.hook_k_input, self.hook_v_input), self.attn.projections, strict=True)
-        shifts = [self._shift(x, point, projection.n_heads) for point, projection in head_inputs]
-        x = self.hook_resid_mid(x + self.hook_attn_out(self.attn(self.ln1(x), span, past, shifts)))
+        attn = self.attn
+        shifts = (
+            self._shift(x, self.hook_q_input, attn.n_heads),
+            self._shift(x, self.hook_k_input, attn.n_kv_heads),
+            self._shift(x, self.hook_v_input, attn.n_kv_heads),
+        )
+        x = self.hook_resid_mid(x + self.hook_attn_out(attn(self.ln1(x), span, past, shifts)))
         mlp_input = self.hook_mlp_in(x.clone()) if self.hook_mlp_in.active else x
         x = self.hook_resid_post(x + self.hook_mlp_out(self.mlp(self.ln2(mlp_input))))
         if self.deepstack_stream is not None:
