@@ -19,6 +19,7 @@ def test_list_names_every_study(vlmlens):
     assert {line.split()[0] for line in vlmlens("list")[1].splitlines()} == {
         "binding",
         "composition",
+        "discover",
         *binding.STUDIES,
         *composition.STUDIES,
     }

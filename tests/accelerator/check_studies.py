@@ -13,14 +13,17 @@ from torch.utils._pytree import tree_flatten
 
 from tests.accelerator.placements import Placement, placed
 from tests.binding.data import write_coco
+from tests.studies.taught import PLANTED_HEAD, taught, write_table
 from vlmlens import HookedVLM, binding, composition
 from vlmlens.binding.studies import counting
 from vlmlens.composition import replicates
+from vlmlens.studies import discover
 
 STUDIES = {
     name: study for name, study in (binding.STUDIES | composition.STUDIES).items() if "model" in study.parameters
 }
-if os.environ.get("VLMLENS_EVERY_PLACEMENT"):
+EVERY_PLACEMENT = bool(os.environ.get("VLMLENS_EVERY_PLACEMENT"))
+if EVERY_PLACEMENT:
     CASES = list(product(STUDIES, Placement))
 else:
     CASES = list(zip(STUDIES, cycle(sorted(set(Placement) - {Placement.BFLOAT16})), strict=False))
@@ -40,9 +43,21 @@ def briefly(monkeypatch):
         monkeypatch.setitem(study.function.__globals__, "WORLDS", 1)
         monkeypatch.setitem(study.function.__globals__, "replicated", one_world)
     monkeypatch.setattr(counting, "MAX_TOKENS", 4)
+    monkeypatch.setitem(STUDIES["differences"].function.__globals__, "_grid_distances", probed_once)
 
 
 _worlds = {}
+_probed = []
+_grid_distances = STUDIES["differences"].function.__globals__["_grid_distances"]
+
+
+def probed_once(tokens, seed):
+    """Training a probe enlarges its input's last bits. So the inputs are compared, and equal ones share a probe."""
+    for known, scores in _probed:
+        if torch.allclose(tokens, known, atol=1e-4, rtol=0):
+            return scores
+    _probed.append((tokens, _grid_distances(tokens, seed)))
+    return _probed[-1][1]
 
 
 def one_world(run, stage, count, experiment):
@@ -79,8 +94,7 @@ def test_a_study(checkpoint, data, name, placement):
         for stage, exact in on_the_cpu(name, folder, torch.float32, data).arrays.items() if name == "circuit" else ():
             assert (found.arrays[stage] - exact).norm() < 2 * (expected.arrays[stage] - exact).norm()
         return
-    # The structural probe of `differences` is trained for 300 steps, which enlarges the last bits of its input.
-    tolerance = 1e-2 if name == "differences" else 2e-3
+    tolerance = 2e-3
     for key, values in expected.arrays.items():
         torch.testing.assert_close(
             found.arrays[key],
@@ -95,3 +109,15 @@ def test_a_study(checkpoint, data, name, placement):
     assert layout == expected_layout
     for first, second in zip(ours, theirs, strict=True):
         assert first == (pytest.approx(second, abs=tolerance) if isinstance(first, float) else second)
+
+
+@pytest.mark.parametrize("placement", Placement if EVERY_PLACEMENT else [Placement.TWO_DEVICES])
+def test_discover(checkpoint, placement, tmp_path):
+    table = write_table(tmp_path, rows=9)
+    folder = taught(checkpoint("qwen2_vl"), table, tmp_path / "model", planted=True)
+    expected = discover(HookedVLM.from_pretrained(folder, dtype=placement.dtype), task=table)
+    with placed(folder, placement) as model:
+        found = discover(model, task=table)
+    assert found.circuit("heads").units == expected.circuit("heads").units == [PLANTED_HEAD]
+    if placement is not Placement.BFLOAT16:
+        torch.testing.assert_close(found.arrays, expected.arrays, atol=2e-3, rtol=1e-3, equal_nan=True)
