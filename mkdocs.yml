@@ -14,6 +14,7 @@ nav:
   - index.md
   - concepts.md
   - Tutorials:
+      - tutorials/your-own-task.md
       - tutorials/first-look.md
       - tutorials/find-the-circuit.md
       - tutorials/steer-and-ablate.md
@@ -31,6 +32,8 @@ nav:
       - reference/answers.md
       - reference/edits.md
       - reference/sweeps.md
+      - reference/tasks.md
+      - reference/circuits.md
       - reference/models.md
       - reference/large-models.md
       - reference/command-line.md
@@ -38,6 +41,7 @@ nav:
       - reference/limits.md
       - reference/api.md
   - Findings:
+      - findings/own-tasks.md
       - findings/binding.md
       - findings/composition.md
       - findings/speed.md

@@ -12,11 +12,12 @@ from unittest.mock import patch
 import plotly.graph_objects as go
 from playwright.sync_api import sync_playwright
 
-from vlmlens import binding, composition
+from vlmlens import binding, composition, studies  # noqa: F401 (their studies register)
 from vlmlens.runs import Result
+from vlmlens.runs.study import study_named
 
 DOCS = Path(__file__).parent.absolute()
-FROM_STUDIES = {"circuit": 0, "rsa": 0, "keys": 0, "mechanism": 1}  # each study's figure, by its number
+FROM_STUDIES = {"circuit": 0, "rsa": 0, "keys": 0, "mechanism": 1, "discover": 0}  # each study's figure, by its number
 
 
 def save(figure, name):
@@ -40,7 +41,7 @@ if __name__ == "__main__":
     results, *pages = sys.argv[1:]
     for study, number in FROM_STUDIES.items():
         if not pages or study in pages:
-            figures = (binding.STUDIES | composition.STUDIES)[study].figures(Result.load(Path(results, study)))
+            figures = study_named(study).figures(Result.load(Path(results, study)))
             save(list(figures)[number], study)
     for path in sorted(DOCS.glob("tutorials/*.md")):
         if not pages or path.stem in pages:
