@@ -27,6 +27,7 @@ PARTS = {
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
 parser.add_argument("--device", default="cpu")
+parser.add_argument("--default-kernel", action="store_true", help="use torch's own kernel on an AMD CPU, as peers do")
 options = parser.parse_args()
 if unknown := set(options.parts) - set(PARTS):
     parser.error(f"there is no part {unknown.pop()}")
@@ -34,11 +35,13 @@ parts = options.parts or (list(PARTS)[:-1] if options.device == "cpu" else ["swe
 
 if len(parts) > 1:
     command = [sys.executable, "-m", "tests.benchmarks", "--device", options.device]
+    command += ["--default-kernel"] if options.default_kernel else []
     sys.exit(max([subprocess.run([*command, part]).returncode != 0 for part in parts]))
 
 os.environ["TQDM_DISABLE"] = "1"
 import torch  # noqa: E402
 
+torch.backends.mkldnn.enabled = not options.default_kernel
 part = getattr(importlib.import_module(f"tests.benchmarks.{PARTS[parts[0]]}"), parts[0])
 named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) if sys.platform == "linux" else None
 hardware = f"{named[1] if named else platform.processor()}, {torch.get_num_threads()} threads"

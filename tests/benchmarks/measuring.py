@@ -9,6 +9,8 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from vlmlens.model.kernels import projected
+
 
 class Timing(NamedTuple):
     median: float
@@ -59,18 +61,20 @@ def agree(name, theirs, ours, dtype):
 
 
 def peak_rate(device, dtype):
-    """The best FLOP/s of a large square product."""
+    """The best FLOP/s of a large square product, by torch's default kernel or by the one that vlmlens picks."""
     side = 2048 if device == "cpu" else 8192
     x = torch.randn(side, side, device=device, dtype=dtype)
     linear = torch.nn.Linear(side, side, bias=False, device=device, dtype=dtype)
-    return 2 * side**3 / min(timed(lambda: linear(x))[0] for _ in range(16))
+    kernels = [lambda: linear(x), lambda: projected(linear, x)]
+    return 2 * side**3 / min(timed(kernel)[0] for kernel in kernels * 8)
 
 
 def share_in_products(work):
     """The share of the time that the CPU spends inside matrix products and fused attention."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         seconds, _ = timed(work)
-    products = [event for event in profile.key_averages() if event.key.endswith(("mm", "flash_attention_for_cpu"))]
+    names = ("mm", "linear_pointwise", "flash_attention_for_cpu")
+    products = [event for event in profile.key_averages() if event.key.endswith(names)]
     return sum(event.self_cpu_time_total for event in products) / 1e6 / seconds
 
 

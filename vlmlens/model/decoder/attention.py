@@ -14,6 +14,7 @@ from vlmlens.model.decoder.span import Heads, Past, Residual, Span
 from vlmlens.model.decoder.visibility import Cut, apply_cuts
 from vlmlens.model.decoder.weights import ComputeType, bias, matrix
 from vlmlens.model.hooks.points import HookPoint, unless_changed
+from vlmlens.model.kernels import projected
 
 Shift = Float[Tensor, "batch pos head d_model"]  # how each head's own input differs from the one that all share
 
@@ -78,12 +79,12 @@ class Attention(nn.Module):
         if self.hook_attn_scores.active or self.hook_pattern.active:
             z = self._with_maps_shown(z, q, past, span, cuts)
         z = self.hook_z(z)
-        output = self.o_proj(z.flatten(2))
+        output = projected(self.o_proj, z.flatten(2))
         return self._with_results_shown(output, z) if self.hook_result.active else output
 
     def project(self, x: Residual, projection: Projection, shift: Shift | None) -> Heads:
         """The queries, keys or values, before rotation."""
-        heads = projection.linear(x).unflatten(-1, (-1, self.d_head))
+        heads = projected(projection.linear, x).unflatten(-1, (-1, self.d_head))
         if shift is not None:
             weights = self._by_head(projection.linear)
             heads = heads + einsum(shift.to(weights), weights, "batch pos head m, head m d -> batch pos head d")

@@ -16,6 +16,7 @@ from vlmlens.model.decoder.span import Embedded
 from vlmlens.model.decoder.visibility import Visibility
 from vlmlens.model.decoder.weights import device_of, is_plain
 from vlmlens.model.hooks.points import HookPoint
+from vlmlens.model.kernels import projected
 
 _WEIGHTS_AT_ONCE = 2**24  # of the unembedding, when they are cast to float32
 
@@ -85,7 +86,7 @@ class Decoder:
 
     def logits(self, normed: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
         """Every logit, in the model's own dtype, as transformers computes them."""
-        return self.unembed(normed.to(device_of(self.unembed)))
+        return projected(self.unembed, normed.to(device_of(self.unembed)))
 
     def precise_logits(self, normed: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
         """Every logit, in float32. In bfloat16 a logit near 20 can only be a multiple of 0.125."""

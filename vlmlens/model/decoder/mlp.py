@@ -9,6 +9,7 @@ from torch.nn.functional import silu
 from vlmlens.model.decoder.span import Residual
 from vlmlens.model.decoder.weights import ComputeType, bias, matrix
 from vlmlens.model.hooks.points import HookPoint
+from vlmlens.model.kernels import projected
 
 
 class MLP(nn.Module):
@@ -23,11 +24,11 @@ class MLP(nn.Module):
         self.hook_post = HookPoint()
 
     def forward(self, x: Residual) -> Residual:
-        gate = silu(self.hook_pre(self.gate_proj(x)))
-        linear = self.hook_pre_linear(self.up_proj(x))
+        gate = silu(self.hook_pre(projected(self.gate_proj, x)))
+        linear = self.hook_pre_linear(projected(self.up_proj, x))
         needs_graph = gate.requires_grad or linear.requires_grad
         gated = gate * linear if needs_graph else gate.mul_(linear)  # these are a block's largest tensors
-        return self.down_proj(self.hook_post(gated))
+        return projected(self.down_proj, self.hook_post(gated))
 
     @property
     def W_gate(self) -> Float[Tensor, "d_model d_mlp"]:

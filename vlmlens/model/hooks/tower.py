@@ -26,6 +26,7 @@ from vlmlens.model.checksums import (
 from vlmlens.model.devices import autocast_dtype
 from vlmlens.model.feature_store import FeatureStore
 from vlmlens.model.hooks.points import HookPoint, unless_changed
+from vlmlens.model.kernels import fast_linears
 from vlmlens.model.memory import is_out_of_memory
 
 Features = Float[Tensor, "stream token d_model"]
@@ -149,7 +150,7 @@ class Tower(nn.Module):
         while pictures:
             group = pictures[:size]
             try:
-                with torch.no_grad():
+                with torch.no_grad(), fast_linears():
                     features = self.adapter.embed(self._pixels(group, device))
             except RuntimeError as error:
                 if len(group) == 1 or not is_out_of_memory(error):
@@ -166,7 +167,7 @@ class Tower(nn.Module):
         pixels = self._pixels(inputs.pictures, device)
         pixels["pixel_values"] = pixels["pixel_values"].detach().requires_grad_(needs_graph)
         taps = _Taps(inputs, self.adapter.real_patches(pixels), device)
-        with self._tapped(taps):
+        with self._tapped(taps), fast_linears():
             streams = self.adapter.embed(pixels).to(device)
         token_counts = [int((row.image_index >= 0).sum()) for row in inputs.rows]
         streams = torch.cat([taps.shown(self.hook_projected, streams[0], token_counts)[None], streams[1:]])

@@ -1,0 +1,85 @@
+"""The kernel behind large float32 linear layers on an AMD CPU, where torch's default one is slow.
+
+It is oneDNN's, which `torch.compile` also uses. `torch.backends.mkldnn.enabled = False` switches it off.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+# Below these sizes, torch's own choice is as fast.
+_MIN_ROWS = 8
+_MIN_WEIGHTS = 2**17
+
+_CPU_NAME = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
+_IS_FASTER = _CPU_NAME.startswith("AMD") and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+
+
+def fast_linears() -> AbstractContextManager[Any]:
+    """Inside this, linear layers use the fast kernel. Their hooks and adapters still apply."""
+    return _FastLinears() if _IS_FASTER else nullcontext()
+
+
+def projected(linear: nn.Module, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
+    if not (_IS_FASTER and _has_enough_rows(x)):  # the mode itself costs time, which shows in generation
+        return linear(x)
+    with _FastLinears():
+        return linear(x)
+
+
+class _FastLinears(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if function is nn.functional.linear and len(args) == 3 and _suits(args[0], args[1]):
+            return _Linear.apply(*args) if torch.is_grad_enabled() else _Linear.forward(*args)
+        return function(*args, **kwargs or {})
+
+
+class _Linear(torch.autograd.Function):
+    """The kernel with a gradient, so that a run rounds alike whether or not it builds a graph."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        x: Float[Tensor, "... d_in"], weight: Float[Tensor, "d_out d_in"], bias: Float[Tensor, " d_out"] | None
+    ) -> Float[Tensor, "... d_out"]:
+        output = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return output.detach()  # or autograd takes it for a view, and forbids hooks to change it in place
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        x, weight, _ = inputs
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Float[Tensor, "... d_out"]) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        rows = gradient.flatten(0, -2)
+        return (
+            gradient @ weight if for_x else None,
+            rows.T @ x.flatten(0, -2) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+        )
+
+
+def _has_enough_rows(x: Float[Tensor, "... d_in"]) -> bool:
+    return x.is_cpu and x.numel() >= _MIN_ROWS * x.shape[-1]
+
+
+def _suits(x: Float[Tensor, "... d_in"], weight: Float[Tensor, "d_out d_in"]) -> bool:
+    return (
+        _has_enough_rows(x)
+        and x.dtype == weight.dtype == torch.float32
+        and type(weight) is nn.Parameter
+        and weight.numel() >= _MIN_WEIGHTS
+        and not torch.is_autocast_enabled("cpu")
+        and bool(torch.backends.mkldnn.enabled)
+    )
