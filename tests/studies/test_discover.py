@@ -137,6 +137,14 @@ def test_given_sources_are_used_and_every_dropped_row_has_its_reason(planted, fr
         assert tokens.texts == [f" {frame['answer'][row]}", f" {list(COLORS)[(row ^ 1) % 3]}"]
 
 
+def test_a_task_that_mostly_fails_shows_a_reply(planted, frame, out):
+    unanswerable = frame.assign(answer="mauve")
+    result = discover(planted, task=pandas.concat([frame, unanswerable, unanswerable]), pairs=3)
+    (caution,) = [line for line in result.findings if "most rows are wrong" in line]
+    assert "row 18: the answer is 'mauve', and the model wrote" in caution and "prefill" in caution
+    assert not any("most rows" in line for line in Discovery.load(out / "discover").findings)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_with_pictures_of_many_sizes(checkpoint, family, tmp_path):
     table = write_table(tmp_path, rows=8, sizes=[(64, 64), (120, 48), (40, 90), (70, 50)])

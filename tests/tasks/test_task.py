@@ -26,6 +26,7 @@ SAVED = {
     "tabs": CLEAN.replace(",", "\t").replace("What\t", "What,"),
     "other letter case and spaces": CLEAN.replace("image,question,answer", " Image , QUESTION,Answer "),
     "spaces after commas": CLEAN.replace("png,", "png, ").replace(",3", ", 3 "),
+    "no-break spaces": CLEAN.replace("How many", "How\N{NO-BREAK SPACE}many"),
     "empty rows and columns": CLEAN.replace("\n", ",,\n,,,,\n\n"),
     "a title": "My questions; and answers,,\n\n" + CLEAN,
     "Windows paths": CLEAN.replace("my pictures/", ".\\My Pictures\\").replace("b.png", "B.PNG"),

@@ -11,6 +11,7 @@ from vlmlens.circuits.wiring import UnitKind
 from vlmlens.studies.discovery import FAITHFUL, SMALL, Measured
 from vlmlens.tasks.counterfactuals import SHARED_SOURCES, Rule, source_lead_in, source_of
 
+_MOST_ROWS = 0.5
 _FEW_PICTURES = 10
 _GOOD_AGREEMENT = 0.7
 _SOME_EFFECT = 0.1  # of the gap between base and source
@@ -117,6 +118,11 @@ def _about_the_pairs(measured: Measured) -> Iterator[str]:
     proposal = measured.proposal
     pairs = proposal.counterfactuals
     blank = score.blank_accuracy
+    if score.accuracy.mean < _MOST_ROWS:
+        yield (
+            f"most rows are wrong, so the circuits describe only the rest. For example, {score.some_replies(1)} "
+            "If the model only words its answers otherwise, ask for a short answer or add a prefill column."
+        )
     if blank is not None and blank.high >= score.accuracy.low:
         yield "blank pictures do not surely do worse, so these questions may not need their pictures."
     if (n_pictures := proposal.n_groups(score, held_out=True)) < _FEW_PICTURES:

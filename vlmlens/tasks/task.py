@@ -164,7 +164,7 @@ def _text(cell: Any) -> str:
         value = str(np.float32(value))  # a float32's 0.1 would print as 0.10000000149
     if not isinstance(value, str | int | float):
         raise ValueError(f"a question, prefill or answer is one text or number, not {quoted(value)}")
-    return str(value).strip()
+    return str(value).replace("\N{NO-BREAK SPACE}", " ").strip()  # it looks like a space, but gives other tokens
 
 
 def _answer(cell: Any) -> str:
