@@ -84,7 +84,7 @@ class Proposal(NamedTuple):
         if min(sizes) >= FEWEST_PAIRS:
             return self
         reasons = "".join(
-            f" {count} went because {reason}." for reason, count in Counter(self.left_out.values()).items()
+            f" {count} went, each because {reason}." for reason, count in Counter(self.left_out.values()).items()
         )
         raise ListedError(
             f"Too few rows are left of {len(score.task)}: they have {sizes[0]} different pictures to rank by and "
