@@ -78,3 +78,9 @@ def test_each_distinct_picture_is_encoded_once(model, monkeypatch):
     monkeypatch.setattr(type(model.adapter), "embed", lambda self, pixels: calls.append(1) or embed(pixels))
     binding.rsa(model, grid=2, trials=800)
     assert len(calls) == 24 + 1  # and the blank
+
+
+def test_a_stage_may_be_given_by_its_name():
+    trial = contexts(0, "fit", 0)
+    assert trial.expected("feature_retrieval") == trial.changed.answer != trial.expected("id_selection")
+    assert trial.source("feature_retrieval") == trial.changed != trial.source("id_selection")

@@ -96,13 +96,13 @@ def accuracy(answers: Trials, trials: Sequence[Trial], group: Any = None) -> Rat
 
 def hypothesis(code: Code, items: Sequence[Item]) -> Float[Tensor, "trial trial"]:
     """The paper's equation 2 for position, and 5 for features."""
-    if code is Code.POSITION:
+    if code == Code.POSITION:
         return distance_rsm(torch.tensor([item.centre for item in items]))
     return match_rsm([item.color for item in items], [item.shape for item in items])
 
 
 def views(values: Tensor, trials: Sequence[Trial], tokens: Tokens, code: Code) -> list[View]:
-    if tokens is Tokens.LAST:
+    if tokens == Tokens.LAST:
         return [View(values[:, :, -1], hypothesis(code, [trial.answer for trial in trials]))]
     slots = range(values.shape[2] - 1)
     return [View(values[:, :, slot], hypothesis(code, [trial.named[slot] for trial in trials])) for slot in slots]

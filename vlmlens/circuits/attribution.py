@@ -145,11 +145,11 @@ def _edge_effects(model: HookedVLM, changes: Changes, gradients: Gradients) -> F
 
     send(EMBED, 0)
     for port in senders.wiring.ports:
-        if port.role is Role.MLP:
+        if port.role == Role.MLP:
             send(HEAD_OUTPUTS, port.layer)
         gradient = gradients.at_port(model, port)
         effects.append(gradient.flatten(1) @ senders.of(slice(port.n_senders), gradient.device)[0].T)
-        if port.role is Role.MLP:
+        if port.role == Role.MLP:
             send(MLP_OUT, port.layer)
             if port.layer < model.decoder.n_deepstack:
                 send(DEEPSTACK, port.layer)

@@ -61,19 +61,19 @@ class UnitPatch:
 
     @property
     def sites(self) -> list[Site]:
-        kinds = [RESID_POST, EMBED] if self.kind is UnitKind.EDGES else [_ACTIVATIONS[self.kind]]
+        kinds = [RESID_POST, EMBED] if self.kind == UnitKind.EDGES else [_ACTIVATIONS[self.kind]]
         return [Site(kind.name, where=WITH_A_SOURCE) for kind in kinds]
 
     def fetched(self, model: HookedVLM, memory: int | None) -> Self:
         self.identity.check(model, "This circuit")
         if self.source_values:
             return self
-        kinds = sending_activations(model) if self.kind is UnitKind.EDGES else [_ACTIVATIONS[self.kind]]
+        kinds = sending_activations(model) if self.kind == UnitKind.EDGES else [_ACTIVATIONS[self.kind]]
         wanted = [SourceValues(self.source, kind) for kind in kinds]
         return replace(self, source_values=tuple(fetched_together(wanted, model, memory)))
 
     def compile(self, model: HookedVLM, inputs: Inputs) -> Iterable[Change]:
-        if self.kind is UnitKind.EDGES:
+        if self.kind == UnitKind.EDGES:
             return rewiring(model, inputs, self.is_patched, self.source_values)
         operands: tuple[Operand, ...] = *self.source_values, Marks(self.is_patched)
         return Rewrite(self.verb, self.sites[0], Formula(_where_marked), operands).compile(model, inputs)
@@ -85,13 +85,13 @@ def patched_leads(
     """Each pair's lead in a plain run, and under each of the patches that `patches` gives for its chunk."""
     cfg = model.cfg
     identity = ModelIdentity.of(model)
-    held = cfg.d_mlp if kind is UnitKind.NEURONS else 2 * cfg.d_model
+    held = cfg.d_mlp if kind == UnitKind.NEURONS else 2 * cfg.d_model
 
     def bytes_a_token(budget: Budget) -> int:
         return 2 * cfg.n_layers * held * cfg.dtype.itemsize + budget.past + budget.working
 
     def run(chunk: Pairs, budget: Budget) -> Tensor:
-        a_token = budget.working + (SenderChanges.bytes_a_token(model) if kind is UnitKind.EDGES else 0)
+        a_token = budget.working + (SenderChanges.bytes_a_token(model) if kind == UnitKind.EDGES else 0)
         n_columns = max(_FEWEST_COLUMNS, budget.count(len(chunk) * a_token, share=0.5))
         patch = UnitPatch("patch", kind, torch.empty(0), identity, chunk.source).fetched(model, budget.bytes)
         leads = [_lead(model, chunk, [], n_columns, budget)]

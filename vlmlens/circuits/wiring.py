@@ -87,7 +87,7 @@ class Port:
         return slice(self.first_edge, self.first_edge + self.n_receivers * self.n_senders)
 
     def receiver(self, number: int) -> Node:
-        layer = None if self.role is Role.LOGITS else self.layer
+        layer = None if self.role == Role.LOGITS else self.layer
         return Node(self.role, layer, number if self.activation.has_heads else None)
 
 
@@ -129,15 +129,15 @@ class Wiring:
         return ports
 
     def count(self, kind: UnitKind) -> int:
-        if kind is UnitKind.EDGES:
+        if kind == UnitKind.EDGES:
             return self.ports[-1].edges.stop
-        return self.n_layers * (self.n_heads if kind is UnitKind.HEADS else self.d_mlp)
+        return self.n_layers * (self.n_heads if kind == UnitKind.HEADS else self.d_mlp)
 
     def unit(self, kind: UnitKind, number: int) -> Any:
         """A `(layer, head)` pair, a `Neuron` or an `Edge`."""
-        if kind is UnitKind.HEADS:
+        if kind == UnitKind.HEADS:
             return divmod(number, self.n_heads)
-        if kind is UnitKind.NEURONS:
+        if kind == UnitKind.NEURONS:
             return Neuron(*divmod(number, self.d_mlp))
         port = next(port for port in self.ports if number < port.edges.stop)
         receiver, sender = divmod(number - port.first_edge, port.n_senders)
@@ -145,10 +145,10 @@ class Wiring:
 
     def name(self, kind: UnitKind, number: int) -> str:
         unit = self.unit(kind, number)
-        if kind is UnitKind.EDGES:
+        if kind == UnitKind.EDGES:
             return str(unit)
         layer, index = unit
-        return f"L{layer}H{index}" if kind is UnitKind.HEADS else f"L{layer}N{index}"
+        return f"L{layer}H{index}" if kind == UnitKind.HEADS else f"L{layer}N{index}"
 
     def _sender(self, number: int) -> Node:
         if number == 0:

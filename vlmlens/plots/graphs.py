@@ -32,7 +32,7 @@ def circuit_graph(circuit: Circuit, *, title: str = "") -> go.Figure:
 
     A query enters its own head. Keys and values enter a key-value head, which dotted lines join to the heads it serves.
     """
-    if circuit.ranking.kind is not UnitKind.EDGES or not 0 < len(circuit) <= _MOST_EDGES:
+    if circuit.ranking.kind != UnitKind.EDGES or not 0 < len(circuit) <= _MOST_EDGES:
         raise ValueError(
             f"A graph shows 1 to {_MOST_EDGES} edges, not {circuit}. Take `ranking.top(60)`, or a head_map."
         )
@@ -45,7 +45,7 @@ def circuit_graph(circuit: Circuit, *, title: str = "") -> go.Figure:
     group = wiring.n_heads // wiring.n_key_value_heads
     for node in places:
         shared = Node(Role.KEY, node.layer, (node.head or 0) // group)
-        if node.role is Role.HEAD and shared in places:
+        if node.role == Role.HEAD and shared in places:
             x, y = zip(places[shared], places[node], strict=True)
             line = {"dash": "dot", "color": "#555", "width": 1}
             figure.add_scatter(x=x, y=y, mode="lines", line=line, hoverinfo="skip", showlegend=False)
@@ -76,7 +76,7 @@ def circuit_graph(circuit: Circuit, *, title: str = "") -> go.Figure:
         y=y,
         mode="markers+text",
         text=list(map(_label, places)),
-        textposition=["bottom left" if node.role is Role.KEY else "top center" for node in places],
+        textposition=["bottom left" if node.role == Role.KEY else "top center" for node in places],
         textfont_size=10,
         marker={"symbol": symbols, "size": 9, "color": "white", "line": {"color": "black", "width": 1.5}},
         hoverinfo="text",
@@ -93,7 +93,7 @@ def _drawn_as(receiver: Node) -> Node:
 
 
 def _label(node: Node) -> str:
-    return f"L{node.layer}KV{node.head}" if node.role is Role.KEY else str(node)
+    return f"L{node.layer}KV{node.head}" if node.role == Role.KEY else str(node)
 
 
 def _places(nodes: set[Node], wiring: Wiring) -> dict[Node, tuple[float, float]]:
@@ -104,14 +104,14 @@ def _places(nodes: set[Node], wiring: Wiring) -> dict[Node, tuple[float, float]]
     places = {}
     column = 0.0
     for number, layer in enumerate(sorted(by_layer)):
-        column += 0.4 if all(node.role is Role.MLP for node in by_layer[layer]) else 1.2
+        column += 0.4 if all(node.role == Role.MLP for node in by_layer[layer]) else 1.2
         for node in by_layer[layer]:
-            if node.role is Role.HEAD:
+            if node.role == Role.HEAD:
                 places[node] = column, ((node.head or 0) + 0.5) / wiring.n_heads
-            elif node.role is Role.KEY:
+            elif node.role == Role.KEY:
                 places[node] = column - 0.45, ((node.head or 0) + 0.5) / wiring.n_key_value_heads - 0.04
             else:
-                places[node] = column + 0.2, -0.15 - 0.11 * (number % 3) if node.role is Role.MLP else 0.4
+                places[node] = column + 0.2, -0.15 - 0.11 * (number % 3) if node.role == Role.MLP else 0.4
     return places
 
 

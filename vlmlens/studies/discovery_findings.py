@@ -54,7 +54,7 @@ def _flow(measured: Measured) -> Iterator[str]:
     least = _SOME_EFFECT * measured.whole_gap
     has_pictures = bool(measured.score.task.examples[0].pictures)
     places = [
-        f"the {region if has_pictures or region is not Region.WHOLE_PICTURE else 'differing words'} in {_peaks(curve)}"
+        f"the {region if has_pictures or region != Region.WHOLE_PICTURE else 'differing words'} in {_peaks(curve)}"
         for region, curve in measured.flow.patching.items()
         if curve.mean.max() >= least
     ]
@@ -131,7 +131,7 @@ def _about_the_pairs(measured: Measured) -> Iterator[str]:
         yield f"only {n_pictures} different {'prompts' if blank is None else 'pictures'} were held out, which is few."
     if proposal.shares_sources:
         yield SHARED_SOURCES[0].lower() + SHARED_SOURCES[1:]
-    if blank is not None and (count := sum(each.rule is Rule.ANY for each in pairs)):
+    if blank is not None and (count := sum(each.rule == Rule.ANY for each in pairs)):
         yield f"in {count} pair(s) both the picture and the question differ. Source columns would give closer pairs."
     if count := sum(source_of(score, each)[1].answer is None for each in pairs):
         yield f"{count} source(s) gave no answer from the table, and may only be worded otherwise. Add source_answer."

@@ -138,9 +138,7 @@ def _fate_table(measured: Measured) -> Table:
 
 def _left_out_table(measured: Measured) -> Table:
     score = measured.score
-    rows = [
-        (row, reason) for row, reason in sorted(measured.proposal.left_out.items()) if reason is not Reason.NOT_NEEDED
-    ]
+    rows = [(row, reason) for row, reason in sorted(measured.proposal.left_out.items()) if reason != Reason.NOT_NEEDED]
     return [
         {
             "place": score.task.examples[row].place,

@@ -54,11 +54,11 @@ class Contexts(NamedTuple):
         return [trial.scene for trial in self]
 
     def source(self, stage: Stage) -> Trial:
-        return self.changed if stage is Stage.FEATURE_RETRIEVAL else self.swapped
+        return self.changed if stage == Stage.FEATURE_RETRIEVAL else self.swapped
 
     def expected(self, stage: Stage) -> Item:
         """What the model should say if this stage is patched."""
-        return self.changed.answer if stage is Stage.FEATURE_RETRIEVAL else self.clean.named[0]
+        return self.changed.answer if stage == Stage.FEATURE_RETRIEVAL else self.clean.named[0]
 
 
 @dataclass(frozen=True)
@@ -205,7 +205,7 @@ def _patch_together(
 
 
 def _positions(trials: Sequence[Contexts], stage: Stage) -> Selector:
-    return at.each([trial.clean.phrase for trial in trials]) if stage is Stage.ID_RETRIEVAL else at.last
+    return at.each([trial.clean.phrase for trial in trials]) if stage == Stage.ID_RETRIEVAL else at.last
 
 
 def _metric(trials: Sequence[Contexts], stage: Stage) -> Metric:

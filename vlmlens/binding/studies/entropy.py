@@ -54,7 +54,7 @@ class Pictures(NamedTuple):
 
     @property
     def kinds(self) -> list[Kind]:
-        return distinct(self.grid.side**2) if self.level is Level.HIGH else conjunctions(self.grid.side)
+        return distinct(self.grid.side**2) if self.level == Level.HIGH else conjunctions(self.grid.side)
 
     def __str__(self) -> str:
         return f"{self.grid}, {self.level} entropy"
@@ -122,7 +122,7 @@ def _measure(run: Run, lab: Lab, pictures: Pictures) -> _Measured:
 
 
 def _is_error(kind: Error, text: str, trial: Trial) -> bool:
-    return error_kind(text, trial) is kind
+    return error_kind(text, trial) == kind
 
 
 def _report(by_pictures: dict[Pictures, _Measured]) -> Report:

@@ -103,7 +103,7 @@ def _report(by_grid: dict[Grid, _Measured]) -> Report:
         findings=[
             f"{curve} {describe_peak(values)}."
             for curve, values in curves.items()
-            if curve.tokens is Tokens.LAST or curve.code is Code.POSITION
+            if curve.tokens == Tokens.LAST or curve.code == Code.POSITION
         ],
         tables={
             "Peaks": peak_table(curves),

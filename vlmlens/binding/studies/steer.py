@@ -64,11 +64,11 @@ class Role(StrEnum):
 
     def selector(self, trials: Sequence[Trial]) -> Selector:
         phrases = [at.text(trial.named[0].name) for trial in trials]
-        if self is Role.COLOUR:
+        if self == Role.COLOUR:
             return at.each([phrase[0] for phrase in phrases])
-        if self is Role.NOUN:
+        if self == Role.NOUN:
             return at.each([phrase[1:] for phrase in phrases])
-        return at.each([phrase[-1].shift(1) for phrase in phrases]) if self is Role.DELIMITER else at.last
+        return at.each([phrase[-1].shift(1) for phrase in phrases]) if self == Role.DELIMITER else at.last
 
 
 class Reach(StrEnum):
@@ -84,17 +84,17 @@ class Method(NamedTuple):
 
     @property
     def activation(self) -> str:
-        return "q" if self.stage is Stage.FEATURE_RETRIEVAL else "z"
+        return "q" if self.stage == Stage.FEATURE_RETRIEVAL else "z"
 
     @property
     def roles(self) -> list[Role]:
-        if self.reach is Reach.WIDE:
+        if self.reach == Reach.WIDE:
             return list(Role)
-        return [Role.COLOUR, Role.NOUN, Role.DELIMITER] if self.stage is Stage.ID_RETRIEVAL else [Role.LAST]
+        return [Role.COLOUR, Role.NOUN, Role.DELIMITER] if self.stage == Stage.ID_RETRIEVAL else [Role.LAST]
 
     @property
     def conditions(self) -> list[Condition]:
-        treatments = [*WITH_CONTROLS, FEW_PICTURES] if self.reach is Reach.PAPER else WITH_CONTROLS
+        treatments = [*WITH_CONTROLS, FEW_PICTURES] if self.reach == Reach.PAPER else WITH_CONTROLS
         return [Condition(treatment, self) for treatment in treatments]
 
     def __str__(self) -> str:
@@ -260,7 +260,7 @@ def _answers(
         for site, change in steering.changes(batch, method, k):
             at_this_token = controlled(lab.model, site, alpha * change, seed=seed, trials=chunk, group=method)
             edits |= {condition: edits.get(condition, Edit()) + edit for condition, edit in at_this_token.items()}
-        if method.reach is Reach.PAPER:
+        if method.reach == Reach.PAPER:
             from_two_pictures = steering.changes(batch, method, k, _TRIALS_OF_TWO_PICTURES)
             edits[Condition(FEW_PICTURES, method)] = _added(from_two_pictures, alpha)
     return lab.describe(batch, lab.inputs(batch), edits)

@@ -103,7 +103,7 @@ def dark_world(rng: Generator) -> dict[Any, Tensor]:
         common, rare = hits[-1, _PAIR_RATES.argsort(descending=True)].chunk(2)
         found[Measure(binding, COMMONER)] = common.mean()
         found[Measure(binding, RARER)] = rare.mean()
-        if binding is not Binding.TENSOR:  # its primitives lie in another space
+        if binding != Binding.TENSOR:  # its primitives lie in another space
             found[Measure(binding, PRIMITIVES)] = recovered(world.primitives, atoms).float().mean()
         for quantity, value in _factored(binding, atoms, world).items():
             found[_Factoring(Measure(binding, quantity))] = value
@@ -111,10 +111,10 @@ def dark_world(rng: Generator) -> dict[Any, Tensor]:
 
 
 def _world(binding: Binding, rng: Generator) -> _World:
-    left, right = unit_vectors(rng, 2, M, SIDE if binding is Binding.TENSOR else D)
-    if binding is Binding.TENSOR:
+    left, right = unit_vectors(rng, 2, M, SIDE if binding == Binding.TENSOR else D)
+    if binding == Binding.TENSOR:
         pairs = OuterProduct(SIDE, 1).pair(left[:, None], right)
-    elif binding is Binding.BINARY:
+    elif binding == Binding.BINARY:
         left, right = left.sign(), right.sign()
         pairs = 1 - 2 * Xor(D, 1, seed=draw_seed(rng)).pair(left[:, None], right).float()
     else:
@@ -124,27 +124,27 @@ def _world(binding: Binding, rng: Generator) -> _World:
     drawn = torch.multinomial(_PAIR_RATES, 2 * SIZES[-1], replacement=True, generator=rng)
     samples = bound[drawn].unflatten(0, (-1, 2)).sum(1)
 
-    if binding is Binding.ID:
+    if binding == Binding.ID:
         ids = SharedIds(D, 1, seed=draw_seed(rng))
         chosen = torch.multinomial(_RATES, SIZES[-1], replacement=True, generator=rng)
         samples = ids.bind(left[chosen, None])[:, 1]
         return _World(samples, samples[: M**2] @ ids.id_map.T @ ids.id_map, left - left @ ids.id_map.T @ ids.id_map)
-    if binding is Binding.NULL:
+    if binding == Binding.NULL:
         samples = unit_vectors(rng, SIZES[-1], D)
     return _World(samples, bound, torch.cat([left, right]))
 
 
 def _factored(binding: Binding, atoms: Float[Tensor, "atom d"], world: _World) -> dict[str, Tensor]:
-    if binding is Binding.ID:
+    if binding == Binding.ID:
         return {}
-    if binding is Binding.TENSOR:
+    if binding == Binding.TENSOR:
         sides = list(zip(world.primitives.chunk(2), outer_factors(atoms.unflatten(1, (SIDE, SIDE))), strict=True))
         is_found = torch.cat([recovered(true, torch.cat([claimed, -claimed])) for true, claimed in sides])
         is_real = torch.cat([recovered(claimed, torch.cat([true, -true])) for true, claimed in sides])
         return {FOUND: is_found.float().mean(), FALSE_CLAIMS: (~is_real).sum()}
 
-    links = shared_factors(atoms if binding is Binding.BINARY else rfft(atoms))
-    if binding is Binding.NULL:
+    links = shared_factors(atoms if binding == Binding.BINARY else rfft(atoms))
+    if binding == Binding.NULL:
         return {FALSE_CLAIMS: links.sum() / 2 + sum(map(len, outer_factors(atoms.unflatten(1, (SIDE, SIDE)))))}
     cosine, pair = (atoms @ world.bound.T).max(1)
     same_left = pair[:, None] // M == pair // M
@@ -158,7 +158,7 @@ def _factored(binding: Binding, atoms: Float[Tensor, "atom d"], world: _World) -
 
 
 def _report(found: Estimates) -> Report:
-    factored = [binding for binding in Binding if binding is not Binding.ID]
+    factored = [binding for binding in Binding if binding != Binding.ID]
     measures = [Measure(binding, quantity) for binding in factored for quantity in (FOUND, FALSE_CLAIMS)]
     factoring = {measure: found[_Factoring(measure)] for measure in measures if _Factoring(measure) in found}
     findings = []

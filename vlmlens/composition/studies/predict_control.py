@@ -80,12 +80,12 @@ def control_world(rng: Generator) -> dict[Measure, Tensor]:
     found = {}
     for setting in Setting:
         present = marked[:, None] * (torch.rand(TEXTS, 2, generator=rng) < 0.7)
-        if setting is Setting.NEUTRAL_TOKEN:
+        if setting == Setting.NEUTRAL_TOKEN:
             present[:, 0] = 0
         current, previous = (present[..., None] * feature + 0.3 * torch.randn(TEXTS, 2, D, generator=rng)).unbind(1)
         tokens = current
         gradient = FEATURE_WEIGHT * feature
-        if setting is not Setting.NULL:
+        if setting != Setting.NULL:
             tokens = tokens + previous @ matrix.T
             gradient = gradient + ECHO_WEIGHT * matrix @ feature
         fit = probe(tokens, marked, folds=2)
