@@ -1,7 +1,6 @@
 """What `discover` says: first what was found, and then how far to trust it."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 
@@ -82,13 +81,10 @@ def _rows(measured: Measured) -> str:
     control = ". The table has no pictures"
     if blank is not None:
         control = f", and {round(float(blank.mean) * blank.n)} with blank pictures"
-    reasons = [
-        f" {count} went, each because {reason}." for reason, count in Counter(proposal.left_out.values()).items()
-    ]
     return (
         f"The model gets {sum(score.is_right)} of {len(score.task)} rows right{control}. "
         f"{len(proposal.half(held_out=False))} pairs gave the rankings, and {len(proposal.half(held_out=True))} others "
-        f"tested them.{''.join(reasons)}"
+        f"tested them.{proposal.why_rows_went()}"
     )
 
 

@@ -79,16 +79,19 @@ class Proposal(NamedTuple):
         """How many different pictures a half's bases show."""
         return len({score.task.examples[each.row].group for each in self.half(held_out=held_out)})
 
+    def why_rows_went(self) -> str:
+        """A sentence for each reason. Each opens with a space, so that it can follow another sentence."""
+        counts = Counter(self.left_out.values())
+        return "".join(f" {count} went, each because {reason}." for reason, count in counts.items())
+
     def if_enough(self, score: TaskScore) -> "Proposal":
         sizes = self.n_groups(score, held_out=False), self.n_groups(score, held_out=True)
         if min(sizes) >= FEWEST_PAIRS:
             return self
-        reasons = "".join(
-            f" {count} went, each because {reason}." for reason, count in Counter(self.left_out.values()).items()
-        )
         raise ListedError(
             f"Too few rows are left of {len(score.task)}: they have {sizes[0]} different pictures to rank by and "
-            f"{sizes[1]} to hold out, and each half needs {FEWEST_PAIRS}.{reasons}\n{score.some_replies()}\n"
+            f"{sizes[1]} to hold out, and each half needs {FEWEST_PAIRS}.{self.why_rows_went()}\n"
+            f"{score.some_replies()}\n"
             "Write the answers as the model spells them, or add a prefill column that leads up to the answer."
         )
 
