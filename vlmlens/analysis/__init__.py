@@ -1,6 +1,6 @@
 """RSA, PCA, probes and intervals. Tensors in, tensors out."""
 
-from vlmlens.analysis.intervals import Interval, bootstrap, proportion, student
+from vlmlens.analysis.intervals import Interval, bootstrap, proportion, share, student
 from vlmlens.analysis.probes import Components, Probe, pca, probe
 from vlmlens.analysis.similarity import cosine_rsm, distance_rsm, match_rsm, rsa, rsa_interval
 
@@ -17,5 +17,6 @@ __all__ = [
     "proportion",
     "rsa",
     "rsa_interval",
+    "share",
     "student",
 ]

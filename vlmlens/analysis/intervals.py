@@ -43,6 +43,10 @@ class Interval:
             index = tensor(index).cpu()
         return Interval(self.mean[index], self.low[index], self.high[index], self.n)
 
+    def within(self, lowest: float | None, highest: float | None) -> "Interval":
+        """The bounds cut to what the quantity can be, such as -1 and 1 for a correlation."""
+        return Interval(self.mean, self.low.clamp(lowest, highest), self.high.clamp(lowest, highest), self.n)
+
     def __repr__(self) -> str:
         if self.mean.ndim:
             return f"Interval({list(self.mean.shape)}, n = {self.n})"
@@ -59,7 +63,12 @@ def bootstrap(
     resamples: int = 2000,
     seed: int = 0,
 ) -> Interval:
-    """The mean over the first axis, with a percentile interval. Trials in one group are resampled together."""
+    """The mean over the first axis, with a percentile interval. Trials in one group are resampled together.
+
+    True-or-false values get the interval of `share`. Call that yourself for other values that lie between 0 and 1.
+    """
+    if tensor(values).dtype == torch.bool:
+        return share(values, groups=groups, level=level)
     values = doubles(values)
     weights = resampling_weights(len(values), groups, resamples, seed)
     means = weights @ values.reshape(len(values), -1) / weights.sum(1, keepdim=True)
@@ -68,7 +77,12 @@ def bootstrap(
 
 @default_device_set_aside
 def student(values: Float[Tensor, "trial ..."], *, level: float = 0.95) -> Interval:
-    """The mean over the first axis with Student's interval, for too few trials to bootstrap."""
+    """The mean over the first axis with Student's interval, for too few trials to bootstrap.
+
+    True-or-false values get the interval of `share`. Call that yourself for other values that lie between 0 and 1.
+    """
+    if tensor(values).dtype == torch.bool:
+        return share(values, level=level)
     values = doubles(values)
     count = len(values)
     mean = values.mean(0)
@@ -86,7 +100,7 @@ def proportion(successes: Sequence[bool] | Tensor, *, groups: Groups | None = No
     """
     hits = doubles(successes).flatten()
     if not ((hits == 0) | (hits == 1)).all():
-        raise ValueError("A proportion needs values that are true or false; use `bootstrap` for others.")
+        raise ValueError("A proportion needs values that are true or false; use `share` or `bootstrap` for others.")
     count = float(len(hits))
     rate = hits.mean()
     if groups is not None and count:
@@ -98,10 +112,37 @@ def proportion(successes: Sequence[bool] | Tensor, *, groups: Groups | None = No
         else:
             effect = float(spread * clusters / (clusters - 1) / (count * rate * (1 - rate)))
             count = max(clusters, count / max(1, effect))
-    z = norm.ppf((1 + _checked(level)) / 2)
+    return _wilson(rate, count, norm.ppf((1 + _checked(level)) / 2), len(hits))
+
+
+@default_device_set_aside
+def share(values: Float[Tensor, "trial ..."], *, groups: Groups | None = None, level: float = 0.95) -> Interval:
+    """The mean over the first axis of values between 0 and 1, such as each picture's accuracy.
+
+    The interval is Wilson's, for the number of true-or-false trials that would vary as these do, with Student's
+    quantile. So it stays between 0 and 1. Where all trials agree, each counts as one true-or-false trial.
+    """
+    shares = doubles(values)
+    if ((shares < 0) | (shares > 1)).any():
+        raise ValueError("A share lies between 0 and 1; use `bootstrap` or `student` for other values.")
+    index = group_index(len(shares), groups)
+    clusters = len(index.unique())
+    mean = shares.mean(0)
+    residuals = shares.new_zeros(clusters, *mean.shape).index_add(0, index, shares - mean)
+    variance = residuals.square().sum(0) / len(shares) ** 2 * clusters / max(1, clusters - 1)
+    varies = variance > 1e-14  # below this lies rounding
+    count = (mean * (1 - mean) / variance).where(varies, clusters)
+    tail = (1 + _checked(level)) / 2
+    quantile = torch.where(varies, t.ppf(tail, clusters - 1), norm.ppf(tail))
+    return _wilson(mean, count, quantile, len(shares))
+
+
+def _wilson(rate: Tensor, count: Tensor | float, z: Tensor | float, trials: int) -> Interval:
     centre = (rate * count + z**2 / 2) / (count + z**2)
     half = z * (count * rate * (1 - rate) + z**2 / 4).sqrt() / (count + z**2)
-    return Interval(rate.float(), (centre - half).clamp(min=0).float(), (centre + half).clamp(max=1).float(), len(hits))
+    low = torch.minimum(centre - half, rate)
+    high = torch.maximum(centre + half, rate)
+    return Interval(rate.float(), low.float(), high.float(), trials).within(0, 1)
 
 
 def group_index(trials: int, groups: Groups | None) -> Tensor:

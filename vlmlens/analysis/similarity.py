@@ -74,10 +74,12 @@ def rsa_interval(
     level: float = 0.95,
     resamples: int = 500,
     seed: int = 0,
+    minus: Similarities | None = None,
 ) -> Interval:
     """`rsa` with a bootstrap interval over trials, or over `groups`.
 
-    Given lists, such as one entry for each token of the same trials, it is the mean of their correlations.
+    Given lists, such as one entry for each token of the same trials, it is the mean of their correlations. With a
+    rival hypothesis as `minus`, it is the lead over that one's correlation, in the same resamples.
     """
     is_several = isinstance(hypothesis, list | tuple) and np.ndim(plain(hypothesis[0][0])) == 1
     pairs = zip(vectors, hypothesis, strict=True) if is_several else [(vectors, hypothesis)]
@@ -86,9 +88,12 @@ def rsa_interval(
     weights = resampling_weights(trials, groups, resamples, seed)
     weights = torch.cat([torch.ones_like(weights[:1]), weights])
     found = torch.stack([_weighted(x, y, groups, weights) for x, y in views]).mean(0)
+    if minus is not None:
+        found -= torch.stack([_weighted(x, doubles(minus), groups, weights) for x, _ in views]).mean(0)
     if len(group_index(trials, groups).unique()) < 4:  # resamples would repeat the same few pairs
         found[1:] = torch.nan
-    return percentiles(found[0], found[1:], trials, groups, level)
+    largest = 1 if minus is None else 2
+    return percentiles(found[0], found[1:], trials, groups, level).within(-largest, largest)
 
 
 def _pairs(trials: int, hypothesis: Similarities, groups: Groups | None) -> tuple[Tensor, Similarities]:
