@@ -1,19 +1,27 @@
-"""Reading what a model wrote: which object it names, and what it counts."""
+"""Reading what a model wrote: which object it names, and what it counts. None means that the text went unread."""
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import count
 from typing import NamedTuple
 
 from vlmlens.tasks.scenes import COLORS, SHAPES, Item
 
-_SYNONYMS = {"plus": "cross", "grey": "gray"}
+_SYNONYMS = {"plus": "cross", "grey": "gray", "rectangle": "square"}
 _OTHER_COLORS = ("white", "gold", "silver", "cyan", "teal", "violet", "magenta")
 _NUMBER_WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
-_AFTER_THE_NOUN = r"and|or|in|on|with|at|of|by|to|for|from|near|next|under|behind|is|are|that|which|who"
-_PARTICIPLE = (
-    r"(?<=\w) (?:sitting|standing|lying|laying|walking|riding|holding|wearing|flying|grazing|playing|parked|placed|"
-    r"filled)"
+_NUMBER = rf"\b(\d+|{'|'.join(_NUMBER_WORDS)})\b"
+_AFTER_THE_NOUN = (
+    r"and|or|in|on|with|at|of|by|to|for|from|near|next|under|behind|beside|inside|is|are|has|that|which|who"
 )
+_NOUNS_IN_ING = (
+    r"building|ceiling|painting|railing|clothing|drawing|dining|living|parking|cutting|[krw]ing|swing|string|thing"
+)
+_PARTICIPLE = rf"(?<=\w) (?!(?:{_NOUNS_IN_ING})\b)(?:\w+ing|parked|placed|filled|seated|covered|topped|dressed)\b"
+_MODIFIERS = "|".join(
+    [*COLORS, *_OTHER_COLORS, "grey", "tan", "large", "small", "big", "little", "tall", "long", "old", "young"]
+)
+_AMOUNTS = r"(?:pair|group|couple|bunch|set|herd|flock|piece|slice|pile|stack|row|lot|picture|photo|close[ -]up) of"
 
 
 class Named(NamedTuple):
@@ -22,11 +30,18 @@ class Named(NamedTuple):
 
 
 def read_answer(text: str, present: Sequence[Item]) -> Named:
-    """The first colour and the first shape in the first object that `text` names."""
-    phrase = re.split(r"[.,;\n]|\band\b", text.lower().strip(), maxsplit=1)[0]
+    """The colour and the shape of the first object that `text` names, or that its first sentence says something is."""
     colors = [*COLORS, *_OTHER_COLORS, *(item.color for item in present)]
     shapes = [*SHAPES, *(item.shape for item in present)]
-    return Named(_first_of(colors, phrase), _first_of(shapes, phrase))
+    clause = _first_clause(text)
+    subject, *said = re.split(r"\bis\b(?! (?:directly|to the|above|below|left|right|next|located|on))", clause)
+    # "The object above the red circle is blue" gives blue, but "red circle that is large" gives red.
+    if said and (color := _first_of(colors, said[-1])) and not re.search(r"\b(?:not|no)\b", said[-1]):
+        is_relative = re.search(r"\b(?:above|below|left|right|next)\b", subject)
+        return Named(color, _first_of(shapes, said[-1]) or (None if is_relative else _first_of(shapes, subject)))
+    if re.search(r"\b(?:not|no)\b", clause) or re.match(r"the (?:colou?r of|object)\b", clause):
+        return Named(None, None)
+    return Named(_first_of(colors, clause), _first_of(shapes, clause))
 
 
 def names(text: str, item: Item, *, shape: bool = True) -> bool:
@@ -36,23 +51,47 @@ def names(text: str, item: Item, *, shape: bool = True) -> bool:
 
 
 def read_count(text: str) -> int | None:
-    """The number after the last "Answer:", or a number that is the whole text."""
-    number = rf"(\d+|{'|'.join(_NUMBER_WORDS)})\b"
-    found = re.findall(rf"answer\W*{number}", text.lower()) or re.findall(rf"^\W*{number}\W*$", text.lower())
-    if not found:
-        return None
-    return int(found[-1]) if found[-1].isdigit() else _NUMBER_WORDS.index(found[-1])
+    """The number that `text` last calls the answer or the total; failing that, the only one that it gives."""
+    prose = _without_list_numbers(text.lower())
+    stated = re.findall(rf"\b(?:answer|total|count)\b[^.:\n\d]*?(?:\W*:)?\W*{_NUMBER}", prose)
+    given = stated[-1:] or re.findall(rf"there (?:are|is) {_NUMBER}", prose) or re.findall(_NUMBER, prose)
+    counts = {int(number) if number.isdigit() else _NUMBER_WORDS.index(number) for number in given}
+    return counts.pop() if len(counts) == 1 else None
 
 
 def first_object(text: str) -> str | None:
     """The noun phrase that `text` opens with, without what is then said about it."""
-    phrase = re.split(rf"[^a-z '-]|\b(?:{_AFTER_THE_NOUN})\b|{_PARTICIPLE}\b", text.lower().strip(), maxsplit=1)[0]
-    return " ".join(phrase.split()) or None
+    phrase = text.lower().strip()
+    # What joins two modifiers, or an amount to its noun, does not end the phrase.
+    opening = re.match(rf"(?:(?:{_MODIFIERS})(?:,? and |, | )|{_AMOUNTS} (?:an? )?)*", phrase)
+    assert opening is not None
+    rest = re.split(rf"[^a-z '-]|\b(?:{_AFTER_THE_NOUN})\b|{_PARTICIPLE}", phrase[opening.end() :], maxsplit=1)[0]
+    if not rest.split():  # as in "orange, 2. a"
+        return " ".join(re.split(r"[^a-z '-]|\band\b", phrase, maxsplit=1)[0].split()) or None
+    return " ".join((opening[0] + rest).split())
 
 
 def same_object(first: str | None, second: str | None) -> bool:
-    """Whether two phrases end in the same noun."""
-    return bool(first and second and first.split()[-1] == second.split()[-1])
+    """Whether the objects that two texts open with have the same noun."""
+    nouns = [_singular(name.split()[-1]) for text in (first, second) if text and (name := first_object(text))]
+    return len(nouns) == 2 and nouns[0] == nouns[1]
+
+
+def _without_list_numbers(text: str) -> str:
+    """A list's own numbers are no count. They run from 1, and each stands before its item."""
+    start = 0
+    for number in count(1):
+        found = re.compile(rf"(?<![\w.]){number}[.)](?= +[a-z*])").search(text, start)
+        if found is None:
+            break
+        text = text[: found.start()] + "\n" + text[found.end() :]
+        start = found.start()
+    return text
+
+
+def _first_clause(text: str) -> str:
+    sentence = re.sub(r"^\W*(?:answer\W+|(?:in|on|from|based on) (?:this|the) \w+,)?\s*", "", text.lower())
+    return re.split(r"[.,;\n]|\band\b", sentence, maxsplit=1)[0]
 
 
 def _first_of(known: Iterable[str], phrase: str) -> str | None:
@@ -63,4 +102,10 @@ def _first_of(known: Iterable[str], phrase: str) -> str | None:
 
 
 def _plain_words(text: str) -> str:
-    return " ".join(_SYNONYMS.get(word, word) for word in re.findall(r"\w+", text.lower()))
+    words = map(_singular, re.findall(r"\w+", text.lower()))
+    return " ".join(_SYNONYMS.get(word, word) for word in words)
+
+
+def _singular(word: str) -> str:
+    """A form that a noun shares with its regular plural."""
+    return re.sub(r"(?<=ss|us|ch|sh)es$|(?<=x)es$|(?<=[^su])s$", "", word)
