@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -5,6 +6,7 @@ import vlmlens as vl
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import Site, at
 from vlmlens.tasks import Condition, Treatment, controlled
+from vlmlens.tasks.controls import matched_heads
 
 SITE = Site("z", heads=[(1, 0), (2, 3)], where=at.last)
 
@@ -27,3 +29,17 @@ def test_values_of_only_some_layers_are_refused(model):
     values = vl.collect(model, model.prepare(TEXT), SITE)
     with pytest.raises(ValueError, match="every layer"):
         controlled(model, SITE, values, seed=0, trials=[0])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_heads_are_matched_by_layer(seed):
+    chosen = [(2, 0), (2, 1), (5, 3), (7, 0), (7, 1), (7, 2)]
+    drawn = matched_heads(chosen, 9, 4, np.random.default_rng(seed))
+    assert len(set(drawn) - set(chosen)) == len(chosen)
+    layers = sorted(layer for layer, _ in drawn)
+    assert layers[:3] == [2, 2, 5] and (7, 3) in drawn and set(layers[3:]) <= {6, 7, 8}  # layer 7 has one head left
+
+
+def test_the_control_edits_the_same_layers(model):
+    edited = (heads_under(model, range(6), Treatment.RANDOM_HEADS) == 0).all(-1)
+    assert edited[:, 1].sum(1).tolist() == [1] * 6 and not edited[:, 1, 0].any() and not edited[:, [0, 3]].any()

@@ -100,3 +100,25 @@ def test_every_answer_can_follow_the_prompts_closing_article():
     assert not [color for color, _ in kinds if color[0] in "aeiou"]
     scene = on_grid([("orange", "cross"), ("red", "star")], cells(2)[:2], 2)
     assert Trial(scene, (0,), 1).stem == "In this image there is an orange cross and a"
+
+
+def test_a_source_picture_is_held_out_too():
+    def pairs(part):
+        triples = (held_out_kinds(0, part, n, count=3) for n in range(200))
+        return {frozenset((first, other)) for first, *others in triples for other in others}
+
+    assert not pairs("fit") & pairs("test")
+
+
+def test_no_photograph_serves_two_parts(tmp_path):
+    source = pair_source(None, write_coco(tmp_path), seed=0)
+    fit, tune, test = (
+        {each.path for scene in source.pictures(part, 40) for each in (scene.background, *(x[0] for x in scene.parts))}
+        for part in PARTS
+    )
+    assert len(fit | tune | test) == 8 == len(fit) + len(tune) + len(test)
+
+
+def test_the_papers_shapes_fill_whole_patches():
+    scene = pair_source(None, None, 0, shape_size=56).pictures("fit", 1)[0]
+    assert scene.size == 280 and [item.box for item in scene.items] == [(56, 112, 112, 168), (168, 112, 224, 168)]

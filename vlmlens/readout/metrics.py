@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from vlmlens.activations.budget import Budget
@@ -20,6 +20,10 @@ from vlmlens.readout.scored import Answers, ScoredTokens, first_tokens, rival_to
 
 MetricLike = Metric | Callable[[Float[Tensor, "row 1 vocab"]], Float[Tensor, " row"]]
 
+_Logits = Float[Tensor, "variant row token vocab"]
+_Targets = Int[Tensor, "variant row token 1"]
+_IsReal = Bool[Tensor, "variant row token"]  # and not padding
+
 _FLAT = 1e-5  # base and source must differ by more than this for recovery to mean anything
 
 
@@ -31,9 +35,13 @@ def logit_diff(answer: Answers, other: Answers) -> Metric:
     return _LogitDiff(plain(answer), plain(other))
 
 
-def logit_margin(answer: Answers) -> Metric:
-    """The lead of `answer`'s first token over the best other token: above 0 exactly when it is the top one."""
-    return _LogitMargin(plain(answer))
+def logit_margin(answer: Answers, *, whole: bool = False) -> Metric:
+    """The lead of `answer`'s first token over the best other token: above 0 exactly when it is the top one.
+
+    With `whole`, it is the smallest such lead among all of the answer's tokens, each read after those before it. That
+    is above 0 exactly when greedy generation would write the whole answer.
+    """
+    return _WholeMargin(plain(answer)) if whole else _LogitMargin(plain(answer))
 
 
 def answer_logprob(answer: Answers) -> Metric:
@@ -155,12 +163,24 @@ class _AnswerLogprob(Metric):
         ids = token_ids(model, scored).to(model.device)
 
         def formula(normed: Normed) -> Scores:
-            logprobs = model.decoder.precise_logits(normed).log_softmax(-1)
-            targets = ids.to(logprobs.device)
-            by_token = logprobs.take_along_dim(targets.clamp(min=0)[None, :, :, None], dim=-1)[..., 0]
-            return by_token.where(targets >= 0, 0).sum(-1)
+            logits = model.decoder.precise_logits(normed)
+            targets = ids.to(logits.device).expand(len(logits), -1, -1)
+            return self.of_answer(logits, targets.clamp(min=0)[..., None], targets >= 0)
 
         return Reading(formula, [row.ids[:-1] for row in scored], width=ids.shape[1])
+
+    def of_answer(self, logits: _Logits, targets: _Targets, is_real: _IsReal) -> Scores:
+        return logits.log_softmax(-1).gather(-1, targets)[..., 0].where(is_real, 0).sum(-1)
+
+
+class _WholeMargin(_AnswerLogprob):
+    def __init__(self, answer: Any) -> None:
+        self.answer = answer
+        self.name = f"whole {_named('logit_margin', 'logit margin', answer)}"
+
+    def of_answer(self, logits: _Logits, targets: _Targets, is_real: _IsReal) -> Scores:
+        margins = logits.gather(-1, targets)[..., 0] - logits.scatter(-1, targets, -torch.inf).amax(-1)
+        return margins.where(is_real, torch.inf).amin(-1)
 
 
 class _KlDivergence(Metric):

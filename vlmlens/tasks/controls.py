@@ -6,9 +6,9 @@ Each trial draws its own control, from the study's seed and the trial's number.
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from enum import StrEnum
-from itertools import product
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,8 +21,8 @@ from vlmlens.edits.verbs import add, patch
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.tasks.seeds import derived_seed, generator
 
-# Part of what a stage with controls is `given`. Format 1 drew them by chunk, so those trials are made anew.
-DRAWN_BY_TRIAL = "controls by trial"
+# Part of what a stage with controls is `given`, so that stored trials with other kinds of control are made anew.
+DRAWN_BY_TRIAL = "controls by trial, matched by layer"
 
 
 class Treatment(StrEnum):
@@ -61,8 +61,9 @@ def controlled(
 ) -> dict[Condition, Edit]:
     """An edit of some heads and its two controls, ready for a grid.
 
-    One control makes the same kind of edit in as many other heads. The other adds, in each of the site's heads,
-    a random direction as long as the change.
+    One control makes the same kind of edit in as many other heads of the same layers; where a layer has too few
+    left, the nearest layers make up the number. The other adds, in each of the site's heads, a random direction as
+    long as the change.
 
     Args:
         model: The model.
@@ -107,13 +108,31 @@ def heads_by_trial(model: HookedVLM, site: Site, like: Activations, seed: int, t
     n_layers = model.cfg.n_layers
     n_heads = site.n_heads(model)
     chosen = [(layer, head) for layer, heads in site.heads_by_layer(model).items() for head in heads or ()]
-    rest: list[Head] = sorted(set(product(range(n_layers), range(n_heads))) - set(chosen))
     marks = torch.zeros(len(trials), n_layers, 1, n_heads, 1)
     for row, trial in enumerate(trials):
-        for place in generator(seed, "random heads", trial).permutation(len(rest))[: len(chosen)]:
-            layer, head = rest[place]
+        for layer, head in matched_heads(chosen, n_layers, n_heads, generator(seed, "random heads", trial)):
             marks[row, layer, 0, head] = 1
     return Activations(marks, like.activation, tuple(range(n_layers)), None, like.model)
+
+
+def matched_heads(chosen: Sequence[Head], n_layers: int, n_heads: int, rng: np.random.Generator) -> list[Head]:
+    """For each chosen head, another in its layer or, once that layer is used up, in the nearest one that is not."""
+    spare = {
+        layer: [head for head in rng.permutation(n_heads).tolist() if (layer, head) not in chosen]
+        for layer in rng.permutation(n_layers).tolist()
+    }
+    drawn = []
+    unmatched = []
+    for layer, _ in chosen:
+        if spare[layer]:
+            drawn.append((layer, spare[layer].pop()))
+        else:
+            unmatched.append(layer)
+    for layer in unmatched:
+        if distances := {other: abs(other - layer) for other, heads in spare.items() if heads}:
+            nearest = min(distances, key=distances.__getitem__)
+            drawn.append((nearest, spare[nearest].pop()))
+    return drawn
 
 
 def noise_like(change: Activations, seed: int, trials: Sequence[int]) -> Activations:

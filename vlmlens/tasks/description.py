@@ -8,7 +8,7 @@ from operator import or_
 from vlmlens.inputs import at
 from vlmlens.inputs.selectors import Selector
 from vlmlens.runs.result import example
-from vlmlens.tasks.judges import names
+from vlmlens.tasks.judges import names, read_answer
 from vlmlens.tasks.layouts import Cell, Kind, balanced, cells, on_grid
 from vlmlens.tasks.scenes import Item, Stimulus
 from vlmlens.tasks.seeds import generator
@@ -65,10 +65,26 @@ def grid_trial(kinds: Sequence[Kind], side: int, seed: int, index: int, places: 
 
 
 COLOUR, COLOUR_AND_SHAPE = "colour", "colour and shape"
+# Every table of rates has these beside its outcomes, so that an answer that went unread is not taken for a wrong one.
+UNREAD_COLOUR = {"no colour read": lambda text, trial: read_answer(text, trial.scene.items).color is None}
+UNREAD = UNREAD_COLOUR | {"no shape read": lambda text, trial: read_answer(text, trial.scene.items).shape is None}
 ACCURACY = {
     COLOUR: lambda text, trial: names(text, trial.answer, shape=False),
     COLOUR_AND_SHAPE: lambda text, trial: names(text, trial.answer),
+    **UNREAD,
 }
+
+
+def _wrong_colour(text: str, trial: Trial) -> bool:
+    return read_answer(text, trial.scene.items).color not in (None, trial.answer.color)
+
+
+def _wrong_shape_only(text: str, trial: Trial) -> bool:
+    color, shape = read_answer(text, trial.scene.items)
+    return color == trial.answer.color and shape not in (None, trial.answer.shape)
+
+
+ERRORS = {"wrong colour": _wrong_colour, "right colour, wrong shape": _wrong_shape_only}
 
 
 @dataclass(frozen=True)
@@ -84,3 +100,9 @@ class Question:
 
     def example(self) -> dict[str, str]:
         return example(self.scene.draw(), f"{self.text} ({self.scene.items[self.target].color})")
+
+
+def colour_question(scene: Stimulus, target: int) -> Question:
+    """The binding paper's question, word for word."""
+    text = f"In this image what is the color of the {scene.items[target].shape}. Answer with the correct color only."
+    return Question(scene, text, target)

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmlens.activations.values import Activations
-from vlmlens.conversion import default_device_set_aside, integer, listed
+from vlmlens.conversion import default_device_set_aside, integer, is_column, listed
 from vlmlens.edits.changes import Edit
 from vlmlens.inputs.batch import Inputs
 from vlmlens.inputs.images import load_image
@@ -25,12 +25,14 @@ from vlmlens.runs.study import NotApplicableError, Options
 from vlmlens.sweeps.generation import generate_grid
 from vlmlens.tasks.controls import Treatment
 from vlmlens.tasks.description import REQUEST, Question, Trial
-from vlmlens.tasks.scenes import Scene, Stimulus
+from vlmlens.tasks.scenes import Item, Scene, Stimulus
 
 Held = TypeVar("Held")
 
 _BYTES_HELD = 2**30  # of preprocessed pictures, and as many again of features
-_PAPERS_HEADS = 784  # in Qwen2-VL-7B
+PAPERS_HEADS = 784  # in Qwen2-VL-7B
+_AFTER_A_PHRASE = (".", ",", " and")
+_A_SENTENCE = 24  # tokens
 
 
 class _Recent(Generic[Held]):
@@ -141,11 +143,26 @@ class Lab:
         return self.prepare([trial.scene for trial in trials], REQUEST, [trial.stem for trial in trials])
 
     def answers(
-        self, inputs: Inputs, edits: Mapping[Any, Edit] | None = None, *, tokens: int = 5
+        self,
+        inputs: Inputs,
+        edits: Mapping[Any, Edit] | None = None,
+        *,
+        tokens: int | Sequence[int] = 5,
+        stop: Sequence[str] = _AFTER_A_PHRASE,
     ) -> dict[Any, list[str]]:
-        """A few greedy words for each row, with no intervention and under each edit."""
+        """A few greedy words for each row, with no intervention and under each edit. `tokens` may differ by row."""
         edits = {Treatment.NONE: Edit(), **(edits or {})}
-        return generate_grid(self.model, inputs, edits, max_new_tokens=tokens, stop=[".", ",", " and"])
+        limits: list[Any] = listed(tokens) if is_column(tokens) else [tokens] * len(inputs)
+        if len(limits) != len(inputs):
+            raise ValueError(f"There are {len(limits)} limits in `tokens` for {len(inputs)} rows.")
+        found = {label: [""] * len(inputs) for label in edits}
+        for limit in dict.fromkeys(limits):
+            rows = [row for row, row_limit in enumerate(limits) if row_limit == limit]
+            written = generate_grid(self.model, inputs.chunk(rows), edits, max_new_tokens=limit, stop=stop)
+            for label, texts in written.items():
+                for row, text in zip(rows, texts, strict=True):
+                    found[label][row] = text
+        return found
 
     def blank_answers(
         self,
@@ -153,28 +170,31 @@ class Lab:
         text: str | list[str],
         prefill: list[str] | None = None,
         *,
-        tokens: int = 5,
+        tokens: int | Sequence[int] = 5,
+        stop: Sequence[str] = _AFTER_A_PHRASE,
     ) -> dict[Any, list[str]]:
         """What the prompts alone give away: the answers to a white picture as large as one scene, or each row's."""
         n_rows = len(listed(text if prefill is None else prefill))
         scenes = like if isinstance(like, list) else [like] * n_rows
         blank = {scene: Scene(max(scene.draw().size)) for scene in dict.fromkeys(scenes)}
         inputs = self.prepare([blank[scene] for scene in scenes], text, prefill)
-        return {Treatment.BLANK: self.answers(inputs, tokens=tokens)[Treatment.NONE]}
+        return {Treatment.BLANK: self.answers(inputs, tokens=tokens, stop=stop)[Treatment.NONE]}
 
     def describe(
         self, trials: Sequence[Trial], inputs: Inputs, edits: Mapping[Any, Edit] | None = None
     ) -> dict[Any, list[str]]:
-        """`answers` and `blank_answers` for description trials."""
+        """`answers` and `blank_answers` for description trials, with room for the longest name in each scene."""
         scenes = [trial.scene for trial in trials]
-        return self.answers(inputs, edits) | self.blank_answers(scenes, REQUEST, [trial.stem for trial in trials])
+        tokens = [room_for_a_name(self.model, scene.items) for scene in scenes]
+        stems = [trial.stem for trial in trials]
+        return self.answers(inputs, edits, tokens=tokens) | self.blank_answers(scenes, REQUEST, stems, tokens=tokens)
 
     def ask(self, questions: Sequence[Question], edits: Mapping[Any, Edit]) -> dict[Any, list[str]]:
         """The same for questions, with room for an answer that is a sentence."""
         scenes = [question.scene for question in questions]
         texts = [question.text for question in questions]
-        answers = self.answers(self.prepare(scenes, texts), edits, tokens=16)
-        return answers | self.blank_answers(scenes, texts, tokens=16)
+        answers = self.answers(self.prepare(scenes, texts), edits, tokens=_A_SENTENCE, stop=["."])
+        return answers | self.blank_answers(scenes, texts, tokens=_A_SENTENCE, stop=["."])
 
     def pooled(self, values: Float[Tensor, "row layer 1 *features"], activation: str) -> Activations:
         """Stored means over tokens, from every layer, as `collect` returned them."""
@@ -184,7 +204,7 @@ class Lab:
         if reason := self.model.adapter.placeless:
             raise NotApplicableError(f"This study needs an object's own tokens, but {reason}.")
 
-    def heads(self, count: int, *, of: int = _PAPERS_HEADS) -> int:
+    def heads(self, count: int, *, of: int = PAPERS_HEADS) -> int:
         """The same share of this model's heads as `count` is of the paper's model, by default Qwen2-VL-7B."""
         return same_share(count, self.model.cfg.n_layers * self.model.cfg.n_heads, of)
 
@@ -207,7 +227,13 @@ class Lab:
         return found
 
 
-def same_share(count: int, n_heads: int, of: int = _PAPERS_HEADS) -> int:
+def room_for_a_name(model: HookedVLM, items: Iterable[Item]) -> int:
+    """Enough tokens to write any of the objects' names, and the token that shows it to be whole."""
+    lengths = [len(model.prompter.vocabulary.encode_after("a", f" {item.name}")) for item in items]
+    return max([4, *lengths]) + 1
+
+
+def same_share(count: int, n_heads: int, of: int = PAPERS_HEADS) -> int:
     return max(1, round(integer(count, "A number of heads") / of * n_heads))
 
 

@@ -5,6 +5,7 @@ from itertools import product
 
 import numpy as np
 
+from vlmlens.conversion import integer
 from vlmlens.tasks.scenes import COLORS, SHAPES, Item, Scene
 from vlmlens.tasks.seeds import generator
 
@@ -12,6 +13,7 @@ Kind = tuple[str, str]  # colour, shape
 Cell = tuple[int, int]  # column, row
 
 PARTS = ("fit", "tune", "test")
+_LARGEST_SHAPE = 400
 
 
 def distinct(count: int) -> list[Kind]:
@@ -49,14 +51,38 @@ def balanced(kinds: Sequence[Kind], seed: int, index: int) -> list[Kind]:
     return [kinds[names[(place + index) % count]] for place in places]
 
 
-def side_by_side(left: Kind, right: Kind) -> Scene:
-    return Scene(512, (Item(*left, (68, 196, 188, 316)), Item(*right, (324, 196, 444, 316))))
+def side_by_side(left: Kind, right: Kind, *, shape_size: int | None = None) -> Scene:
+    """120-pixel shapes on 512 pixels. Shapes of a given size are spaced as on the 2×2 grid."""
+    if shape_size is None:
+        return Scene(512, (Item(*left, (68, 196, 188, 316)), Item(*right, (324, 196, 444, 316))))
+    size = checked_shape_size(shape_size)
+    boxes = [(x * size, 2 * size, (x + 1) * size, 3 * size) for x in (1, 3)]
+    return Scene(5 * size, (Item(*left, boxes[0]), Item(*right, boxes[1])))
+
+
+def checked_shape_size(shape_size: int) -> int:
+    size = integer(shape_size, "`shape_size`", minimum=1)
+    if size > _LARGEST_SHAPE:
+        raise ValueError(f"`shape_size` is at most {_LARGEST_SHAPE} pixels, not {size}.")
+    return size
 
 
 def held_out_kinds(seed: int, part: str, index: int, count: int = 2) -> list[Kind]:
-    """Random objects whose first two, in either order, never occur in another of `PARTS`."""
+    """Random objects, of which the first is never paired with any of the others in another of `PARTS`."""
     rng = generator(seed, f"pair for {part}", index)
     while True:
-        kinds = random_kinds(rng, count)
-        if PARTS[generator(seed, repr(sorted(kinds[:2])), 0).integers(len(PARTS))] == part:
+        first, *others = random_kinds(rng, count)
+        if all(_part_of(seed, [first, other]) == part for other in others):
+            return [first, *others]
+
+
+def held_out_set(seed: int, part: str, index: int, count: int) -> list[Kind]:
+    """Random objects that are never all together in another of `PARTS`."""
+    rng = generator(seed, f"set for {part}", index)
+    while True:
+        if _part_of(seed, kinds := random_kinds(rng, count)) == part:
             return kinds
+
+
+def _part_of(seed: int, kinds: Sequence[Kind]) -> str:
+    return PARTS[generator(seed, repr(sorted(kinds)), 0).integers(len(PARTS))]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from vlmlens.tasks.annotations import fingerprints, read_annotations
 from vlmlens.tasks.description import Trial
 from vlmlens.tasks.layouts import held_out_kinds, side_by_side
-from vlmlens.tasks.photographs import composite, cutouts, read_scenes
+from vlmlens.tasks.photographs import composite, cutout_pools, read_scenes
 from vlmlens.tasks.scenes import Stimulus
 from vlmlens.tasks.seeds import generator
 
@@ -28,13 +28,14 @@ class PairSource:
         return trials[:count]
 
 
-def pair_source(scenes: PathLike | None, coco: PathLike | None, seed: int) -> PairSource:
+def pair_source(scenes: PathLike | None, coco: PathLike | None, seed: int, shape_size: int | None = None) -> PairSource:
     if scenes is not None:
         return _users_scenes(scenes, seed)
     if coco is not None:
         return _composites(coco, seed)
     return PairSource(
-        "shapes", lambda part, count: [side_by_side(*held_out_kinds(seed, part, n)) for n in range(count)]
+        "shapes",
+        lambda part, count: [side_by_side(*held_out_kinds(seed, part, n), shape_size=shape_size) for n in range(count)],
     )
 
 
@@ -48,9 +49,9 @@ def _users_scenes(path: PathLike, seed: int) -> PairSource:
 
 def _composites(path: PathLike, seed: int) -> PairSource:
     photographs = read_annotations(path)
-    objects = cutouts(photographs)
+    pools = cutout_pools(photographs, seed)
     return PairSource(
         "tinted cut-outs pasted on blurred photographs",
-        lambda part, count: [composite(objects, photographs, seed, part, n) for n in range(count)],
+        lambda part, count: [composite(pools[part], seed, part, n) for n in range(count)],
         fingerprints(photographs),
     )

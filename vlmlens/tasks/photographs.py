@@ -13,6 +13,7 @@ from PIL import Image, ImageFilter, ImageOps
 
 from vlmlens.extras import require
 from vlmlens.tasks.annotations import Annotation, Photograph, read_annotations
+from vlmlens.tasks.layouts import PARTS
 from vlmlens.tasks.scenes import COLORS, Item
 from vlmlens.tasks.seeds import generator
 
@@ -98,17 +99,34 @@ class Cutout(NamedTuple):
         return is_whole and min(x1 - x0, y1 - y0) >= 64 and self.mask().sum() > 0.35 * (x1 - x0) * (y1 - y0)
 
 
-def cutouts(photographs: list[Photograph]) -> list[Cutout]:
+class Pool(NamedTuple):
+    cutouts: list[Cutout]
+    backgrounds: list[Photograph]
+
+
+def cutout_pools(photographs: list[Photograph], seed: int) -> dict[str, Pool]:
+    """A pool each for fitting, tuning and testing. No photograph gives a cut-out or a background to two of them."""
     require("pycocotools", "coco")
-    found = []
-    for photograph in photographs:
-        candidates = [Cutout(photograph, annotation) for annotation in photograph.annotations]
-        found += [cutout for cutout in candidates if cutout.is_usable]
-        if len(found) >= _ENOUGH_CUTOUTS:
+    pools = {part: Pool([], []) for part in PARTS}
+    for index in generator(seed, "cut-outs", 0).permutation(len(photographs)):
+        photograph = photographs[index]
+        candidates = (Cutout(photograph, annotation) for annotation in photograph.annotations)
+        usable = [cutout for cutout in candidates if cutout.is_usable]
+        poorest = min(pools.values(), key=_variety if usable else lambda pool: len(pool.backgrounds))
+        poorest.cutouts.extend(usable)
+        poorest.backgrounds.append(photograph)
+        if sum(len(pool.cutouts) for pool in pools.values()) >= _ENOUGH_CUTOUTS:
             break
-    if len({cutout.annotation.category for cutout in found}) < 2:
-        raise ValueError("Cut-outs need two kinds of object with masks, at least 64 pixels wide and high.")
-    return found
+    if min(map(_variety, pools.values())) < 2:
+        raise ValueError(
+            "Cut-outs need two kinds of object with masks, at least 64 pixels wide and high, in each of three "
+            "separate sets of photographs: for fitting, for tuning and for testing."
+        )
+    return pools
+
+
+def _variety(pool: Pool) -> int:
+    return len({cutout.annotation.category for cutout in pool.cutouts})
 
 
 @dataclass(frozen=True)
@@ -135,18 +153,18 @@ class Composite:
         return canvas
 
 
-def composite(parts: list[Cutout], backgrounds: list[Photograph], seed: int, part: str, index: int) -> Composite:
+def composite(pool: Pool, seed: int, part: str, index: int) -> Composite:
     rng = generator(seed, f"composite for {part}", index)
-    categories = rng.choice(sorted({cutout.annotation.category for cutout in parts}), 2, replace=False).tolist()
+    categories = rng.choice(sorted({cutout.annotation.category for cutout in pool.cutouts}), 2, replace=False).tolist()
     colors = rng.choice(_TINTS, 2, replace=False).tolist()
     chosen = []
     items = []
     for category, color, centre in zip(categories, colors, _CENTRES, strict=True):
-        candidates = [cutout for cutout in parts if cutout.annotation.category == category]
+        candidates = [cutout for cutout in pool.cutouts if cutout.annotation.category == category]
         chosen.append(candidates[rng.integers(len(candidates))])
         x0, y0, x1, y1 = chosen[-1].annotation.box
         width, height = (round(side * _CUTOUT_SIDE / max(x1 - x0, y1 - y0)) for side in (x1 - x0, y1 - y0))
         left = centre - width // 2 + int(rng.integers(-16, 17))
         top = _CANVAS // 2 - height // 2 + int(rng.integers(-48, 49))
         items.append(Item(color, category, (left, top, left + width, top + height)))
-    return Composite(backgrounds[rng.integers(len(backgrounds))], tuple(chosen), tuple(items))
+    return Composite(pool.backgrounds[rng.integers(len(pool.backgrounds))], tuple(chosen), tuple(items))

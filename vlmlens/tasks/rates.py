@@ -52,7 +52,7 @@ def gain(texts: Sequence[str], before: Sequence[str], trials: Sequence[Any], jud
     groups = picture_groups(trials)
     found = bootstrap(torch.tensor(changes), groups=groups)
     if found.high - found.low > 1e-6:
-        return found
+        return found.within(-1, 1)
     # When every picture changed alike a bootstrap has no width, so bound the share that might differ.
     unseen = proportion([False] * len(changes), groups=groups).high
     return Interval(found.mean, found.mean - unseen * (1 + found.mean), found.mean + unseen * (1 - found.mean), found.n)
