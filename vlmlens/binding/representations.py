@@ -4,21 +4,26 @@ from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from vlmlens import Site, at, collect
-from vlmlens.analysis import Interval, distance_rsm, match_rsm, pca, rsa_interval
+from vlmlens.analysis import Interval, distance_rsm, match_rsm, pca, rsa, rsa_interval
 from vlmlens.conversion import plain
 from vlmlens.runs.result import Table
 from vlmlens.runs.run import Run
 from vlmlens.runs.trials import Trials
 from vlmlens.tasks.controls import BASELINES, Condition
-from vlmlens.tasks.description import ACCURACY, Trial
+from vlmlens.tasks.description import ACCURACY, REQUEST, Trial
 from vlmlens.tasks.lab import Lab
 from vlmlens.tasks.rates import Rates, picture_groups, rates
 from vlmlens.tasks.scenes import Item
+from vlmlens.tasks.seeds import generator
+
+SHUFFLES = 40
+BY_CHANCE = "highest by chance"
 
 
 class Tokens(StrEnum):
@@ -63,19 +68,27 @@ def recorded(
     activations: Sequence[str] = ("resid_pre",),
     *,
     delimiters: bool = False,
+    after_colour: bool = False,
+    given: Any = None,
 ) -> Trials:
-    """Each activation as `[trial, layer, token, *features]`: at the delimiters, if asked for, and the last token."""
+    """Each activation as `[trial, layer, token, *features]`: at the delimiters, if asked for, and the last token.
+
+    With `after_colour`, the prompt goes on with the missing object's colour, so the last token is the one that leads to
+    its shape.
+    """
 
     def record(chunk: range) -> dict[str, Tensor]:
         batch = [trials[index] for index in chunk]
         where = at.each([trial.delimiters for trial in batch]) | at.last if delimiters else at.last
-        found = collect(lab.model, lab.inputs(batch), [Site(name, where=where) for name in activations])
+        stems = [f"{trial.stem} {trial.answer.color}" if after_colour else trial.stem for trial in batch]
+        inputs = lab.prepare([trial.scene for trial in batch], REQUEST, stems)
+        found = collect(lab.model, inputs, [Site(name, where=where) for name in activations])
         return {name: values.values for name, values in zip(activations, found, strict=True)}
 
     # A chunk shares work among the trials of one picture, and four objects make only 24 pictures.
     objects = len(trials[0].scene.items)
     size = 400 if objects == 4 else 4 * objects**2
-    return run.stage(stage, len(trials), record, batch=size, prepare=lab.ahead(trials))
+    return run.stage(stage, len(trials), record, batch=size, given=given, prepare=lab.ahead(trials))
 
 
 def answered(run: Run, lab: Lab, stage: str, trials: Sequence[Trial]) -> Trials:
@@ -111,6 +124,35 @@ def views(values: Tensor, trials: Sequence[Trial], tokens: Tokens, code: Code) -
 def rsa_by_layer(values: Tensor, trials: Sequence[Trial], tokens: Tokens, code: Code) -> Interval:
     vectors, hypotheses = zip(*views(values, trials, tokens, code), strict=True)
     return rsa_interval(vectors, hypotheses, groups=picture_groups(trials))
+
+
+def rsa_over_layers(values: Tensor, trials: Sequence[Trial], tokens: Tokens, code: Code) -> Interval:
+    """The mean over layers, as in the paper's figure 7. Layer 0 is left out, since it holds only the token itself."""
+    every = views(values, trials, tokens, code)
+    vectors = [layer for view in every for layer in view.vectors[:, 1:].unbind(1)]
+    hypotheses = [view.hypothesis for view in every for _ in range(1, values.shape[1])]
+    return rsa_interval(vectors, hypotheses, groups=picture_groups(trials))
+
+
+def shuffled_peak(values: Tensor, trials: Sequence[Trial], tokens: Tokens, code: Code, seed: int) -> float:
+    """How high a peak can be by chance and by picking its layer: the 95th percentile over shuffles of the trials."""
+    groups = picture_groups(trials)
+    every = views(values, trials, tokens, code)
+    # The vectors' coordinates in their own span have the same cosines, and are far shorter.
+    short = [torch.linalg.qr(view.vectors.float().permute(1, 2, 0), mode="r").R.permute(2, 0, 1) for view in every]
+    peaks = []
+    for shuffle in range(SHUFFLES):
+        order = shuffled_within(groups, generator(seed, "shuffled trials", shuffle))
+        curves = [rsa(x, view.hypothesis[order][:, order], groups=groups) for x, view in zip(short, every, strict=True)]
+        peaks.append(torch.stack(curves).mean(0).nan_to_num().max())
+    return float(torch.stack(peaks).quantile(0.95))
+
+
+def shuffled_within(groups: Sequence[int], rng: np.random.Generator) -> list[int]:
+    """For each trial, another that shows the same picture."""
+    order = np.empty(len(groups), dtype=int)
+    order[np.argsort(groups, kind="stable")] = np.lexsort((rng.random(len(groups)), np.array(groups)))
+    return order.tolist()
 
 
 def peak(curve: Interval) -> int | None:

@@ -16,21 +16,24 @@ from vlmlens.activations.sites import Head
 from vlmlens.analysis import bootstrap
 from vlmlens.binding.heads import SUITE, Circuit, Stage, TopHeads, head_name, ranked
 from vlmlens.binding.representations import accuracy
+from vlmlens.binding.settings import head_counts, overrides
 from vlmlens.model.identity import digests
 from vlmlens.runs import Options, Report, Result, Run, register_study
 from vlmlens.runs.result import RESULTS, Table
 from vlmlens.runs.trials import Trials
 from vlmlens.tasks.controls import BASELINES, DRAWN_BY_TRIAL, WITH_CONTROLS, Condition, Treatment, controlled
-from vlmlens.tasks.description import COLOUR, Trial
+from vlmlens.tasks.description import COLOUR, UNREAD, Trial
 from vlmlens.tasks.judges import names
-from vlmlens.tasks.lab import Lab, same_share
-from vlmlens.tasks.layouts import Kind, held_out_kinds, side_by_side
+from vlmlens.tasks.lab import Lab, room_for_a_name, same_share
+from vlmlens.tasks.layouts import Kind, checked_shape_size, held_out_kinds, side_by_side
 from vlmlens.tasks.rates import Rates, rate_bars, rate_table, rates
 from vlmlens.tasks.scenes import Item, Stimulus
 
 PAPERS_KS = (8, 32, 82)
 EXPECTED_COLOUR, TOGETHER = "expected colour", "Top heads patched together"
+_DESIGN = "sources held out too"  # stored trials of any other design are made anew
 _ENOUGH_FRESH_TRIALS = 8  # with fewer, an interval says nothing
+_LEAST_SHARE_OF_THE_BEST = 0.03  # of the strongest head's score in any stage
 _ROLES = {
     Stage.ID_RETRIEVAL: "These find where the object that the prompt names is in the picture.",
     Stage.ID_SELECTION: "These pick the position of the object that is still to be named.",
@@ -90,18 +93,21 @@ class _Measured:
     ks: list[int]
 
 
-def contexts(seed: int, part: str, index: int) -> Contexts:
+def contexts(seed: int, part: str, index: int, shape_size: int | None = None) -> Contexts:
     named, target, other = held_out_kinds(seed, part, index, count=3)
 
     def trial(missing: Kind, named_side: int) -> Trial:
-        scene = side_by_side(missing, named) if named_side else side_by_side(named, missing)
+        left, right = (missing, named) if named_side else (named, missing)
+        scene = side_by_side(left, right, shape_size=shape_size)
         return Trial(scene, (named_side,), 1 - named_side)
 
     side = index % 2
     return Contexts(trial(target, side), trial(target, 1 - side), trial(other, side))
 
 
-def circuit(model: HookedVLM | Lab, **options: Unpack[Options]) -> Circuit:
+def circuit(
+    model: HookedVLM | Lab, *, k: Sequence[int] | None = None, shape_size: int | None = None, **options: Unpack[Options]
+) -> Circuit:
     """Score every attention head by causal mediation, in three conditions.
 
     Each picture has two shapes; the prompt names one, and the model should name the other. A head's output is
@@ -111,22 +117,31 @@ def circuit(model: HookedVLM | Lab, **options: Unpack[Options]) -> Circuit:
     token. Both should make the model repeat the named object. For feature retrieval the missing object is
     replaced, and the patch at the last token should make the model name the new one.
 
-    To see whether the heads suffice, the top K of a stage are then patched together on a third as many fresh
-    trials, beside random heads and a random direction of the same length.
+    The top K of a stage are then patched together on a third as many fresh trials, beside random heads of the same
+    layers and a random direction of the same length. Single heads' scores need not add up, so a weak effect there
+    does not show that no heads suffice; the id-patch study chooses heads by their joint effect.
+
+    Args:
+        model: The model, or a `Lab`.
+        k: The numbers of heads to patch together. By default 1%, 4% and 10% of all heads.
+        shape_size: In pixels; the paper's is 56. By default 120, on a picture of 512.
     """
     lab = Lab.of(model, options)
-    with Run(STUDY, lab.model, options | {"preset": options.get("preset") or "paper"}, trials=(24, 50)) as run:
-        return Circuit(**vars(run.finish(_report(_measure(run, lab)))))
+    ks = head_counts(lab, k, PAPERS_KS)
+    settings = overrides(ks=None if k is None else ks, shape_size=shape_size and checked_shape_size(shape_size))
+    options = options | {"preset": options.get("preset") or "paper"}
+    with Run(STUDY, lab.model, options, trials=(24, 50), **settings) as run:
+        return Circuit(**vars(run.finish(_report(_measure(run, lab, ks, shape_size)))))
 
 
-def known_circuit(lab: Lab, given: Circuit | None, options: Options) -> Circuit:
+def known_circuit(lab: Lab, given: Circuit | None, options: Options, shape_size: int | None = None) -> Circuit:
     """The circuit for another study: the one given, or the one in `out/circuit`, found first if missing."""
     out = options.get("out")
     folder = None if out is None else Path(out, STUDY.name).expanduser()
     if given is None and folder is not None and (folder / RESULTS).exists():
         given = Circuit.load(folder)
         given.check(lab.model)
-        _check_same_weights(given, lab.model, folder)
+        check_same_weights(given, lab.model, folder, "circuit")
     if given is None:
         trials = options.get("trials")
         quick: Options = {
@@ -134,30 +149,30 @@ def known_circuit(lab: Lab, given: Circuit | None, options: Options) -> Circuit:
             "preset": options.get("preset") or "quick",
             "overwrite": False,
         }
-        given = circuit(lab, **(options | quick))
+        given = circuit(lab, shape_size=shape_size, **(options | quick))
     given.check(lab.model)
     return given
 
 
-def _check_same_weights(found: Circuit, model: HookedVLM, folder: Path) -> None:
+def check_same_weights(found: Result, model: HookedVLM, folder: Path, option: str) -> None:
     present = digests(model)
     if found.dtype != str(model.dtype).removeprefix("torch."):  # a circuit serves the same model in any dtype
         del present["weights_checksum"]
     for name, digest in present.items():
         if found.settings.get(name, digest) != digest:
             raise ValueError(
-                f"The circuit in {folder} was found with a model that differs from this one in its {name}. "
-                "Choose another --out, or pass it as `circuit` to use it all the same."
+                f"The result in {folder} was found with a model that differs from this one in its {name}. "
+                f"Choose another --out, or pass it as `{option}` to use it all the same."
             )
 
 
-def _measure(run: Run, lab: Lab) -> _Measured:
-    trials = [contexts(run.seed, "fit", index) for index in range(run.trials)]
-    swept = run.stage("sweep", len(trials), partial(_sweep, lab, trials), batch=2, prepare=lab.ahead(trials))
+def _measure(run: Run, lab: Lab, ks: list[int], shape_size: int | None) -> _Measured:
+    trials = [contexts(run.seed, "fit", index, shape_size) for index in range(run.trials)]
+    sweep = partial(_sweep, lab, trials)
+    swept = run.stage("sweep", len(trials), sweep, batch=2, given=_DESIGN, prepare=lab.ahead(trials))
 
-    ks = sorted({lab.heads(k) for k in PAPERS_KS})
     top = {stage: ranked(swept[stage].mean(0))[: ks[-1]] for stage in Stage}
-    fresh = [contexts(run.seed, "test", index) for index in range(max(2, run.trials // 3))]
+    fresh = [contexts(run.seed, "test", index, shape_size) for index in range(max(2, run.trials // 3))]
     patch_together = partial(_patch_together, lab, fresh, top, ks, run.seed)
     together = run.stage(
         "sufficiency", len(fresh), patch_together, batch=2, given=[top, DRAWN_BY_TRIAL], prepare=lab.ahead(fresh)
@@ -201,7 +216,8 @@ def _patch_together(
         scores |= {_Shift(condition): shifts for condition, shifts in zip(stage_edits, grid.scores.T, strict=True)}
         scores[_Lead(stage)] = -grid.baseline
         edits |= stage_edits
-    return lab.answers(clean, edits, tokens=4) | scores
+    tokens = [room_for_a_name(lab.model, [*trial.scene.items, trial.changed.answer]) for trial in batch]
+    return lab.answers(clean, edits, tokens=tokens) | scores
 
 
 def _positions(trials: Sequence[Contexts], stage: Stage) -> Selector:
@@ -221,6 +237,7 @@ def _sufficiency(measured: _Measured, stage: Stage) -> Rates:
     judges = {
         EXPECTED_COLOUR: lambda text, trial: names(text, trial.expected(stage), shape=False),
         "expected colour and shape": lambda text, trial: names(text, trial.expected(stage)),
+        **UNREAD,
     }
     unedited, *edited = _conditions(stage, measured.ks)
     texts = {unedited: measured.together[Treatment.NONE]} | {each: measured.together[each] for each in edited}
@@ -247,9 +264,12 @@ def _report(measured: _Measured) -> Report:
     if not can_do_task:
         findings.append("It cannot do this task, so the heads below are no evidence of a binding circuit.")
     findings += _sufficiency_findings(measured, sufficiency)
+    strongest = max(by_trial.mean(0).max() for by_trial in scores.values())
     findings.append("The strongest heads of each stage follow. L19H2 means layer 19, head 2, counted from 0.")
     for stage in Stage:
         role = f" {_ROLES[stage]}" if can_do_task else ""
+        if can_do_task and scores[stage].mean(0).max() < _LEAST_SHARE_OF_THE_BEST * strongest:
+            role = " Even these have almost no effect, so they are no evidence of this stage."
         findings.append(f"{stage.heading}: {', '.join(map(head_name, top[stage][:3]))}.{role}")
 
     first = measured.trials[0]
@@ -309,7 +329,7 @@ def _figures(result: Result) -> Iterator[go.Figure]:
     yield plots.stage_map(means, title="Each head, coloured by its strongest stage")
     for heading, scores in means.items():
         yield plots.head_map(scores, title=f"{heading}: mean score")
-    ks = sorted({same_share(k, scores.numel()) for k in PAPERS_KS})
+    ks = result.settings.get("ks") or sorted({same_share(k, scores.numel()) for k in PAPERS_KS})
     conditions = [condition for stage in Stage for condition in _conditions(stage, ks)]
     yield rate_bars(result.tables[TOGETHER], conditions, EXPECTED_COLOUR, f"{TOGETHER}, on fresh trials")
 

@@ -11,6 +11,7 @@ import plotly.graph_objects as go
 from vlmlens import Edit, HookedVLM, Site, ablate, add, at, collect, generate_grid
 from vlmlens.activations.sites import Head
 from vlmlens.binding.heads import SUITE, Circuit, TopHeads
+from vlmlens.binding.settings import head_counts
 from vlmlens.binding.studies.circuit import known_circuit
 from vlmlens.runs import Options, Report, Result, Run, example, register_study
 from vlmlens.runs.trials import Trials
@@ -36,7 +37,7 @@ _KINDS = list(product(("red", "blue", "green", "yellow"), ("triangle", "square",
 CORRECT, TOP_HEADS, BOTTOM_HEADS = "correct", "top heads", "bottom heads"
 OUTCOMES = {
     CORRECT: lambda text, trial: read_count(text) == len(trial.scene.items),
-    "gave no count": lambda text, trial: read_count(text) is None,
+    "no count read": lambda text, trial: read_count(text) is None,
 }
 
 
@@ -52,16 +53,27 @@ def counting_trial(seed: int, index: int) -> Count:
     return Count(on_grid(kinds, places, 3))
 
 
-def counting(model: HookedVLM | Lab, *, circuit: Circuit | None = None, **options: Unpack[Options]) -> Result:
+def counting(
+    model: HookedVLM | Lab,
+    *,
+    circuit: Circuit | None = None,
+    k: Sequence[int] | None = None,
+    **options: Unpack[Options],
+) -> Result:
     """Ablate the circuit's top or bottom heads while the model counts three to eight objects.
 
-    Heads are ranked by the highest of their three circuit scores. Their outputs are set to zero at the prompt's
-    last token and at every generated one. K is 2%, 10% and 20% of all heads. The controls ablate random other
-    heads, or add to the top heads a random direction as long as their output at the last token. An answer with
-    no count is wrong, and is also counted by itself; an edited run may be twice as long as an unedited one.
+    Heads are ranked by the highest of their three circuit scores. Their outputs are set to zero at every token. The
+    controls ablate random other heads of the same layers, or add to the top heads a random direction as long as their
+    mean output. An answer with no count is not correct, and is also counted by itself; an edited run may be twice as
+    long as an unedited one.
+
+    Args:
+        model: The model, or a `Lab`.
+        circuit: By default the one in `out`, found first if missing.
+        k: The numbers of heads. By default 2%, 10% and 20% of all, as 50, 250 and 500 are of the paper's 2,560.
     """
     lab = Lab.of(model, options)
-    ks = sorted({lab.heads(k, of=2560) for k in (50, 250, 500)})
+    ks = head_counts(lab, k, (50, 250, 500), of=2560)
     with Run(STUDY, lab.model, options, trials=(24, 300), ks=ks) as run:
         order = known_circuit(lab, circuit, options).overall()
         trials = [counting_trial(run.seed, index) for index in range(run.trials)]
@@ -80,23 +92,17 @@ def _answers(
     with_blank = inputs + lab.prepare([Scene(trials[0].scene.size)], PROMPT)
     *unedited, to_blank = generate_grid(model, with_blank, {None: Edit()}, max_new_tokens=MAX_TOKENS)[None]
 
-    outputs = collect(model, inputs, Site("z", where=at.last), pool=True)
+    outputs = collect(model, inputs, Site("z"), pool=True)
     edits = {}
     for k in ks:
-        top = Site("z", heads=order[:k], where=at.last | at.generated)
+        top = Site("z", heads=order[:k], where=at.all)
         edits[Condition(TOP_HEADS, TopHeads(k))] = ablate(top)
         edits[Condition(BOTTOM_HEADS, TopHeads(k))] = ablate(replace(top, heads=order[-k:]))
         edits[Condition(Treatment.RANDOM_HEADS, TopHeads(k))] = random_heads_ablated(model, top, outputs, seed, chunk)
         edits[Condition(Treatment.RANDOM_DIRECTION, TopHeads(k))] = add(top, noise_like(outputs, seed, chunk))
 
     limits = [min(MAX_TOKENS, 2 * len(model.tokenizer.tokenize(text)) + 2) for text in unedited]
-    edited = {condition: [""] * len(chunk) for condition in edits}
-    for limit in set(limits):
-        rows = [row for row, row_limit in enumerate(limits) if row_limit == limit]
-        for condition, texts in generate_grid(model, inputs.chunk(rows), edits, max_new_tokens=limit).items():
-            for row, text in zip(rows, texts, strict=True):
-                edited[condition][row] = text
-    return {Treatment.NONE: unedited, **edited, Treatment.BLANK: [to_blank] * len(chunk)}
+    return lab.answers(inputs, edits, tokens=limits, stop=()) | {Treatment.BLANK: [to_blank] * len(chunk)}
 
 
 def _conditions(ks: Sequence[int]) -> list[Condition]:
@@ -138,5 +144,5 @@ def _figures(result: Result) -> Iterator[go.Figure]:
 
 
 STUDY = register_study(
-    counting, title="Ablating the binding heads during counting", figures=_figures, suite=SUITE, place=10
+    counting, title="Ablating the binding heads during counting", figures=_figures, suite=SUITE, place=12
 )

@@ -23,17 +23,19 @@ from vlmlens.binding.representations import (
     peak_table,
     recorded,
     rsa_by_layer,
+    rsa_over_layers,
 )
 from vlmlens.runs import Options, Report, Result, Run, register_study
 from vlmlens.runs.trials import Trials
 from vlmlens.tasks.controls import BASELINES, Condition, Treatment
-from vlmlens.tasks.description import COLOUR_AND_SHAPE, Trial, grid_trial
+from vlmlens.tasks.description import COLOUR_AND_SHAPE, ERRORS, Trial, grid_trial
 from vlmlens.tasks.judges import read_answer
 from vlmlens.tasks.lab import Lab
 from vlmlens.tasks.layouts import Kind, conjunctions, distinct
 from vlmlens.tasks.rates import Rates, rate, rate_bars, rate_table
 
 COUNTS = {2: (64, 1600), 3: (54, 4050)}  # by the grid's side: the trials of the quick and the paper preset
+COLOUR_TOKEN = "colour token"
 
 
 class Level(StrEnum):
@@ -62,7 +64,7 @@ class Pictures(NamedTuple):
 
 class Curve(NamedTuple):
     pictures: Pictures
-    tokens: Tokens
+    tokens: str
 
     def __str__(self) -> str:
         return f"{self.pictures}, {self.tokens}"
@@ -75,6 +77,7 @@ class _Measured:
     trials: list[Trial]
     answers: Trials
     curves: dict[Curve, Interval]
+    over_layers: dict[str, Interval]  # by the tokens read
 
 
 def error_kind(text: str, trial: Trial) -> Error | None:
@@ -96,7 +99,10 @@ def entropy(model: HookedVLM | Lab, *, grid: int | None = None, **options: Unpac
     A low-entropy picture holds every pairing of two colours and two shapes, or of three and three. Answers are
     generated and scored on colour and shape, and errors are sorted by kind. With low entropy the prompt alone
     determines the missing object, so read accuracy beside the blank image's. Position RSA is measured as in
-    the rsa study, at the delimiters (ID retrieval) and at the last token (ID selection).
+    the rsa study, at the delimiters (ID retrieval, the paper's figure 6c) and at the last token (ID selection, 6d),
+    and is also averaged over layers (figure 7). Errors can lie in the shape, one token later, so they are counted
+    by word, and RSA is also measured at the right colour's token. All of this is a correlation across two kinds of
+    picture; the repair study tests the cause.
 
     Args:
         model: The model, or a `Lab`.
@@ -118,7 +124,11 @@ def _measure(run: Run, lab: Lab, pictures: Pictures) -> _Measured:
     answers = answered(run, lab, f"answers-{pictures.level}{side}", trials)
     values = recorded(run, lab, f"record-{pictures.level}{side}", trials, delimiters=True)["resid_pre"]
     curves = {Curve(pictures, tokens): rsa_by_layer(values, trials, tokens, Code.POSITION) for tokens in Tokens}
-    return _Measured(trials, answers, curves)
+    over_layers: dict[str, Interval] = {each: rsa_over_layers(values, trials, each, Code.POSITION) for each in Tokens}
+    values = recorded(run, lab, f"colour-{pictures.level}{side}", trials, after_colour=True)["resid_pre"]
+    curves[Curve(pictures, COLOUR_TOKEN)] = rsa_by_layer(values, trials, Tokens.LAST, Code.POSITION)
+    over_layers[COLOUR_TOKEN] = rsa_over_layers(values, trials, Tokens.LAST, Code.POSITION)
+    return _Measured(trials, answers, curves, over_layers)
 
 
 def _is_error(kind: Error, text: str, trial: Trial) -> bool:
@@ -128,6 +138,7 @@ def _is_error(kind: Error, text: str, trial: Trial) -> bool:
 def _report(by_pictures: dict[Pictures, _Measured]) -> Report:
     accuracies: Rates = {}
     errors = {}
+    by_word = {}
     curves: dict[Curve, Interval] = {}
     headline = {}
     findings = []
@@ -135,6 +146,7 @@ def _report(by_pictures: dict[Pictures, _Measured]) -> Report:
         accuracies |= accuracy(measured.answers, measured.trials, pictures)
         texts = measured.answers[Treatment.NONE]
         errors[pictures] = {str(kind): rate(texts, measured.trials, partial(_is_error, kind)) for kind in Error}
+        by_word[pictures] = {word: rate(texts, measured.trials, judge) for word, judge in ERRORS.items()}
         curves |= measured.curves
         right, blank = (accuracies[Condition(treatment, pictures)][COLOUR_AND_SHAPE] for treatment in BASELINES)
         headline[f"accuracy_{pictures.grid.side}x{pictures.grid.side}_{pictures.level}"] = right
@@ -148,7 +160,9 @@ def _report(by_pictures: dict[Pictures, _Measured]) -> Report:
         tables={
             "Accuracy": rate_table(accuracies),
             "Errors, as shares of all trials": rate_table(errors),
+            "Errors, by word": rate_table(by_word),
             "Position RSA": peak_table(curves),
+            "Position RSA, averaged over layers": rate_table({each: by_pictures[each].over_layers for each in errors}),
         },
         arrays=curves,
         records={"answers": {pictures: measured.answers for pictures, measured in by_pictures.items()}},
@@ -160,11 +174,13 @@ def _figures(result: Result) -> Iterator[go.Figure]:
     sides = result.settings["grids"]
     conditions = [Condition(treatment, pictures) for pictures in _every_kind(sides) for treatment in BASELINES]
     yield rate_bars(result.tables["Accuracy"], conditions, COLOUR_AND_SHAPE, "Accuracy")
-    for grid, tokens in product(map(Grid, sides), Tokens):
+    for grid, tokens in product(map(Grid, sides), (*Tokens, COLOUR_TOKEN)):
+        if f"{Curve(Pictures(grid, Level.LOW), tokens)}.mean" not in result.arrays:
+            continue
         series = {f"{level} entropy": result.interval(Curve(Pictures(grid, level), tokens)) for level in Level}
         yield plots.curves(series, y_title="r", title=f"{grid} grid: position RSA at the {tokens}")
 
 
 STUDY = register_study(
-    entropy, title="Binding errors under high and low feature entropy", figures=_figures, suite=SUITE, place=7
+    entropy, title="Binding errors under high and low feature entropy", figures=_figures, suite=SUITE, place=9
 )

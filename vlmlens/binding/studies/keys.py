@@ -9,13 +9,15 @@ from torch import Tensor
 
 from vlmlens import Activations, Edit, HookedVLM, Site, add, at, collect
 from vlmlens.binding.heads import SUITE, Circuit, Stage
+from vlmlens.binding.settings import head_count, overrides
 from vlmlens.binding.studies.circuit import known_circuit
 from vlmlens.runs import Options, Report, Result, Run, register_study
 from vlmlens.runs.trials import Trials
 from vlmlens.tasks.controls import DRAWN_BY_TRIAL, Condition, Treatment, noise_like
-from vlmlens.tasks.description import REQUEST, Question
+from vlmlens.tasks.description import REQUEST, UNREAD_COLOUR, Question, colour_question
 from vlmlens.tasks.lab import Lab
-from vlmlens.tasks.layouts import held_out_kinds, side_by_side
+from vlmlens.tasks.layouts import checked_shape_size
+from vlmlens.tasks.pairs import pair_source
 from vlmlens.tasks.rates import rate_bars, rate_table, rates
 from vlmlens.tasks.seeds import generator
 
@@ -29,6 +31,7 @@ CONDITIONS = [Condition(Treatment.NONE), TREATED, WEAKER, OTHER_LAYERS, RANDOM_D
 OUTCOMES = {
     SWAPPED: lambda text, question: question.answered_with(text, 1 - question.target),
     "true colour": lambda text, question: question.answered_with(text, question.target),
+    **UNREAD_COLOUR,
 }
 
 
@@ -40,7 +43,14 @@ class _Measured:
     answers: Trials
 
 
-def keys(model: HookedVLM | Lab, *, circuit: Circuit | None = None, **options: Unpack[Options]) -> Result:
+def keys(
+    model: HookedVLM | Lab,
+    *,
+    circuit: Circuit | None = None,
+    k: int | None = None,
+    shape_size: int | None = None,
+    **options: Unpack[Options],
+) -> Result:
     """Swap two objects' position IDs in their tokens' keys, and ask for one object's colour.
 
     An ID is the mean key, before RoPE, of the tokens that cover the left or the right object, estimated on
@@ -48,18 +58,26 @@ def keys(model: HookedVLM | Lab, *, circuit: Circuit | None = None, **options: U
     layers that hold the top 20 feature retrieval heads. If those heads look objects up by ID, the model should
     answer with the other object's colour. As the edit takes whole layers, the control for random heads is as
     many random other layers.
+
+    Args:
+        model: The model, or a `Lab`.
+        circuit: By default the one in `out`, found first if missing.
+        k: The number of top heads whose layers are edited. By default 20, or an eighth of all heads if that is fewer.
+        shape_size: In pixels; the paper's is 56. By default 120, on a picture of 512.
     """
     lab = Lab.of(model, options)
     lab.require_places()
     cfg = lab.model.cfg
-    with Run(STUDY, lab.model, options, trials=(32, 200), alpha=ALPHA) as run:
-        n_heads = min(20, max(1, cfg.n_layers * cfg.n_heads // 8))
-        heads = known_circuit(lab, circuit, options).top(Stage.FEATURE_RETRIEVAL, n_heads)
-        return run.finish(_report(_measure(run, lab, sorted({layer for layer, _ in heads}))))
+    n_heads = head_count(lab, k, min(20, max(1, cfg.n_layers * cfg.n_heads // 8)))
+    settings = overrides(k=k and n_heads, shape_size=shape_size and checked_shape_size(shape_size))
+    with Run(STUDY, lab.model, options, trials=(32, 200), alpha=ALPHA, **settings) as run:
+        heads = known_circuit(lab, circuit, options, shape_size).top(Stage.FEATURE_RETRIEVAL, n_heads)
+        return run.finish(_report(_measure(run, lab, sorted({layer for layer, _ in heads}), shape_size)))
 
 
-def _measure(run: Run, lab: Lab, layers: list[int]) -> _Measured:
-    scenes = [side_by_side(*held_out_kinds(run.seed, "fit", index)) for index in range(max(2, run.trials // 3))]
+def _measure(run: Run, lab: Lab, layers: list[int], shape_size: int | None) -> _Measured:
+    pictures = pair_source(None, None, run.seed, shape_size).pictures
+    scenes = pictures("fit", max(2, run.trials // 3))
     left, right = (at.box(*item.box) for item in scenes[0].items)
 
     def record(chunk: range) -> dict[str, Tensor]:
@@ -70,7 +88,8 @@ def _measure(run: Run, lab: Lab, layers: list[int]) -> _Measured:
     differences = run.stage("fit", len(scenes), record, batch=8, prepare=lab.ahead(scenes))["difference"]
     rightward = lab.pooled(differences, "k").mean()
     other_layers = [layer for layer in rightward.layers if layer not in layers]
-    questions = [_question(run.seed, index) for index in range(run.trials)]
+    tests = pictures("test", (run.trials + 1) // 2)
+    questions = [colour_question(tests[index // 2], index % 2) for index in range(run.trials)]
 
     def swap(change: Activations, in_layers: list[int], alpha: float = ALPHA) -> Edit:
         left_to_right = add(Site("k", layers=in_layers, where=left), change, alpha=alpha)
@@ -100,13 +119,6 @@ def _in_random_layers(change: Activations, candidates: list[int], count: int, se
     return replace(change, values=values)
 
 
-def _question(seed: int, index: int) -> Question:
-    scene = side_by_side(*held_out_kinds(seed, "test", index // 2))
-    target = index % 2
-    text = f"In this image what is the color of the {scene.items[target].shape}. Answer with the correct color only."
-    return Question(scene, text, target)
-
-
 def _report(measured: _Measured) -> Report:
     conditions = [condition for condition in CONDITIONS if condition in measured.answers]
     found = rates(measured.answers, conditions, measured.questions, OUTCOMES)
@@ -129,4 +141,4 @@ def _figures(result: Result) -> Iterator[go.Figure]:
     yield rate_bars(result.tables["Held-out trials"], CONDITIONS, SWAPPED, "Answering with the other object's colour")
 
 
-STUDY = register_study(keys, title="Swapping IDs in the objects' keys", figures=_figures, suite=SUITE, place=5)
+STUDY = register_study(keys, title="Swapping IDs in the objects' keys", figures=_figures, suite=SUITE, place=7)

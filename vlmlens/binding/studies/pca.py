@@ -12,12 +12,21 @@ from torch import Tensor
 from vlmlens import HookedVLM, plots
 from vlmlens.analysis import Interval, proportion
 from vlmlens.binding.heads import SUITE
-from vlmlens.binding.representations import accuracy, answered, components_by_layer, peak, recorded
+from vlmlens.binding.representations import (
+    SHUFFLES,
+    accuracy,
+    answered,
+    components_by_layer,
+    peak,
+    recorded,
+    shuffled_within,
+)
 from vlmlens.runs import Options, Report, Result, Run, register_study
 from vlmlens.tasks.description import Trial, grid_trial
 from vlmlens.tasks.lab import Lab
 from vlmlens.tasks.layouts import distinct
 from vlmlens.tasks.rates import Rates, groups_of, picture_groups, rate_table
+from vlmlens.tasks.seeds import generator
 
 _KINDS = [*distinct(5), ("orange", "cross")]  # the paper's
 _PLACES = {
@@ -26,6 +35,7 @@ _PLACES = {
     for x, column in ((0, "left"), (2, "right"))
 }
 _ANSWERED_TRIALS = 36
+_SHUFFLED_TRIALS = 144  # more would only lower the control, at a high cost
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,7 @@ class _Measured:
     coordinates: Float[Tensor, "layer trial 2"]
     labels: dict[str, list[str]]  # each trial's position, and its object
     separations: dict[str, Interval]  # by layer, for each kind of label
+    by_chance: dict[str, float]
     accuracy: Rates
     first_trial: Trial
 
@@ -43,9 +54,9 @@ def pca(model: HookedVLM | Lab, **options: Unpack[Options]) -> Result:
     Six shapes stand in the outer columns of a 3×3 grid, and the prompt names five. Points are coloured by the
     missing object's position, or by the object itself. To put a number on what the eye sees, each trial is
     assigned to the class whose centre in that plane, among the other pictures' trials, is nearest. Chance is
-    one in six. The best layer is picked on the same trials, which flatters its figure a little. Accuracy is
-    measured on the first 36 trials. The paper's objects include an orange one, which the prompt's closing "a"
-    speaks against.
+    one in six. The best layer is picked on the same trials, so the 95th percentile of the best layer's figure, over
+    40 shuffles of the labels, stands beside it. Accuracy is measured on the first 36 trials. The paper's objects
+    include an orange one, which the prompt's closing "a" speaks against.
     """
     lab = Lab.of(model, options)
     with Run(STUDY, lab.model, options, trials=(72, 7200)) as run:
@@ -60,8 +71,20 @@ def _measure(run: Run, lab: Lab) -> _Measured:
         "object": [trial.answer.name for trial in trials],
     }
     separations = {kind: separation(coordinates, classes, picture_groups(trials)) for kind, classes in labels.items()}
+    groups = picture_groups(trials[:_SHUFFLED_TRIALS])
+    by_chance = {kind: _shuffled_best(coordinates, classes, groups, run.seed) for kind, classes in labels.items()}
     asked = trials[:_ANSWERED_TRIALS]
-    return _Measured(coordinates, labels, separations, accuracy(answered(run, lab, "answers", asked), asked), trials[0])
+    right = accuracy(answered(run, lab, "answers", asked), asked)
+    return _Measured(coordinates, labels, separations, by_chance, right, trials[0])
+
+
+def _shuffled_best(
+    coordinates: Float[Tensor, "layer trial 2"], labels: list[str], groups: list[int], seed: int
+) -> float:
+    orders = [shuffled_within(groups, generator(seed, "shuffled trials", shuffle)) for shuffle in range(SHUFFLES)]
+    shuffled = ([labels[trial] for trial in order] for order in orders)
+    best = [separation(coordinates[:, : len(groups)], classes, groups).mean.max() for classes in shuffled]
+    return float(torch.stack(best).quantile(0.95))
 
 
 def separation(coordinates: Float[Tensor, "layer trial 2"], labels: Sequence[str], groups: list[int]) -> Interval:
@@ -88,7 +111,8 @@ def _report(measured: _Measured) -> Report:
         },
         findings=[
             f"Two components separate the {kind}s best in layer {layer}: {curves[kind][layer]} of trials lie "
-            f"nearest their own class. By {other}, that layer gives {curves[other][layer]}."
+            f"nearest their own class; shuffled labels reach {measured.by_chance[kind]:.2f}. By {other}, that layer "
+            f"gives {curves[other][layer]}."
             for (kind, layer), other in zip(best_layer.items(), reversed(best_layer), strict=True)
         ],
         tables={"Accuracy": rate_table(measured.accuracy)},
@@ -106,4 +130,4 @@ def _figures(result: Result) -> Iterator[go.Figure]:
     yield plots.curves(series, y_title="nearest own class", title="Separation in two components")
 
 
-STUDY = register_study(pca, title="The last token's principal components", figures=_figures, suite=SUITE, place=2)
+STUDY = register_study(pca, title="The last token's principal components", figures=_figures, suite=SUITE, place=3)

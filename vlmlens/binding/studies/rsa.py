@@ -14,6 +14,7 @@ from vlmlens import HookedVLM, analysis, plots
 from vlmlens.analysis import Interval
 from vlmlens.binding.heads import SUITE
 from vlmlens.binding.representations import (
+    BY_CHANCE,
     Code,
     Grid,
     Tokens,
@@ -25,6 +26,7 @@ from vlmlens.binding.representations import (
     peak_table,
     recorded,
     rsa_by_layer,
+    shuffled_peak,
     views,
 )
 from vlmlens.runs import Options, Report, Result, Run, register_study
@@ -35,6 +37,7 @@ from vlmlens.tasks.rates import Rates, picture_groups, rate_table
 
 COUNTS = {2: (96, 1600), 3: (81, 4050)}  # by the grid's side: the trials of the quick and the paper preset
 _ANSWERED_TRIALS = 32
+_SHUFFLED_TRIALS = 144  # more would only lower the control, at a high cost
 
 
 class Curve(NamedTuple):
@@ -53,6 +56,7 @@ class _Measured:
 
     by_layer: dict[Curve, Interval]
     by_head: dict[Curve, Float[Tensor, "layer head"]]
+    by_chance: dict[Curve, float]
     accuracy: Rates
     first_trial: Trial
 
@@ -65,6 +69,9 @@ def rsa(model: HookedVLM | Lab, *, grid: int | None = None, **options: Unpack[Op
     is Pearson's r between cosine similarities and a hypothesis, for the residual stream entering a layer or
     for one head's output. Pairs of trials that share a picture are left out, and intervals resample pictures.
     Accuracy is measured on the first 32 trials.
+
+    A peak's layer is picked on the trials that report it. To show what that alone can give, the labels are shuffled 40
+    times among the trials of each picture, and the 95th percentile of those peaks stands beside the real one.
 
     Args:
         model: The model, or a `Lab`.
@@ -83,30 +90,46 @@ def _measure(run: Run, lab: Lab, grid: Grid) -> _Measured:
     groups = picture_groups(trials)
     by_layer = {}
     by_head = {}
+    by_chance = {}
     for tokens, code in product(Tokens, Code):
         by_layer[Curve(grid, tokens, code)] = rsa_by_layer(found["resid_pre"], trials, tokens, code)
+        shuffled = shuffled_peak(
+            found["resid_pre"][:_SHUFFLED_TRIALS], trials[:_SHUFFLED_TRIALS], tokens, code, run.seed
+        )
+        by_chance[Curve(grid, tokens, code)] = shuffled
         by_slot = [analysis.rsa(*view, groups=groups) for view in views(found["z"], trials, tokens, code)]
         by_head[Curve(grid, tokens, code, by_head=True)] = torch.stack(by_slot).mean(0)
     asked = trials[:_ANSWERED_TRIALS]
-    return _Measured(by_layer, by_head, accuracy(answered(run, lab, f"answers{side}", asked), asked, grid), trials[0])
+    right = accuracy(answered(run, lab, f"answers{side}", asked), asked, grid)
+    return _Measured(by_layer, by_head, by_chance, right, trials[0])
 
 
 def _report(by_grid: dict[Grid, _Measured]) -> Report:
     curves = {curve: values for measured in by_grid.values() for curve, values in measured.by_layer.items()}
     heads = {curve: values for measured in by_grid.values() for curve, values in measured.by_head.items()}
+    by_chance = {curve: highest for measured in by_grid.values() for curve, highest in measured.by_chance.items()}
     first_grid = next(iter(by_grid))
+    named = {
+        "position_r": Curve(first_grid, Tokens.LAST, Code.POSITION),
+        "delimiter_position_r": Curve(first_grid, Tokens.DELIMITERS, Code.POSITION),
+        "feature_r": Curve(first_grid, Tokens.LAST, Code.FEATURES),
+    }
     return Report(
         headline={
             "position_peak_layer": peak(curves[Curve(first_grid, Tokens.LAST, Code.POSITION)]),
             "feature_peak_layer": peak(curves[Curve(first_grid, Tokens.LAST, Code.FEATURES)]),
+            **{name: curves[curve][peak(curves[curve]) or 0] for name, curve in named.items()},
+            "position_r_by_chance": by_chance[named["position_r"]],
         },
         findings=[
-            f"{curve} {describe_peak(values)}."
+            f"{curve} {describe_peak(values)}; shuffled labels reach {by_chance[curve]:.2f}."
             for curve, values in curves.items()
             if curve.tokens == Tokens.LAST or curve.code == Code.POSITION
         ],
         tables={
-            "Peaks": peak_table(curves),
+            "Peaks": [
+                row | {BY_CHANCE: by_chance[curve]} for row, curve in zip(peak_table(curves), curves, strict=True)
+            ],
             "Accuracy": [row for measured in by_grid.values() for row in rate_table(measured.accuracy)],
         },
         arrays={**curves, **heads},
@@ -124,5 +147,5 @@ def _figures(result: Result) -> Iterator[go.Figure]:
 
 
 STUDY = register_study(
-    rsa, title="Position and feature similarity, layer by layer", figures=_figures, suite=SUITE, place=1
+    rsa, title="Position and feature similarity, layer by layer", figures=_figures, suite=SUITE, place=2
 )

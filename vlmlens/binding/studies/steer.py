@@ -27,6 +27,7 @@ from vlmlens import (
 )
 from vlmlens.activations.sites import Head
 from vlmlens.binding.heads import SUITE, Circuit, Stage, TopHeads
+from vlmlens.binding.settings import head_counts, overrides
 from vlmlens.binding.studies.circuit import known_circuit
 from vlmlens.runs import Options, Report, Result, Run, register_study
 from vlmlens.runs.trials import Trials
@@ -37,21 +38,23 @@ from vlmlens.tasks.controls import (
     Treatment,
     controlled,
 )
-from vlmlens.tasks.description import (
-    Trial,
-)
+from vlmlens.tasks.description import UNREAD, Trial
 from vlmlens.tasks.judges import names
 from vlmlens.tasks.lab import Lab
 from vlmlens.tasks.pairs import PairSource, pair_source
 from vlmlens.tasks.rates import Rates, rate, rate_bars, rate_table, rates
 
 STEERED, TRUE_COLOUR, FEW_PICTURES = "steered colour", "true colour", "IDs from 2 pictures"
+ERASED = "halfway, to no ID"
+SIDES = ("left", "right")
 OUTCOMES = {
     STEERED: lambda text, trial: names(text, trial.named[0], shape=False),
     "steered colour and name": lambda text, trial: names(text, trial.named[0]),
     TRUE_COLOUR: lambda text, trial: names(text, trial.answer, shape=False),
+    **UNREAD,
 }
 _TRIALS_OF_TWO_PICTURES = 4
+_DESIGN = "whole words, photographs apart"  # stored trials of any other design are made anew
 
 
 class Role(StrEnum):
@@ -64,10 +67,11 @@ class Role(StrEnum):
 
     def selector(self, trials: Sequence[Trial]) -> Selector:
         phrases = [at.text(trial.named[0].name) for trial in trials]
+        nouns = [at.text(trial.named[0].shape, occurrence=-1) for trial in trials]
         if self == Role.COLOUR:
-            return at.each([phrase[0] for phrase in phrases])
+            return at.each([phrase & ~noun for phrase, noun in zip(phrases, nouns, strict=True)])
         if self == Role.NOUN:
-            return at.each([phrase[1:] for phrase in phrases])
+            return at.each(nouns)
         return at.each([phrase[-1].shift(1) for phrase in phrases]) if self == Role.DELIMITER else at.last
 
 
@@ -94,7 +98,7 @@ class Method(NamedTuple):
 
     @property
     def conditions(self) -> list[Condition]:
-        treatments = [*WITH_CONTROLS, FEW_PICTURES] if self.reach == Reach.PAPER else WITH_CONTROLS
+        treatments = [*WITH_CONTROLS, ERASED, FEW_PICTURES] if self.reach == Reach.PAPER else WITH_CONTROLS
         return [Condition(treatment, self) for treatment in treatments]
 
     def __str__(self) -> str:
@@ -163,6 +167,8 @@ def steer(
     scenes: str | os.PathLike[str] | None = None,
     coco: str | os.PathLike[str] | None = None,
     circuit: Circuit | None = None,
+    k: Sequence[int] | None = None,
+    shape_size: int | None = None,
     **options: Unpack[Options],
 ) -> Result:
     """Move the position ID from one side to the other, so that the model repeats the object already named.
@@ -172,27 +178,34 @@ def steer(
     top K heads. IDs are estimated on one set of pictures, α and K chosen on a second, and rates measured on a
     third. The paper's tokens are the named object's words and delimiter for retrieval heads, and the last token
     for the others. To tell a weak model from a weak method, each edit is also tuned on all four tokens, and
-    repeated with IDs from only two pictures; and rates are given for each side.
+    repeated with IDs from only two pictures.
+
+    A model may fall back on one side when its ID is spoilt, which passes for steering when the named object is there.
+    So every rate is also given for each side, and one control moves only halfway between the two IDs, which erases the
+    ID and puts none in its place. No photograph gives a cut-out or a background to two of the three sets.
 
     Args:
         model: The model, or a `Lab`.
         scenes: COCO-format annotations, with a colour, of pictures that hold two objects.
         coco: Without `scenes`: photographs from which tinted cut-outs are composed. With neither, shapes.
         circuit: By default the one in `out`, found first if missing.
+        k: The numbers of heads to choose among. By default 1%, 4%, 10% and 21% of all heads.
+        shape_size: For shapes, in pixels; the paper's is 56. By default 120, on a picture of 512.
     """
     lab = Lab.of(model, options)
-    source = pair_source(scenes, coco, options.get("seed", 0))
+    source = pair_source(scenes, coco, options.get("seed", 0), shape_size)
     alphas = [0.5, 1, 1.5, 2, 3, 5, 10] if options.get("preset") == "paper" else [1, 1.5, 2, 3, 5]
-    ks = sorted({lab.heads(k) for k in (8, 32, 82, 164)})
+    ks = head_counts(lab, k, (8, 32, 82, 164))
     settings: dict[str, Any] = {
         "pictures": source.name,
         "data": None,
         **source.fingerprints,
         "alphas": alphas,
         "ks": ks,
+        **overrides(shape_size=shape_size),
     }
     with Run(STUDY, lab.model, options, trials=(48, 400), **settings) as run:
-        found = known_circuit(lab, circuit, options)
+        found = known_circuit(lab, circuit, options, shape_size)
         top = {stage: found.top(stage, ks[-1]) for stage in Stage}
         return run.finish(_report(_measure(run, lab, source, top, ks, alphas)))
 
@@ -201,19 +214,18 @@ def _measure(
     run: Run, lab: Lab, source: PairSource, top: dict[Stage, list[Head]], ks: list[int], alphas: Sequence[float]
 ) -> _Measured:
     fit = source.trials("fit", max(2, run.trials // 2))
-    fitted = run.stage("fit", len(fit), partial(_record, lab, fit), batch=8, prepare=lab.ahead(fit))
+    fitted = run.stage("fit", len(fit), partial(_record, lab, fit), batch=8, given=_DESIGN, prepare=lab.ahead(fit))
     steering = _Steering(lab, top, fitted, [trial.target for trial in fit])
 
     tune = source.trials("tune", max(2, run.trials // 2))
     try_strengths = partial(_margins, steering, tune, ks, alphas)
-    margins = run.stage("tune", len(tune), try_strengths, batch=4, given=[top, len(fit)], prepare=lab.ahead(tune))[
-        "margins"
-    ]
+    given = [top, len(fit), _DESIGN]
+    margins = run.stage("tune", len(tune), try_strengths, batch=4, given=given, prepare=lab.ahead(tune))["margins"]
     by_method = zip(METHODS, margins.flatten(1, 2).unbind(1), strict=True)
     chosen = {method: best_strength(method_margins, ks, alphas) for method, method_margins in by_method}
 
     tests = source.trials("test", run.trials)
-    given = [top, len(fit), list(chosen.values()), DRAWN_BY_TRIAL]
+    given = [top, len(fit), list(chosen.values()), DRAWN_BY_TRIAL, _DESIGN]
     steered = partial(_answers, steering, tests, chosen, run.seed)
     answers = run.stage("test", len(tests), steered, batch=4, given=given, prepare=lab.ahead(tests))
     return _Measured(source, margins, chosen, tests, answers, len(fit))
@@ -237,7 +249,7 @@ def _margins(
         changes = steering.changes(batch, method, k)
         for alpha in alphas:
             edits[*method, k, alpha] = _added(changes, alpha)
-    metric = logit_margin([trial.named[0].color for trial in batch])
+    metric = logit_margin([trial.named[0].color for trial in batch], whole=True)
     lab = steering.lab
     grid = edit_grid(lab.model, lab.inputs(batch), edits, metric=metric, axes=["stage", "reach", "k", "alpha"])
     return {"margins": grid.scores + grid.baseline.view(-1, 1, 1, 1, 1)}
@@ -261,6 +273,7 @@ def _answers(
             at_this_token = controlled(lab.model, site, alpha * change, seed=seed, trials=chunk, group=method)
             edits |= {condition: edits.get(condition, Edit()) + edit for condition, edit in at_this_token.items()}
         if method.reach == Reach.PAPER:
+            edits[Condition(ERASED, method)] = _added(steering.changes(batch, method, k), 0.5)
             from_two_pictures = steering.changes(batch, method, k, _TRIALS_OF_TWO_PICTURES)
             edits[Condition(FEW_PICTURES, method)] = _added(from_two_pictures, alpha)
     return lab.describe(batch, lab.inputs(batch), edits)
@@ -273,6 +286,7 @@ def _added(changes: list[tuple[Site, Activations]], alpha: float) -> Edit:
 def _report(measured: _Measured) -> Report:
     source = measured.source
     found = rates(measured.answers, CONDITIONS, measured.tests, OUTCOMES)
+    by_side = _by_side(measured)
     unedited = found[Condition(Treatment.NONE)]
     dropped = "".join(f"; {count} dropped: {reason}" for reason, count in source.dropped.items())
     findings = [
@@ -281,9 +295,11 @@ def _report(measured: _Measured) -> Report:
     ]
     for method, (k, alpha) in measured.chosen.items():
         treated, in_random_heads, random_direction = (found[Condition(each, method)][STEERED] for each in WITH_CONTROLS)
+        left, right = by_side[Condition(Treatment.TREATED, method)].values()
         findings.append(
             f"{method} (K = {k}, α = {alpha}): steered in {treated}; random heads {in_random_heads.mean:.2f}, "
-            f"random direction {random_direction.mean:.2f}."
+            f"random direction {random_direction.mean:.2f}. With the named object on the left, {left.mean:.2f}; on "
+            f"the right, {right.mean:.2f}."
         )
     papers = {stage: Condition(Treatment.TREATED, Method(stage, Reach.PAPER)) for stage in Stage}
     return Report(
@@ -291,7 +307,7 @@ def _report(measured: _Measured) -> Report:
         findings=findings,
         tables={
             "Held-out trials": rate_table(found),
-            "Steered colour, by the named object's side": rate_table(_by_side(measured)),
+            "Steered colour, by the named object's side": rate_table(by_side),
             "Chosen on the tuning trials": [
                 {"heads": method.stage.heading, "tokens": method.reach, "K": strength.k, "α": strength.alpha}
                 for method, strength in measured.chosen.items()
@@ -310,11 +326,10 @@ def _report(measured: _Measured) -> Report:
 def _by_side(measured: _Measured) -> Rates:
     """Trials name the left and the right object in turn. A model's preference for a side shows here."""
     found = {}
-    for condition in (Condition(Treatment.TREATED, method) for method in METHODS):
+    for condition in CONDITIONS:
         texts = measured.answers[condition]
         found[condition] = {
-            side: rate(texts[first::2], measured.tests[first::2], OUTCOMES[STEERED])
-            for first, side in enumerate(("left", "right"))
+            side: rate(texts[first::2], measured.tests[first::2], OUTCOMES[STEERED]) for first, side in enumerate(SIDES)
         }
     return found
 
@@ -329,4 +344,4 @@ def _figures(result: Result) -> Iterator[go.Figure]:
         yield plots.curves(series, x=alphas, x_title="α", y_title="steered", title=f"Tuning trials: {method}")
 
 
-STUDY = register_study(steer, title="Steering position IDs", figures=_figures, suite=SUITE, place=4)
+STUDY = register_study(steer, title="Steering position IDs", figures=_figures, suite=SUITE, place=5)

@@ -6,15 +6,16 @@ from typing import Any, Unpack
 
 import plotly.graph_objects as go
 
-from vlmlens import ClassMeans, HookedVLM, Site, add, at
+from vlmlens import ClassMeans, Edit, HookedVLM, Site, add, at
 from vlmlens.activations.sites import Head
 from vlmlens.binding.heads import SUITE, Circuit, Stage
 from vlmlens.binding.representations import recorded
+from vlmlens.binding.settings import head_count, overrides
 from vlmlens.binding.studies.circuit import known_circuit
 from vlmlens.runs import Options, Report, Result, Run, register_study
 from vlmlens.runs.trials import Trials
 from vlmlens.tasks.controls import DRAWN_BY_TRIAL, WITH_CONTROLS, Condition, Treatment, controlled
-from vlmlens.tasks.description import Question, grid_trial
+from vlmlens.tasks.description import UNREAD_COLOUR, Question, grid_trial
 from vlmlens.tasks.lab import Lab
 from vlmlens.tasks.layouts import cells, distinct, on_grid, random_kinds
 from vlmlens.tasks.rates import gain, rate_bars, rate_table, rates
@@ -22,12 +23,14 @@ from vlmlens.tasks.seeds import generator
 
 ALPHA = 2
 CORRECT = "correct"
-OUTCOMES = {CORRECT: lambda text, question: question.answered_with(text, question.target)}
+OUTCOMES = {CORRECT: lambda text, question: question.answered_with(text, question.target), **UNREAD_COLOUR}
+CENTRED = "mean ID removed"
+GROUPS = (None, CENTRED)
+WRONG_ID = "another object's ID"
+TREATMENTS = (*WITH_CONTROLS, WRONG_ID)
 UNEDITED = Condition(Treatment.NONE)
-TREATED = Condition(Treatment.TREATED)
-CENTRED = Condition("ID minus the mean ID")
-WRONG_ID = Condition("another object's ID")
-CONDITIONS = [UNEDITED, *map(Condition, WITH_CONTROLS), CENTRED, WRONG_ID, Condition(Treatment.BLANK)]
+EDITED = [Condition(treatment, group) for group in GROUPS for treatment in TREATMENTS]
+CONDITIONS = [UNEDITED, *EDITED, Condition(Treatment.BLANK)]
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,10 @@ class _Measured:
 
 def relation_question(seed: int, index: int) -> Question:
     """Each picture is asked about once for each of its four objects, from one of that object's neighbours."""
-    scene = on_grid(random_kinds(generator(seed, "relations", index // 4), 4), cells(2), 2)
+    rng = generator(seed, "relations", index // 4)
+    while set(kinds := random_kinds(rng, 4)) == set(distinct(4)):  # the IDs are estimated on those
+        pass
+    scene = on_grid(kinds, cells(2), 2)
     target = index % 4
     row, column = divmod(target, 2)
     if generator(seed, "relation", index).integers(2):
@@ -56,17 +62,27 @@ def relation_question(seed: int, index: int) -> Question:
     return Question(scene, text, target)
 
 
-def transfer(model: HookedVLM | Lab, *, circuit: Circuit | None = None, **options: Unpack[Options]) -> Result:
+def transfer(
+    model: HookedVLM | Lab, *, circuit: Circuit | None = None, k: int | None = None, **options: Unpack[Options]
+) -> Result:
     """Add position IDs from scene description while the model answers questions about spatial relations.
 
     An ID is the mean output of the ID selection heads, at the last token, over description trials whose missing
     object is in that cell of a 2×2 grid. During a question about other pictures, α = 2 times the ID of the
     answer's cell is added at the last token. Since a mean holds much besides the ID, the ID is also added with
-    the mean over cells removed, and a wrong cell's ID is added as a further control.
+    the mean over cells removed. Both forms have the same three controls: random heads, a random direction, and the
+    opposite cell's ID. The right ID tells the model where the answer is, so a gain shows that the same IDs can steer
+    this task, and not that the model reasons better.
+
+    Args:
+        model: The model, or a `Lab`.
+        circuit: By default the one in `out`, found first if missing.
+        k: The number of heads. By default 13% of all heads, as the paper's 100 are of Qwen2-VL-7B's.
     """
     lab = Lab.of(model, options)
-    with Run(STUDY, lab.model, options, trials=(64, 400), alpha=ALPHA) as run:
-        heads = known_circuit(lab, circuit, options).top(Stage.ID_SELECTION, lab.heads(100))
+    n_heads = head_count(lab, k, lab.heads(100))
+    with Run(STUDY, lab.model, options, trials=(64, 400), alpha=ALPHA, **overrides(k=k and n_heads)) as run:
+        heads = known_circuit(lab, circuit, options).top(Stage.ID_SELECTION, n_heads)
         return run.finish(_report(_measure(run, lab, heads)))
 
 
@@ -80,9 +96,10 @@ def _measure(run: Run, lab: Lab, heads: list[Head]) -> _Measured:
         batch = [questions[index] for index in chunk]
         right_ids = ids[[question.target for question in batch]]
         opposite_ids = ids[[3 - question.target for question in batch]]
-        edits = controlled(lab.model, site, ALPHA * right_ids, seed=run.seed, trials=chunk)
-        edits[CENTRED] = add(site, right_ids - ids.means.mean(), alpha=ALPHA)
-        edits[WRONG_ID] = add(site, opposite_ids, alpha=ALPHA)
+        edits: dict[Condition, Edit] = {}
+        for group, origin in zip(GROUPS, (0 * ids.means.mean(), ids.means.mean()), strict=True):
+            edits |= controlled(lab.model, site, ALPHA * (right_ids - origin), seed=run.seed, trials=chunk, group=group)
+            edits[Condition(WRONG_ID, group)] = add(site, opposite_ids - origin, alpha=ALPHA)
         return lab.ask(batch, edits)
 
     given = [heads, len(fit), DRAWN_BY_TRIAL]
@@ -94,20 +111,26 @@ def _report(measured: _Measured) -> Report:
     answers = measured.answers
     found = rates(answers, CONDITIONS, measured.questions, OUTCOMES)
     correct = {condition: outcomes[CORRECT] for condition, outcomes in found.items()}
-    gains = {
-        condition: gain(answers[condition], answers[UNEDITED], measured.questions, OUTCOMES[CORRECT])
-        for condition in (TREATED, CENTRED)
-    }
-    controls = [Condition(Treatment.RANDOM_HEADS), Condition(Treatment.RANDOM_DIRECTION), WRONG_ID]
+    gains = {each: gain(answers[each], answers[UNEDITED], measured.questions, OUTCOMES[CORRECT]) for each in EDITED}
+    findings = [f"The model answers {correct[UNEDITED]} of questions correctly."]
+    for group, form in zip(GROUPS, ("as it is", "less the mean ID"), strict=True):
+        treated, *controls = (Condition(treatment, group) for treatment in TREATMENTS)
+        findings.append(
+            f"The ID, {form}, in {len(measured.heads)} heads changes that by {gains[treated]}. Controls: "
+            f"{'; '.join(f'{control.treatment} {gains[control]}' for control in controls)}."
+        )
     return Report(
-        headline={"accuracy": correct[UNEDITED], "accuracy_with_ids": correct[TREATED], "gain": gains[TREATED]},
-        findings=[
-            f"The model answers {correct[UNEDITED]} of questions correctly, and {correct[TREATED]} with the ID added "
-            f"in {len(measured.heads)} heads: a change of {gains[TREATED]}.",
-            f"With the mean ID removed first, the change is {gains[CENTRED]}.",
-            f"Controls: {'; '.join(f'{control} {correct[control]}' for control in controls)}.",
-        ],
-        tables={"Held-out questions": rate_table(found)},
+        headline={
+            "accuracy": correct[UNEDITED],
+            "accuracy_with_ids": correct[Condition(Treatment.TREATED)],
+            "gain": gains[Condition(Treatment.TREATED)],
+            "centred_gain": gains[Condition(Treatment.TREATED, CENTRED)],
+        },
+        findings=findings,
+        tables={
+            "Held-out questions": rate_table(found),
+            "Change in accuracy": rate_table({condition: {"change": change} for condition, change in gains.items()}),
+        },
         arrays={"ids": measured.ids[[0, 1, 2, 3]].of_heads(measured.heads)[:, :, 0]},
         records={"answers": answers, "heads": measured.heads},
         examples=[measured.questions[0].example()],
@@ -119,5 +142,5 @@ def _figures(result: Result) -> Iterator[go.Figure]:
 
 
 STUDY = register_study(
-    transfer, title="IDs from description, added to spatial questions", figures=_figures, suite=SUITE, place=6
+    transfer, title="IDs from description, added to spatial questions", figures=_figures, suite=SUITE, place=8
 )
