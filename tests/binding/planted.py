@@ -5,20 +5,16 @@ Head (1, 0) holds the described object's position ID at its words, (2, 1) the ta
 """
 
 import sys
+from itertools import product
 
 import torch
 
-from vlmlens import Activations, Sweep, at
+from vlmlens import Activations, Edit, Sweep, at
 from vlmlens.binding import Circuit, Lab, Scene
+from vlmlens.model.generation import with_room
 from vlmlens.model.identity import ModelIdentity
 
 RETRIEVAL, SELECTION, FEATURE = (1, 0), (2, 1), (3, 2)
-
-
-def code(item, scene):
-    """A position ID: the object's place relative to the others, whatever their place in the picture."""
-    offset = torch.tensor(item.centre) - torch.tensor([x.centre for x in scene.items]).mean(0)
-    return torch.cat([offset / 100, torch.zeros(14)])
 
 
 class Planted(Lab):
@@ -27,9 +23,14 @@ class Planted(Lab):
         self.scenes = {}
         for name, module in list(sys.modules.items()):
             if name.startswith(("vlmlens.binding", "vlmlens.tasks")):
-                for function in ("collect", "generate_grid", "edit_grid"):
+                for function in ("collect", "generate_grid", "edit_grid", "evaluate"):
                     if hasattr(module, function):
                         monkeypatch.setattr(module, function, getattr(self, function))
+
+    def code(self, item, scene):
+        """A position ID: the object's place relative to the others, whatever their place in the picture."""
+        offset = torch.tensor(item.centre) - torch.tensor([x.centre for x in scene.items]).mean(0)
+        return torch.cat([offset / 100, torch.zeros(14)])
 
     def circuit(self):
         scores = {name: torch.zeros(1, 4, 4) for name in ("id_retrieval", "id_selection", "feature_retrieval")}
@@ -64,14 +65,16 @@ class Planted(Lab):
         state["resid_pre"] = torch.ones(4, 1, length, 64)
         if scene.items and "Enumerate" not in inputs.rows[0].text:
             target = self._target(inputs)
-            state["z"][2, 0, -1, 1] = state["q"][3, 0, -1, 2] = state["resid_pre"][1, 0, -1, :16] = code(target, scene)
+            state["z"][2, 0, -1, 1] = state["q"][3, 0, -1, 2] = state["resid_pre"][1, 0, -1, :16] = self.code(
+                target, scene
+            )
             state["resid_pre"][3, 0, -1] = torch.eye(64)[sum(map(ord, target.color)) % 61] * 9
             for item in scene.items:
-                state["k"][3, 0, inputs.select(at.box(*item.box))[0], 0] = code(item, scene)
+                state["k"][3, 0, inputs.select(at.box(*item.box))[0], 0] = self.code(item, scene)
                 if item.name in inputs.rows[0].text:
                     words = at.text(item.name) | at.text(item.name)[-1].shift(1)
-                    state["z"][1, 0, inputs.select(words)[0], 0] = code(item, scene)
-                    state["resid_pre"][2, 0, inputs.select(words)[0], :16] = code(item, scene)
+                    state["z"][1, 0, inputs.select(words)[0], 0] = self.code(item, scene)
+                    state["resid_pre"][2, 0, inputs.select(words)[0], :16] = self.code(item, scene)
         state["z"][:, 0, :, :, -1] = 1  # what ablation removes
         return state
 
@@ -88,38 +91,96 @@ class Planted(Lab):
                 )
         return [Activations.concatenate([x.pooled() if pool else x for x in own]) for own in found]
 
-    def _says(self, inputs, edit):
-        scene, clean, state = self._scene(inputs), self._state(inputs), self._state(inputs)
-        for change in edit.fetched(self.model).compile(self.model, inputs):
-            name, hook = change.hook_name, change.apply
-            activation, layer = name[-1], int(name.split(".")[1])
-            state[activation][layer] = hook(state[activation][layer], slice(None))
-        if "Enumerate" in inputs.rows[0].text:
-            return f"Answer: {len(scene.items) * bool(state['z'][1, 0, -1, 0].any())}"
-        if not scene.items:
-            return " white page"
+    def _edited(self, inputs, edit, *, generated=False):
+        """With `generated`, the first token that it writes stands in the last token's place."""
+        state = {name: torch.cat([x, x[:, :, -1:]], dim=2) for name, x in self._state(inputs).items()}
+        for change in edit.fetched(self.model).compile(self.model, with_room(self.model, inputs, 2)):
+            activation, layer = change.hook_name[-1], int(change.hook_name.split(".")[1])
+            state[activation][layer] = change.apply(state[activation][layer], slice(None))
+        columns = [*range(inputs.shape[1] - 1), -1 if generated else -2]
+        return {name: x[:, :, columns] for name, x in state.items()}
+
+    def _wanted(self, state, clean):
         retrieved = (state["z"] - clean["z"])[1, 0, :-1, 0].sum(0) / 3
-        wanted = state["z"][2, 0, -1, 1] + (state["q"] - clean["q"])[3, 0, -1, 2] - retrieved
+        return state["z"][2, 0, -1, 1] + (state["q"] - clean["q"])[3, 0, -1, 2] - retrieved
+
+    def _logits(self, inputs, edit, **step):
+        """One for each object."""
+        scene, state = self._scene(inputs), self._edited(inputs, edit, **step)
         keys = torch.stack([state["k"][3, 0, inputs.select(at.box(*item.box))[0], 0].mean(0) for item in scene.items])
-        return " " + scene.items[int((keys @ wanted).argmax())].name
+        return keys @ self._wanted(state, self._state(inputs))
+
+    def _says(self, inputs, edit):
+        scene = self._scene(inputs)
+        if "Enumerate" in inputs.rows[0].text:
+            return f"Answer: {len(scene.items) * bool(self._edited(inputs, edit)['z'][1, 0, :, 0].any())}"
+        return " " + scene.items[int(self._logits(inputs, edit).argmax())].name if scene.items else " white page"
+
+    def _leads(self, inputs, edit, metric):
+        """Of the metric's colour over its rival or, for a margin, over the other of two objects."""
+        leads = []
+        for number, row in enumerate(inputs.chunks(1)):
+            logits = dict(zip((item.color for item in self._scene(row).items), self._logits(row, edit), strict=True))
+            ours = logits.pop(metric.answer[number])
+            leads.append(ours - (logits[metric.other[number]] if hasattr(metric, "other") else max(logits.values())))
+        return torch.stack(leads)
 
     def generate_grid(self, model, inputs, edits, **options):
         return {label: [self._says(row, edit) for row in inputs.chunks(1)] for label, edit in edits.items()}
 
-    def edit_grid(self, model, inputs, edits, *, metric, axes):
-        texts = self.generate_grid(model, inputs, edits)
-        steered = torch.tensor(
-            [[text.strip() in row.text for text, row in zip(own, inputs.rows, strict=True)] for own in texts.values()]
-        )
-        shape = [len(set(labels)) for labels in zip(*edits, strict=True)]
-        order = sorted(
-            range(len(edits)),
-            key=lambda n: [
-                list(dict.fromkeys(axis)).index(x)
-                for axis, x in zip(zip(*edits, strict=True), list(edits)[n], strict=True)
-            ],
-        )
-        return Sweep(2.0 * steered[order].T.reshape(-1, *shape), {}, -torch.ones(len(inputs)), "")
+    def evaluate(self, model, inputs, metric):
+        return self._leads(inputs, Edit(), metric)
+
+    def edit_grid(self, model, inputs, edits, *, metric, axes=None):
+        baseline = self.evaluate(model, inputs, metric)
+        grid = [list(dict.fromkeys(axis)) for axis in zip(*edits, strict=True)] if axes else [list(edits)]
+        labels = product(*grid) if axes else edits
+        scores = torch.stack([self._leads(inputs, edits[label], metric) - baseline for label in labels], dim=1)
+        return Sweep(scores.view(-1, *map(len, grid)), {}, baseline, "")
+
+
+class PlantedAbsolute(Planted):
+    """Its IDs are places in the picture."""
+
+    def code(self, item, scene):
+        x, y = (torch.tensor(item.centre) - scene.size / 2) / 100
+        return torch.cat([torch.stack([x, y, 4 - x * x - y * y]) / 2, torch.zeros(13)])
+
+    def _logits(self, inputs, edit):
+        scene = self._scene(inputs)
+        wanted = self._edited(inputs, edit)["z"][2, 0, -1, 1]
+        return -(torch.stack([self.code(item, scene) for item in scene.items]) - wanted).norm(dim=1)
+
+
+class PlantedJointly(Planted):
+    """A second head shares the selection, and neither turns the answer without the other."""
+
+    def _state(self, inputs):
+        state = super()._state(inputs)
+        state["z"][1, 0, -1, 3] = state["z"][2, 0, -1, 1]
+        return state
+
+    def _wanted(self, state, clean):
+        return state["z"][2, 0, -1, 1] + state["z"][1, 0, -1, 3] + 0.5 * clean["z"][2, 0, -1, 1]
+
+
+class PlantedShapeErrors(Planted):
+    """It always has the colour right, and looks up the shape by the ID that it holds one token later."""
+
+    def _says(self, inputs, edit):
+        items = self._scene(inputs).items
+        if not items:
+            return " white page"
+        missing = next(item for item in items if item.name not in inputs.rows[0].text)
+        return f" {missing.color} {items[int(self._logits(inputs, edit, generated=True).argmax())].shape}"
+
+
+class PlantedDefault(Planted):
+    """It leans to the right by one logit, and has no ID to go by when the object named is absent."""
+
+    def _logits(self, inputs, edit):
+        is_present = any(item.name in inputs.rows[0].text for item in self._scene(inputs).items)
+        return super()._logits(inputs, edit) * is_present + torch.tensor([0.0, 1.0])
 
 
 class PlantedListing(Planted):

@@ -3,7 +3,15 @@
 import pytest
 
 from tests.binding.data import write_coco
-from tests.binding.planted import Planted, PlantedListing
+from tests.binding.planted import (
+    SELECTION,
+    Planted,
+    PlantedAbsolute,
+    PlantedDefault,
+    PlantedJointly,
+    PlantedListing,
+    PlantedShapeErrors,
+)
 from vlmlens import binding
 from vlmlens.binding.studies.entropy import Error, error_kind
 from vlmlens.binding.studies.transfer import relation_question
@@ -14,9 +22,14 @@ from vlmlens.tasks.rates import gain
 
 
 @pytest.fixture
-def lab(model, monkeypatch):
+def plant(model, monkeypatch):
     monkeypatch.setattr(model.processor.image_processor, "size", {"shortest_edge": 32**2, "longest_edge": 128**2})
-    return Planted(model, monkeypatch)
+    return lambda kind: kind(model, monkeypatch)
+
+
+@pytest.fixture
+def lab(plant):
+    return plant(Planted)
 
 
 def rates(result, table, outcome):
@@ -25,7 +38,8 @@ def rates(result, table, outcome):
 
 def test_rsa_and_pca_find_the_planted_layers(lab):
     found = binding.rsa(lab, grid=2, trials=32)
-    assert found.headline == {"position_peak_layer": 1, "feature_peak_layer": 3}
+    assert (found.headline["position_peak_layer"], found.headline["feature_peak_layer"]) == (1, 3)
+    assert found.headline["position_r"] > 0.9 and 0 < found.headline["position_r_by_chance"] < 0.3
     assert found.arrays["2×2, delimiters, position.mean"].nan_to_num().argmax() == 2
     assert found.arrays["2×2, last token, position, by head"].nan_to_num().argmax() == 2 * 4 + 1
     assert rates(found, "Accuracy", "colour and shape") == {"2×2: no intervention": 1, "2×2: blank image": 0}
@@ -34,9 +48,46 @@ def test_rsa_and_pca_find_the_planted_layers(lab):
 
 
 def test_a_relative_code_is_called_relative(lab):
-    found = binding.relative(lab, circuit=lab.circuit(), trials=64)
+    found = binding.relative(lab, circuit=lab.circuit(), id_heads=[SELECTION], trials=32)
     assert (found.headline["relative_rate"], found.headline["absolute_rate"]) == (1, 0)
+    assert found.headline["planted_relative_rate"] == found.headline["planted_absolute_rate"] == 1
     assert found.arrays["relative position.mean"][1] > 0.95 > 0.6 > found.arrays["absolute position.mean"][1]
+    assert found.headline["relative_minus_absolute_interval"][0] > 0
+
+
+def test_an_absolute_code_is_called_absolute(plant):
+    lab = plant(PlantedAbsolute)
+    headline = binding.relative(lab, circuit=lab.circuit(), id_heads=[SELECTION], trials=32).headline
+    assert (headline["relative_rate"], headline["absolute_rate"]) == (0, 1) and headline["relative_minus_absolute"] < 0
+
+
+def test_heads_that_work_only_together_are_found(plant):
+    lab = plant(PlantedJointly)
+    found = binding.id_patch(lab, circuit=lab.circuit(), trials=16)
+    assert sorted(found.headline["heads"]) == [[1, 3], [2, 1]]
+    assert (found.headline["redirect_rate"], found.headline["single_score_rate"]) == (1, 0)
+    assert rates(found, "Held-out trials", "expected colour")["random heads"] == 0
+
+
+@pytest.mark.parametrize(("kind", "lean"), [(PlantedDefault, 1), (Planted, 0)])
+def test_a_default_side_is_measured(plant, kind, lean):
+    found = binding.default_side(plant(kind), trials=4)
+    assert found.headline["erased_gap"] == pytest.approx(lean, abs=1e-4)
+    if lean:
+        assert (found.headline["default_lead"], found.headline["right_when_absent"]) == (1, 1)
+        erased = next(row for row in found.tables["The named colour leads"] if row["edit"] == "ID erased")
+        assert (erased["named left"]["mean"], erased["named right"]["mean"]) == (0, 1)
+
+
+def test_steerings_controls_are_split_by_side(plant):
+    lab = plant(PlantedDefault)
+    table = binding.steer(lab, circuit=lab.circuit(), k=[1], trials=4).tables[
+        "Steered colour, by the named object's side"
+    ]
+    by_side = {row["condition"]: (row["left"]["mean"], row["right"]["mean"]) for row in table}
+    assert by_side["ID retrieval, paper's tokens: halfway, to no ID"] == (0, 1)
+    assert by_side["ID retrieval, paper's tokens: intervention"] == (1, 1)
+    assert by_side["ID retrieval, paper's tokens: random heads"] == (0, 0)
 
 
 def test_steering_works_in_the_planted_heads_only(lab):
@@ -60,7 +111,10 @@ def test_the_key_swap(lab):
 def test_transferred_ids_mend_every_answer(lab):
     found = binding.transfer(lab, circuit=lab.circuit(), trials=16)
     assert [found.headline[name] for name in ("accuracy", "accuracy_with_ids", "gain")] == [0, 1, 1]
-    assert rates(found, "Held-out questions", "correct")["another object's ID"] == 0
+    correct = rates(found, "Held-out questions", "correct")
+    assert found.headline["centred_gain"] == 1
+    assert correct["another object's ID"] == correct["mean ID removed: another object's ID"] == 0
+    assert correct["mean ID removed: random heads"] == 0
     for question in (relation_question(0, n) for n in range(32)):
         reference = next(item for item in question.scene.items if item.name in question.text)
         step = tuple(a - b for a, b in zip(question.scene.items[question.target].centre, reference.centre, strict=True))
@@ -76,8 +130,23 @@ def test_entropy_errors_and_their_repair(lab):
         "2×2, high entropy": 0,
         "2×2, low entropy": 0.75,
     }
-    headline = binding.repair(lab, circuit=lab.circuit(), trials=16).headline
+    headline = binding.repair(lab, circuit=lab.circuit(), id_heads=[SELECTION], trials=16).headline
     assert [headline[name] for name in ("high_entropy", "low_entropy", "repaired", "improvement")] == [1, 0.25, 1, 0.75]
+    assert headline["planted_change"] == -0.25
+    by_word = found.tables["Errors, by word"][1]
+    assert (by_word["wrong colour"]["mean"], by_word["right colour, wrong shape"]["mean"]) == (0.5, 0.25)
+
+
+def test_errors_of_shape_are_mended_where_they_are(plant):
+    lab = plant(PlantedShapeErrors)
+    found = binding.repair(lab, circuit=lab.circuit(), id_heads=[SELECTION], k=[1], trials=16)
+    right = rates(found, "Held-out low-entropy trials", "colour and shape")
+    assert (right["no intervention"], right["the last prompt token only"], right["intervention"]) == (0.5, 0.5, 1)
+
+
+def test_repair_moves_to_the_larger_grid(lab):
+    headline = binding.repair(lab, circuit=lab.circuit(), id_heads=[SELECTION], grid=3, k=[1], trials=9).headline
+    assert headline["low_entropy"] == pytest.approx(1 / 9) and headline["improvement"] > 0.3
 
 
 def test_counting_needs_the_top_heads(lab):
@@ -88,7 +157,8 @@ def test_counting_needs_the_top_heads(lab):
 
 def test_photographs_are_dropped_counted_and_repeated(model, monkeypatch, tmp_path):
     lab = PlantedListing(model, monkeypatch)
-    found = binding.coco(lab, coco=write_coco(tmp_path), circuit=lab.circuit())
+    found = binding.coco(lab, coco=write_coco(tmp_path), circuit=lab.circuit(), id_heads=[SELECTION])
+    assert found.headline["repeat_rate"] == found.headline["planted_repeat_rate"] == 1
     assert found.headline["dropped"] == {"no first object": 1, "the same object twice": 1}
     assert (found.headline["repeat_rate_k2"], found.headline["repeat_rate_k2_trials"]) == (1, 9)
     assert rates(found, "All splits", "repeats the first object")["K = 2: random heads"] == 0

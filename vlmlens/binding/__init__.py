@@ -8,7 +8,9 @@ from vlmlens.binding.representations import grid_sizes
 from vlmlens.binding.studies.circuit import circuit, known_circuit
 from vlmlens.binding.studies.coco import coco
 from vlmlens.binding.studies.counting import counting
+from vlmlens.binding.studies.default_side import default_side
 from vlmlens.binding.studies.entropy import entropy
+from vlmlens.binding.studies.id_patch import id_patch
 from vlmlens.binding.studies.keys import keys
 from vlmlens.binding.studies.pca import pca
 from vlmlens.binding.studies.relative import relative
@@ -22,6 +24,7 @@ from vlmlens.runs.study import Options, studies_of
 from vlmlens.runs.suite import run_suite
 from vlmlens.tasks.annotations import read_annotations
 from vlmlens.tasks.lab import Lab
+from vlmlens.tasks.layouts import checked_shape_size
 from vlmlens.tasks.pairs import pair_source
 from vlmlens.tasks.scenes import Item, Scene
 
@@ -33,7 +36,9 @@ __all__ = [
     "circuit",
     "coco",
     "counting",
+    "default_side",
     "entropy",
+    "id_patch",
     "keys",
     "pca",
     "relative",
@@ -53,20 +58,25 @@ def run_all(
     scenes: str | os.PathLike[str] | None = None,
     coco: str | os.PathLike[str] | None = None,
     grid: int | None = None,
+    shape_size: int | None = None,
     **options: Unpack[Options],
 ) -> dict[str, Result]:
     """Run every binding study, and write `out/index.html`. A circuit already in `out` is used as it is."""
     # Bad arguments should stop the run now, and not in an hour.
     grid_sizes(grid)
     pair_source(scenes, coco, seed=0)
+    if shape_size is not None:
+        checked_shape_size(shape_size)
     if coco is not None:
         read_annotations(coco)
 
     lab = Lab.of(model, options)
     if options.get("overwrite"):
-        found = circuit(lab, **(options | {"preset": options.get("preset") or "quick"}))
+        found = circuit(lab, shape_size=shape_size, **(options | {"preset": options.get("preset") or "quick"}))
     else:
-        found = known_circuit(lab, None, options)
-    others = [study for study in studies_of(SUITE).values() if study.function is not circuit]
-    arguments = {"model": lab, "circuit": found, "scenes": scenes, "coco": coco, "grid": grid}
-    return {found.study: found} | run_suite(others, arguments, options)
+        found = known_circuit(lab, None, options, shape_size)
+    patch = id_patch(lab, circuit=found, **options)
+    others = [study for study in studies_of(SUITE).values() if study.function not in (circuit, id_patch)]
+    found_first = {"circuit": found, "id_heads": patch.headline["heads"]}
+    arguments = {"model": lab, "scenes": scenes, "coco": coco, "grid": grid, "shape_size": shape_size} | found_first
+    return {found.study: found, patch.study: patch} | run_suite(others, arguments, options)

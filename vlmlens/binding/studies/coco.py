@@ -10,16 +10,12 @@ from typing import Any, NamedTuple, Unpack
 import plotly.graph_objects as go
 from torch import Tensor
 
-from vlmlens import (
-    Edit,
-    HookedVLM,
-    Site,
-    at,
-    collect,
-)
+from vlmlens import Edit, HookedVLM, Site, at, collect, patch
 from vlmlens.activations.sites import Head
 from vlmlens.binding.heads import SUITE, Circuit, Stage, TopHeads
+from vlmlens.binding.settings import head_counts
 from vlmlens.binding.studies.circuit import known_circuit
+from vlmlens.binding.studies.id_patch import known_id_heads
 from vlmlens.runs import NotApplicableError, Options, Report, Result, Run, example, register_study
 from vlmlens.runs.trials import Trials
 from vlmlens.tasks.annotations import Photograph, fingerprints, read_annotations
@@ -30,9 +26,7 @@ from vlmlens.tasks.controls import (
     Treatment,
     controlled,
 )
-from vlmlens.tasks.description import (
-    REQUEST,
-)
+from vlmlens.tasks.description import REQUEST
 from vlmlens.tasks.judges import first_object, same_object
 from vlmlens.tasks.lab import Lab
 from vlmlens.tasks.rates import rate_bars, rate_table, rates
@@ -44,9 +38,15 @@ REPEATS = "repeats the first object"
 OUTCOMES = {
     REPEATS: lambda text, listing: same_object(first_object(text), listing.first),
     "names the second object": lambda text, listing: same_object(first_object(text), listing.second),
+    "no object read": lambda text, listing: first_object(text) is None,
 }
+OWN_ID = Condition("planted: this photograph's own ID")
 _SPLITS = 3
-_TOKENS = 7
+_TOKENS = 8
+_STOP = (".", "\n")
+_DESIGN = "names with commas"  # stored trials of any other design are made anew
+
+HeadSets = dict[TopHeads | None, list[Head]]  # None stands for the id-patch study's
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,8 @@ def coco(
     *,
     coco: str | os.PathLike[str] | None = None,
     circuit: Circuit | None = None,
+    id_heads: Sequence[Head] | None = None,
+    k: Sequence[int] | None = None,
     **options: Unpack[Options],
 ) -> Result:
     """Make the model repeat the first object that it lists in a photograph.
@@ -90,28 +92,40 @@ def coco(
     After "In this image there is 1. a" the model names an object, and after that object and "2. a" another.
     Photographs where it names nothing, or the same noun twice, are dropped and counted; so without an
     intervention the first object is never repeated, by construction. In each of three random splits, the ID of
-    a first object is the mean output of the ID selection heads at "1. a" over one half. It is patched in at
+    a first object is the mean output of the id-patch study's heads at "1. a" over one half. It is patched in at
     "2. a" in the other half. Rates pool the splits, and intervals count each photograph as one cluster.
+
+    The planted condition patches each photograph's own outputs at "1. a", and shows whether these heads can move the
+    answer at all. The paper's own patch, in the circuit's top K selection heads, stands beside it.
 
     Args:
         model: The model, or a `Lab`.
         coco: A folder in COCO's layout. `trials` is the number of photographs to use.
         circuit: By default the one in `out`, found first if missing.
+        id_heads: The heads to patch. By default those of the id-patch study in `out`, found first if missing.
+        k: The numbers of top heads. By default the shares of all heads that 50, 100 and 200 are of Qwen2-VL-7B's.
     """
     if coco is None:
         raise NotApplicableError("The coco study needs photographs: pass --coco DIR, a folder in COCO's layout.")
     lab = Lab.of(model, options)
     available = read_annotations(coco)
-    ks = sorted({lab.heads(k) for k in (50, 100, 200)})
+    ks = head_counts(lab, k, (50, 100, 200))
     with Run(STUDY, lab.model, options, trials=(50, 5000), **fingerprints(available), ks=ks) as run:
-        top = known_circuit(lab, circuit, options).top(Stage.ID_SELECTION, ks[-1])
+        found = known_circuit(lab, circuit, options)
+        heads: HeadSets = {None: known_id_heads(lab, id_heads, found, options)}
+        heads |= {TopHeads(count): found.top(Stage.ID_SELECTION, count) for count in ks}
         order = generator(run.seed, "photographs", 0).permutation(len(available))
-        return run.finish(_report(_measure(run, lab, [available[index] for index in order[: run.trials]], top, ks)))
+        return run.finish(_report(_measure(run, lab, [available[index] for index in order[: run.trials]], heads, ks)))
 
 
-def _measure(run: Run, lab: Lab, photographs: list[Photograph], top: list[Head], ks: list[int]) -> _Measured:
+def _measure(run: Run, lab: Lab, photographs: list[Photograph], heads: HeadSets, ks: list[int]) -> _Measured:
     listed = run.stage(
-        "list", len(photographs), partial(_list, lab, photographs), batch=10, prepare=lab.ahead(photographs)
+        "list",
+        len(photographs),
+        partial(_list, lab, photographs),
+        batch=10,
+        given=_DESIGN,
+        prepare=lab.ahead(photographs),
     )
     usable = []
     dropped: Counter[str] = Counter()
@@ -125,22 +139,20 @@ def _measure(run: Run, lab: Lab, photographs: list[Photograph], top: list[Head],
         else:
             usable.append(Listing(photographs[index], index, first, second))
     n_splits = _SPLITS if len(usable) > 1 else 0
-    splits = [_test_split(run, lab, split, usable, listed["z"], top, ks) for split in range(n_splits)]
+    splits = [_test_split(run, lab, split, usable, listed["z"], heads) for split in range(n_splits)]
     return _Measured(photographs, listed, usable, dropped, splits, ks)
 
 
 def _list(lab: Lab, photographs: list[Photograph], chunk: range) -> dict[str, Any]:
     batch = [photographs[index] for index in chunk]
     opened = lab.prepare(batch, REQUEST, OPENING)
-    first = [first_object(text) for text in lab.answers(opened, tokens=_TOKENS)[Treatment.NONE]]
+    first = [first_object(text) for text in lab.answers(opened, tokens=_TOKENS, stop=_STOP)[Treatment.NONE]]
     continued = lab.prepare(batch, REQUEST, [second_item(name) for name in first])
-    second = [first_object(text) for text in lab.answers(continued, tokens=_TOKENS)[Treatment.NONE]]
+    second = [first_object(text) for text in lab.answers(continued, tokens=_TOKENS, stop=_STOP)[Treatment.NONE]]
     return {"first": first, "second": second, "z": collect(lab.model, opened, Site("z", where=at.last)).values}
 
 
-def _test_split(
-    run: Run, lab: Lab, split: int, usable: list[Listing], outputs: Tensor, top: list[Head], ks: list[int]
-) -> _Split:
+def _test_split(run: Run, lab: Lab, split: int, usable: list[Listing], outputs: Tensor, heads: HeadSets) -> _Split:
     """Estimate a first object's ID on half of the photographs, and patch it into the other half."""
     shuffled = [usable[index] for index in generator(run.seed, "split", split).permutation(len(usable))]
     half = len(usable) // 2
@@ -154,21 +166,22 @@ def _test_split(
         change = first_id - collect(lab.model, inputs, Site("z", where=at.last))
         trials = [_SPLITS * index + split for index in chunk]
         edits: dict[Condition, Edit] = {}
-        for k in ks:
-            site = Site("z", heads=top[:k], where=at.last)
-            edits |= controlled(
-                lab.model, site, change, seed=run.seed, trials=trials, source=first_id, group=TopHeads(k)
-            )
-        return lab.answers(inputs, edits, tokens=_TOKENS) | lab.blank_answers(scenes, REQUEST, stems, tokens=_TOKENS)
+        for group, chosen in heads.items():
+            site = Site("z", heads=chosen, where=at.last)
+            edits |= controlled(lab.model, site, change, seed=run.seed, trials=trials, source=first_id, group=group)
+        own_ids = lab.pooled(outputs[[targets[index].index for index in chunk]], "z")
+        edits[OWN_ID] = patch(Site("z", heads=heads[None], where=at.last), own_ids)
+        blank = lab.blank_answers(scenes, REQUEST, stems, tokens=_TOKENS, stop=_STOP)
+        return lab.answers(inputs, edits, tokens=_TOKENS, stop=_STOP) | blank
 
-    given = [top, [listing.index for listing in shuffled], DRAWN_BY_TRIAL]
-    answers = run.stage(f"split{split}", len(targets), answer, batch=5, given=given, prepare=lab.ahead(targets))
+    given = [list(heads.values()), [listing.index for listing in shuffled], DRAWN_BY_TRIAL]
+    answers = run.stage(f"split{split}", len(targets), answer, batch=10, given=given, prepare=lab.ahead(targets))
     return _Split(targets, answers)
 
 
 def _conditions(ks: Sequence[int]) -> list[Condition]:
-    edited = [Condition(treatment, TopHeads(k)) for k in ks for treatment in WITH_CONTROLS]
-    return [Condition(Treatment.NONE), *edited, Condition(Treatment.BLANK)]
+    edited = [Condition(treatment, group) for group in (None, *map(TopHeads, ks)) for treatment in WITH_CONTROLS]
+    return [Condition(Treatment.NONE), *edited, OWN_ID, Condition(Treatment.BLANK)]
 
 
 def _report(measured: _Measured) -> Report:
@@ -188,13 +201,16 @@ def _report(measured: _Measured) -> Report:
     headline: dict[str, Any] = {"usable": len(measured.usable), "dropped": measured.dropped}
     if not targets:
         findings.append("That is too few to estimate an ID on some and test it on others.")
-    for k in measured.ks if targets else ():
-        patched, in_random_heads, random_direction = (found[Condition(t, TopHeads(k))][REPEATS] for t in WITH_CONTROLS)
-        headline[f"repeat_rate_k{k}"] = patched
+    for group in (None, *map(TopHeads, measured.ks)) if targets else ():
+        patched, in_random_heads, random_direction = (found[Condition(each, group)][REPEATS] for each in WITH_CONTROLS)
+        headline[f"repeat_rate_k{group.k}" if group else "repeat_rate"] = patched
         findings.append(
-            f"With K = {k} the model repeats its first object in {patched} of trials; with random heads in "
-            f"{in_random_heads}, and with a random direction in {random_direction}."
+            f"With {group or 'the jointly chosen heads'} the model repeats its first object in {patched} of trials; "
+            f"with random heads in {in_random_heads}, and with a random direction in {random_direction}."
         )
+    if targets:
+        headline["planted_repeat_rate"] = found[OWN_ID][REPEATS]
+        findings.append(f"With each photograph's own ID, it does so in {found[OWN_ID][REPEATS]}.")
     return Report(
         headline=headline,
         findings=findings,
@@ -223,4 +239,4 @@ def _figures(result: Result) -> Iterator[go.Figure]:
     )
 
 
-STUDY = register_study(coco, title="Position IDs in real photographs", figures=_figures, suite=SUITE, place=9)
+STUDY = register_study(coco, title="Position IDs in real photographs", figures=_figures, suite=SUITE, place=11)

@@ -1,7 +1,9 @@
 """Sections 4.1, A.1.2, A.4 and A.5.3: relative against absolute position."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, count
 from typing import Any, Unpack
 
 import plotly.graph_objects as go
@@ -9,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vlmlens import HookedVLM, Site, at, collect, plots
+from vlmlens import HookedVLM, Site, at, collect, patch, plots
 from vlmlens.activations.sites import Head
 from vlmlens.analysis import Interval, distance_rsm, rsa_interval
 from vlmlens.binding.heads import SUITE, Circuit, Stage
@@ -22,25 +24,34 @@ from vlmlens.binding.representations import (
     peak_table,
     recorded,
 )
+from vlmlens.binding.settings import head_count, overrides
 from vlmlens.binding.studies.circuit import known_circuit
+from vlmlens.binding.studies.id_patch import known_id_heads
 from vlmlens.runs import Options, Report, Result, Run, register_study
 from vlmlens.runs.trials import Trials
 from vlmlens.tasks.controls import DRAWN_BY_TRIAL, WITH_CONTROLS, Condition, Treatment, controlled
-from vlmlens.tasks.description import Trial, describing_the_rest
+from vlmlens.tasks.description import UNREAD_COLOUR, Trial, describing_the_rest
 from vlmlens.tasks.judges import names
 from vlmlens.tasks.lab import Lab
-from vlmlens.tasks.layouts import balanced, cells, distinct, on_grid
-from vlmlens.tasks.rates import picture_groups, rate_bars, rate_table, rates
+from vlmlens.tasks.layouts import cells, on_grid, random_kinds
+from vlmlens.tasks.rates import gain, picture_groups, rate_bars, rate_table, rates
 from vlmlens.tasks.scenes import Scene, Stimulus
 from vlmlens.tasks.seeds import generator
 
 CORNERS = ("top left", "top right", "bottom left", "bottom right")
 RELATIVE, ABSOLUTE, FEATURES = "relative position", "absolute position", "features"
-CONDITIONS = [Condition(treatment) for treatment in (Treatment.NONE, *WITH_CONTROLS, Treatment.BLANK)]
-OUTCOMES = {
-    "relative": lambda text, trial: names(text, trial.scene.items[trial.relative]),
-    "absolute": lambda text, trial: names(text, trial.base.answer),
+LEAD = "relative minus absolute"
+SINGLY = Condition("the circuit's top heads")
+TO_THE_CORNER = Condition("planted: same quadrant, the corner's ID")
+TO_THE_CENTRE = Condition("planted: same quadrant, the centre's ID")
+EDITED = [*map(Condition, WITH_CONTROLS), SINGLY, TO_THE_CORNER, TO_THE_CENTRE]
+CONDITIONS = [Condition(Treatment.NONE), *EDITED, Condition(Treatment.BLANK)]
+MATCHES = {
+    "relative": lambda text, trial: names(text, trial.scene.items[trial.relative], shape=False),
+    "absolute": lambda text, trial: names(text, trial.base.answer, shape=False),
 }
+_DESIGN = "an arrangement a picture"  # stored trials of any other design are made anew
+_NEIGHBOURS = 32  # sources are sought among so many pictures first, so that few are drawn
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,8 @@ class Patching:
     source: Trial
     base: Trial  # its target is the central object
     relative: int
+    to_the_corner: Trial  # a source in the base's own quadrant, where both kinds of ID point alike
+    to_the_centre: Trial
 
     @property
     def scene(self) -> Stimulus:
@@ -57,7 +70,7 @@ class Patching:
 
     @property
     def scenes(self) -> list[Stimulus]:
-        return [self.base.scene, self.source.scene]
+        return [trial.scene for trial in (self.base, self.source, self.to_the_corner, self.to_the_centre)]
 
 
 @dataclass(frozen=True)
@@ -71,9 +84,10 @@ class _Measured:
 
 
 def quadrant_scene(seed: int, picture: int) -> Scene:
-    """Four objects in quadrant `picture % 4` of a 3×3 grid. The one at its centre is item `3 - picture % 4`."""
+    """Four random objects in quadrant `picture % 4` of a 3×3 grid. The one at its centre is item `3 - picture % 4`."""
     left, top = cells(2)[picture % 4]
-    return on_grid(balanced(distinct(4), seed, picture // 4), [(left + x, top + y) for x, y in cells(2)], 3)
+    kinds = random_kinds(generator(seed, "quadrant", picture), 4)
+    return on_grid(kinds, [(left + x, top + y) for x, y in cells(2)], 3)
 
 
 def patching_trial(seed: int, index: int) -> Patching:
@@ -83,32 +97,56 @@ def patching_trial(seed: int, index: int) -> Patching:
     centre = 3 - picture % 4
     corner = int(rng.choice([item for item in range(4) if item != centre]))
     described = rng.permutation([item for item in range(4) if item not in (centre, corner)]).tolist()
-    # The source's target is an object that the base has described, so copying features predicts neither answer.
-    candidates = (quadrant_scene(seed, picture // 16 * 16 + 4 * shift + 3 - corner) for shift in range(4))
-    source = next(other for other in candidates if other.items[corner].name == scene.items[described[0]].name)
-    return Patching(describing_the_rest(source, corner, seed, index), Trial(scene, tuple(described), centre), corner)
+
+    def source(quadrant: int, target: int) -> Trial:
+        """Its target has neither missing object's colour, so copying features predicts neither answer."""
+        first = picture - picture % _NEIGHBOURS + quadrant
+        nearby = rng.permutation(range(first, first + _NEIGHBOURS, 4)).tolist()
+        scenes = (quadrant_scene(seed, other) for other in chain(nearby, count(first + _NEIGHBOURS, 4)))
+        missing = scene.items[centre].color, scene.items[corner].color
+        found = next(other for other in scenes if other.items[target].color not in missing)
+        return describing_the_rest(found, target, seed, index)
+
+    base = Trial(scene, tuple(described), centre)
+    return Patching(source(3 - corner, corner), base, corner, source(picture % 4, corner), source(picture % 4, centre))
 
 
-def relative(model: HookedVLM | Lab, *, circuit: Circuit | None = None, **options: Unpack[Options]) -> Result:
+def relative(
+    model: HookedVLM | Lab,
+    *,
+    circuit: Circuit | None = None,
+    id_heads: Sequence[Head] | None = None,
+    k: int | None = None,
+    **options: Unpack[Options],
+) -> Result:
     """Ask whether a position ID means a place in the picture or a place among the objects.
 
-    Four shapes fill one quadrant of a 3×3 grid, so one always stands at the centre. The last token is compared
-    by RSA with the missing object's place among the four, its place in the picture, and its features; those
-    two kinds of place are correlated by design, so their difference is what counts.
+    Four random shapes fill one quadrant of a 3×3 grid, so one always stands at the centre. The last token is compared
+    by RSA with the missing object's place among the four, its place in the picture, and its features. The two kinds of
+    place are correlated by design, so their difference is what counts. It is read in the layer where their sum peaks.
 
-    In the causal test, on half as many trials, the ID selection heads are patched from a trial whose missing
-    object is the central one into another quadrant's trial with two objects missing. An absolute ID should
-    make the model name the central object, and a relative ID the object in the same corner of the four.
+    In the causal test, on half as many trials, the heads of the id-patch study are patched from a trial whose missing
+    object is the central one into another quadrant's trial with two objects missing. An absolute ID should make the
+    model name the central object's colour, and a relative ID that of the object in the same corner of the four. Two
+    planted conditions take the source from the base's own quadrant, and show how far the patch can move either way.
+
+    Args:
+        model: The model, or a `Lab`.
+        circuit: By default the one in `out`, found first if missing.
+        id_heads: The heads to patch. By default those of the id-patch study in `out`, found first if missing.
+        k: How many of the circuit's top selection heads to patch, as the paper does. By default 10% of all heads.
     """
     lab = Lab.of(model, options)
-    with Run(STUDY, lab.model, options, trials=(64, 1600)) as run:
-        heads = known_circuit(lab, circuit, options).top(Stage.ID_SELECTION, lab.heads(82))
-        return run.finish(_report(_measure(run, lab, heads)))
+    n_heads = head_count(lab, k, lab.heads(82))
+    with Run(STUDY, lab.model, options, trials=(128, 1600), **overrides(k=k and n_heads)) as run:
+        found = known_circuit(lab, circuit, options)
+        heads = known_id_heads(lab, id_heads, found, options)
+        return run.finish(_report(_measure(run, lab, heads, found.top(Stage.ID_SELECTION, n_heads))))
 
 
-def _measure(run: Run, lab: Lab, heads: list[Head]) -> _Measured:
+def _measure(run: Run, lab: Lab, heads: list[Head], top: list[Head]) -> _Measured:
     trials = [describing_the_rest(quadrant_scene(run.seed, n // 4), n % 4, run.seed, n) for n in range(run.trials)]
-    last_token = recorded(run, lab, "record", trials)["resid_pre"][:, :, 0]
+    last_token = recorded(run, lab, "record", trials, given=_DESIGN)["resid_pre"][:, :, 0]
     targets = [trial.answer for trial in trials]
     hypotheses = {
         RELATIVE: distance_rsm(torch.tensor([cells(2)[trial.target] for trial in trials])),
@@ -117,47 +155,72 @@ def _measure(run: Run, lab: Lab, heads: list[Head]) -> _Measured:
     }
     groups = picture_groups(trials)
     curves = {name: rsa_interval(last_token, predicted, groups=groups) for name, predicted in hypotheses.items()}
+    curves[LEAD] = rsa_interval(last_token, hypotheses[RELATIVE], groups=groups, minus=hypotheses[ABSOLUTE])
 
     tests = [patching_trial(run.seed, index) for index in range(max(1, run.trials // 2))]
-
-    def patched(chunk: range) -> dict[Any, list[str]]:
-        bases = [tests[index].base for index in chunk]
-        inputs = lab.inputs(bases)
-        every_head = Site("z", where=at.last)
-        source = collect(lab.model, lab.inputs([tests[index].source for index in chunk]), every_head)
-        change = source - collect(lab.model, inputs, every_head)
-        site = replace(every_head, heads=heads)
-        return lab.describe(
-            bases, inputs, controlled(lab.model, site, change, seed=run.seed, trials=chunk, source=source)
-        )
-
-    answers = run.stage("patch", len(tests), patched, batch=8, given=[heads, DRAWN_BY_TRIAL], prepare=lab.ahead(tests))
+    patched = partial(_patched, lab, tests, heads, top, run.seed)
+    given = [heads, top, DRAWN_BY_TRIAL]
+    answers = run.stage("patch", len(tests), patched, batch=32, given=given, prepare=lab.ahead(tests))
     return _Measured(trials, last_token, curves, tests, answers, len(heads))
 
 
+def _patched(
+    lab: Lab, tests: list[Patching], heads: list[Head], top: list[Head], seed: int, chunk: range
+) -> dict[Any, list[str]]:
+    batch = [tests[index] for index in chunk]
+    every_head = Site("z", where=at.last)
+    sources = [each for test in batch for each in (test.source, test.to_the_corner, test.to_the_centre)]
+    outputs = collect(lab.model, lab.inputs(sources), every_head)
+    source, to_the_corner, to_the_centre = (outputs[first::3] for first in range(3))
+
+    bases = [test.base for test in batch]
+    inputs = lab.inputs(bases)
+    site = replace(every_head, heads=heads)
+    change = source - collect(lab.model, inputs, every_head)
+    edits = controlled(lab.model, site, change, seed=seed, trials=chunk, source=source)
+    edits[SINGLY] = patch(replace(site, heads=top), source)
+    edits[TO_THE_CORNER] = patch(site, to_the_corner)
+    edits[TO_THE_CENTRE] = patch(site, to_the_centre)
+    return lab.describe(bases, inputs, edits)
+
+
 def _report(measured: _Measured) -> Report:
-    found = rates(measured.answers, CONDITIONS, measured.tests, OUTCOMES)
+    answers = measured.answers
+    curves = measured.curves
+    found = rates(answers, CONDITIONS, measured.tests, MATCHES | UNREAD_COLOUR)
     treated = found[Condition(Treatment.TREATED)]
     unedited = found[Condition(Treatment.NONE)]
+    planted = {"relative": found[TO_THE_CORNER]["relative"], "absolute": found[TO_THE_CENTRE]["absolute"]}
+    changes = {
+        condition: {
+            name: gain(answers[condition], answers[Treatment.NONE], measured.tests, judge)
+            for name, judge in MATCHES.items()
+        }
+        for condition in EDITED
+    }
+    layer = int((curves[RELATIVE].mean + curves[ABSOLUTE].mean).nan_to_num(-torch.inf).argmax())
     targets = [trial.answer for trial in measured.trials]
     central = [index for index, trial in enumerate(measured.trials) if trial.target == 3 - index // 4 % 4]
     first = measured.tests[0]
     return Report(
         headline={
-            "relative_peak_layer": peak(measured.curves[RELATIVE]),
-            **{f"{outcome}_rate": treated[outcome] for outcome in OUTCOMES},
+            "relative_peak_layer": peak(curves[RELATIVE]),
+            "relative_minus_absolute": curves[LEAD][layer],
+            **{f"{outcome}_rate": treated[outcome] for outcome in MATCHES},
+            **{f"planted_{outcome}_rate": rate for outcome, rate in planted.items()},
         },
         findings=[
-            *(f"RSA with {name} {describe_peak(curve)}." for name, curve in measured.curves.items()),
+            *(f"RSA with {name} {describe_peak(curves[name])}." for name in (RELATIVE, ABSOLUTE, FEATURES)),
+            f"In layer {layer}, relative position leads absolute position by {curves[LEAD][layer]}.",
             *(
-                f"With {measured.n_heads} selection heads patched, the model names the {outcome} match in "
-                f"{treated[outcome]} of trials; with no intervention, in {unedited[outcome]}."
-                for outcome in OUTCOMES
+                f"With {measured.n_heads} heads patched, the model names the {outcome} match in {treated[outcome]} "
+                f"of trials; with no intervention, in {unedited[outcome]}; with a planted ID, in {planted[outcome]}."
+                for outcome in MATCHES
             ),
         ],
-        tables={"Patching": rate_table(found), "Peaks": peak_table(measured.curves)},
+        tables={"Patching": rate_table(found), "Change in each rate": rate_table(changes), "Peaks": peak_table(curves)},
         arrays={
-            **measured.curves,
+            **curves,
             "all": components_by_layer(measured.last_token),
             "central": components_by_layer(measured.last_token[central]),
         },
@@ -165,13 +228,13 @@ def _report(measured: _Measured) -> Report:
             "all": {
                 RELATIVE: [CORNERS[trial.target] for trial in measured.trials],
                 ABSOLUTE: [f"x {item.centre[0]:.0f}, y {item.centre[1]:.0f}" for item in targets],
-                FEATURES: [item.name for item in targets],
+                FEATURES: [item.color for item in targets],
             },
             "central": {
                 "quadrant": [CORNERS[index // 4 % 4] for index in central],
-                FEATURES: [targets[index].name for index in central],
+                FEATURES: [targets[index].color for index in central],
             },
-            "answers": measured.answers,
+            "answers": answers,
         },
         examples=[first.source.example(), first.base.example(f"Patched: {first.base.stem} …")],
     )
@@ -180,7 +243,7 @@ def _report(measured: _Measured) -> Report:
 def _figures(result: Result) -> Iterator[go.Figure]:
     series = {name: result.interval(name) for name in (RELATIVE, ABSOLUTE, FEATURES)}
     yield plots.curves(series, y_title="r", title="RSA at the last token")
-    for outcome in OUTCOMES:
+    for outcome in MATCHES:
         yield rate_bars(result.tables["Patching"], CONDITIONS, outcome, f"Naming the {outcome} match")
     layer = result.headline["relative_peak_layer"] or 0
     for which in ("all", "central"):
@@ -188,4 +251,4 @@ def _figures(result: Result) -> Iterator[go.Figure]:
             yield plots.scatter(result.arrays[which], labels, layer=layer, title=f"PCA of {which} objects, by {name}")
 
 
-STUDY = register_study(relative, title="Relative against absolute position IDs", figures=_figures, suite=SUITE, place=3)
+STUDY = register_study(relative, title="Relative against absolute position IDs", figures=_figures, suite=SUITE, place=4)

@@ -1,35 +1,58 @@
 """Appendix D: mending low-entropy errors with high-entropy IDs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
 from typing import Any, Unpack
 
 import plotly.graph_objects as go
 
-from vlmlens import ClassMeans, HookedVLM, Site, at, collect, patch
+from vlmlens import ClassMeans, Edit, HookedVLM, Selector, Site, at, collect, patch
 from vlmlens.activations.sites import Head
 from vlmlens.binding.heads import SUITE, Circuit, Stage, TopHeads
-from vlmlens.binding.representations import answered, recorded
+from vlmlens.binding.representations import answered, grid_sizes, recorded
+from vlmlens.binding.settings import head_counts, overrides
 from vlmlens.binding.studies.circuit import known_circuit
+from vlmlens.binding.studies.id_patch import known_id_heads
 from vlmlens.runs import Options, Report, Result, Run, register_study
 from vlmlens.runs.trials import Trials
 from vlmlens.tasks.controls import DRAWN_BY_TRIAL, WITH_CONTROLS, Condition, Treatment, controlled
-from vlmlens.tasks.description import ACCURACY, COLOUR_AND_SHAPE, Trial, grid_trial
+from vlmlens.tasks.description import ACCURACY, COLOUR_AND_SHAPE, ERRORS, Trial, grid_trial
+from vlmlens.tasks.judges import names
 from vlmlens.tasks.lab import Lab
 from vlmlens.tasks.layouts import conjunctions, distinct
 from vlmlens.tasks.rates import Rates, gain, rate, rate_bars, rate_table, rates
 
 is_right = ACCURACY[COLOUR_AND_SHAPE]
-CONDITIONS = [Condition(treatment) for treatment in (Treatment.NONE, *WITH_CONTROLS, Treatment.BLANK)]
-HELD_OUT = "Held-out low-entropy trials"
+WRONG_CELL, FIRST_TOKEN = Condition("planted: another cell's ID"), Condition("the last prompt token only")
+SINGLY = Condition("the circuit's top heads")
+EDITED = [*map(Condition, WITH_CONTROLS), FIRST_TOKEN, SINGLY, WRONG_CELL]
+CONDITIONS = [Condition(Treatment.NONE), *EDITED, Condition(Treatment.BLANK)]
+HELD_OUT, OTHER_OBJECT = "Held-out low-entropy trials", "names the other cell's object"
+OUTCOMES = ACCURACY | ERRORS | {OTHER_OBJECT: lambda text, trial: names(text, trial.scene.items[_other_cell(trial)])}
+
+
+class Step(Enum):
+    """The word that is written next, where an ID is patched."""
+
+    COLOUR = auto()
+    SHAPE = auto()
+
+    @property
+    def where(self) -> Selector:
+        return at.last if self == Step.COLOUR else at.generated
 
 
 @dataclass(frozen=True)
 class _Prototypes:
-    ids: ClassMeans  # by the missing object's cell
+    ids: dict[Step, ClassMeans]  # by the missing object's cell
     trials: list[Trial]
     answers: list[str]
-    solved_cells: set[int]
+    unsolved_cells: int
+
+    def patched(self, heads: list[Head], cells: list[int], steps: Iterable[Step] = Step) -> Edit:
+        return sum((patch(Site("z", heads=heads, where=step.where), self.ids[step][cells]) for step in steps), Edit())
 
 
 @dataclass(frozen=True)
@@ -37,102 +60,146 @@ class _Measured:
     prototypes: _Prototypes
     tuning: Rates
     heads: list[Head]
+    top: list[Head]
     tests: list[Trial]
     answers: Trials
 
 
-def repair(model: HookedVLM | Lab, *, circuit: Circuit | None = None, **options: Unpack[Options]) -> Result:
-    """Patch prototype IDs from high-entropy trials into low-entropy ones, on a 2×2 grid.
+def repair(
+    model: HookedVLM | Lab,
+    *,
+    circuit: Circuit | None = None,
+    id_heads: Sequence[Head] | None = None,
+    k: Sequence[int] | None = None,
+    grid: int | None = None,
+    **options: Unpack[Options],
+) -> Result:
+    """Patch prototype IDs from high-entropy trials into low-entropy ones.
 
-    A prototype is the mean output of the ID selection heads at the last token, over the high-entropy trials
-    that the model got right with the missing object in that cell. It replaces those heads' output in
-    low-entropy trials. K is chosen on half as many low-entropy trials with other colours and shapes. The
-    prototype tells the model where the answer is, so a gain shows that it can use a good ID, and not that its
-    own errors all arise there.
+    A prototype is the mean output of the id-patch study's heads, over the high-entropy trials that the model got right
+    with the missing object in that cell. An error may lie in the colour or in the shape, so there is one prototype for
+    the prompt's last token and one for the tokens that the model then writes. The planted condition patches another
+    cell's prototype, and shows whether the patch can move the answer at all. The paper's own patch, in the circuit's
+    top K selection heads at the last token, stands beside it; K is chosen on trials with other colours and shapes.
+
+    The prototype tells the model where the answer is, so a gain shows that it can use a good ID, and not that its own
+    errors all arise there.
+
+    Args:
+        model: The model, or a `Lab`.
+        circuit: By default the one in `out`, found first if missing.
+        id_heads: The heads to patch. By default those of the id-patch study in `out`, found first if missing.
+        k: The numbers of top heads to choose among. By default 1%, 4%, 10% and 21% of all heads.
+        grid: 2, or 3 for a model that makes too few errors on the 2×2 grid.
     """
     lab = Lab.of(model, options)
-    ks = sorted({lab.heads(k) for k in (8, 32, 82, 164)})
-    with Run(STUDY, lab.model, options, trials=(64, 1600), ks=ks) as run:
-        top = known_circuit(lab, circuit, options).top(Stage.ID_SELECTION, ks[-1])
-        return run.finish(_report(_measure(run, lab, top, ks)))
+    side = grid_sizes(grid)[0]
+    ks = head_counts(lab, k, (8, 32, 82, 164))
+    with Run(STUDY, lab.model, options, trials=(96, 1600), ks=ks, **overrides(grid=side if side > 2 else None)) as run:
+        found = known_circuit(lab, circuit, options)
+        heads = known_id_heads(lab, id_heads, found, options)
+        prototypes = _prototypes(run, lab, side)
+        top = found.top(Stage.ID_SELECTION, ks[-1])
+        tuning = _tuning(run, lab, side, prototypes, top, ks)
+        best_k = max(ks, key=lambda k: float(tuning[Condition(str(TopHeads(k)))][COLOUR_AND_SHAPE].mean))
+
+        tests = [grid_trial(conjunctions(side), side, run.seed, index) for index in range(run.trials)]
+        answer = partial(_answers, lab, tests, prototypes, heads, top[:best_k], run.seed)
+        given = [heads, top[:best_k], len(prototypes.trials), DRAWN_BY_TRIAL]
+        answers = run.stage("test", len(tests), answer, batch=16, given=given, prepare=lab.ahead(tests))
+        return run.finish(_report(_Measured(prototypes, tuning, heads, top[:best_k], tests, answers)))
 
 
-def _measure(run: Run, lab: Lab, top: list[Head], ks: list[int]) -> _Measured:
-    prototypes = _prototypes(run, lab)
-    tuning = _tuning(run, lab, prototypes, top, ks)
-    best_k = max(ks, key=lambda k: float(tuning[Condition(str(TopHeads(k)))][COLOUR_AND_SHAPE].mean))
-    heads = top[:best_k]
-    tests = [grid_trial(conjunctions(2), 2, run.seed, index) for index in range(run.trials)]
-
-    def answer(chunk: range) -> dict[Any, list[str]]:
-        batch = [tests[index] for index in chunk]
-        inputs = lab.inputs(batch)
-        source = prototypes.ids[[trial.target for trial in batch]]
-        change = source - collect(lab.model, inputs, Site("z", where=at.last))
-        site = Site("z", heads=heads, where=at.last)
-        return lab.describe(
-            batch, inputs, controlled(lab.model, site, change, seed=run.seed, trials=chunk, source=source)
-        )
-
-    given = [heads, len(prototypes.trials), DRAWN_BY_TRIAL]
-    answers = run.stage("test", len(tests), answer, batch=8, given=given, prepare=lab.ahead(tests))
-    return _Measured(prototypes, tuning, heads, tests, answers)
+def _other_cell(trial: Trial) -> int:
+    """That of the first object named, which is any of the others at random."""
+    return trial.described[0]
 
 
-def _prototypes(run: Run, lab: Lab) -> _Prototypes:
+def _prototypes(run: Run, lab: Lab, side: int) -> _Prototypes:
     """A cell's prototype comes from its correct trials, or from all of them if there is none."""
-    trials = [grid_trial(distinct(4), 2, run.seed, index) for index in range(max(4, run.trials))]
+    n_cells = side**2
+    trials = [grid_trial(distinct(n_cells), side, run.seed, index) for index in range(max(n_cells, run.trials // 2))]
     answers = answered(run, lab, "high", trials)[Treatment.NONE]
     correct = [is_right(text, trial) for text, trial in zip(answers, trials, strict=True)]
     solved_cells = {trial.target for trial, is_correct in zip(trials, correct, strict=True) if is_correct}
     used = [index for index, trial in enumerate(trials) if correct[index] or trial.target not in solved_cells]
-    outputs = lab.pooled(recorded(run, lab, "fit", trials, ["z"])["z"][used], "z")
-    return _Prototypes(outputs.class_means([trials[index].target for index in used]), trials, answers, solved_cells)
+    ids = {}
+    for step, stage in {Step.COLOUR: "fit", Step.SHAPE: "fit-shape"}.items():
+        outputs = recorded(run, lab, stage, trials, ["z"], after_colour=step == Step.SHAPE)["z"]
+        ids[step] = lab.pooled(outputs[used], "z").class_means([trials[index].target for index in used])
+    return _Prototypes(ids, trials, answers, n_cells - len(solved_cells))
 
 
-def _tuning(run: Run, lab: Lab, prototypes: _Prototypes, top: list[Head], ks: list[int]) -> Rates:
-    trials = [grid_trial(conjunctions(2, skip=2), 2, run.seed, index) for index in range(max(1, run.trials // 2))]
-    sites = {Condition(str(TopHeads(k))): Site("z", heads=top[:k], where=at.last) for k in ks}
+def _tuning(run: Run, lab: Lab, side: int, prototypes: _Prototypes, top: list[Head], ks: list[int]) -> Rates:
+    kinds = conjunctions(side, skip=side)
+    trials = [grid_trial(kinds, side, run.seed, index) for index in range(max(1, run.trials // 4))]
+    heads = {Condition(str(TopHeads(k))): top[:k] for k in ks}
 
     def answer(chunk: range) -> dict[Any, list[str]]:
         batch = [trials[index] for index in chunk]
-        source = prototypes.ids[[trial.target for trial in batch]]
-        return lab.answers(lab.inputs(batch), {condition: patch(site, source) for condition, site in sites.items()})
+        cells = [trial.target for trial in batch]
+        edits = {condition: prototypes.patched(chosen, cells, [Step.COLOUR]) for condition, chosen in heads.items()}
+        return lab.describe(batch, lab.inputs(batch), edits)
 
-    given = [top, len(prototypes.trials)]
+    given = [top, len(prototypes.trials), DRAWN_BY_TRIAL]
     answers = run.stage("tune", len(trials), answer, batch=16, given=given, prepare=lab.ahead(trials))
-    return rates(answers, [Condition(Treatment.NONE), *sites], trials, ACCURACY)
+    return rates(answers, [Condition(Treatment.NONE), *heads], trials, ACCURACY)
+
+
+def _answers(
+    lab: Lab, tests: list[Trial], prototypes: _Prototypes, heads: list[Head], top: list[Head], seed: int, chunk: range
+) -> dict[Any, list[str]]:
+    batch = [tests[index] for index in chunk]
+    cells = [trial.target for trial in batch]
+    inputs = lab.inputs(batch)
+    unedited = collect(lab.model, inputs, Site("z", where=at.last), pool=True)
+    edits = dict.fromkeys(map(Condition, WITH_CONTROLS), Edit())
+    for step in Step:
+        source = prototypes.ids[step][cells]
+        # The random direction is as long at both tokens as the change at the first, which is known before writing.
+        change = prototypes.ids[Step.COLOUR][cells] - unedited
+        site = Site("z", heads=heads, where=step.where)
+        for condition, edit in controlled(lab.model, site, change, seed=seed, trials=chunk, source=source).items():
+            edits[condition] += edit
+    edits[FIRST_TOKEN] = prototypes.patched(heads, cells, [Step.COLOUR])
+    edits[SINGLY] = prototypes.patched(top, cells, [Step.COLOUR])
+    edits[WRONG_CELL] = prototypes.patched(heads, list(map(_other_cell, batch)))
+    return lab.describe(batch, inputs, edits)
 
 
 def _report(measured: _Measured) -> Report:
     prototypes = measured.prototypes
     answers = measured.answers
-    found = rates(answers, CONDITIONS, measured.tests, ACCURACY)
-    right = {condition.treatment: outcomes[COLOUR_AND_SHAPE] for condition, outcomes in found.items()}
+    found = rates(answers, CONDITIONS, measured.tests, OUTCOMES)
+    unedited = found[Condition(Treatment.NONE)]
+    changes = {each: gain(answers[each], answers[Treatment.NONE], measured.tests, is_right) for each in EDITED}
     summary = {
         "high_entropy": rate(prototypes.answers, prototypes.trials, is_right),
-        "low_entropy": right[Treatment.NONE],
-        "repaired": right[Treatment.TREATED],
-        "improvement": gain(answers[Treatment.TREATED], answers[Treatment.NONE], measured.tests, is_right),
+        "low_entropy": unedited[COLOUR_AND_SHAPE],
+        "repaired": found[Condition(Treatment.TREATED)][COLOUR_AND_SHAPE],
+        "improvement": changes[Condition(Treatment.TREATED)],
     }
-    controls = Treatment.RANDOM_HEADS, Treatment.RANDOM_DIRECTION, Treatment.BLANK
     findings = [
-        f"Accuracy is {summary['high_entropy']} with high entropy and {summary['low_entropy']} with low. Prototypes in "
-        f"{len(measured.heads)} heads make it {summary['repaired']}: a change of {summary['improvement']}.",
-        f"Controls: {'; '.join(f'{control} {right[control]}' for control in controls)}.",
+        f"Accuracy is {summary['high_entropy']} with high entropy and {summary['low_entropy']} with low "
+        f"({'; '.join(f'{error} {unedited[error].mean:.2f}' for error in ERRORS)}).",
+        f"Prototypes in {len(measured.heads)} heads make it {summary['repaired']}: a change of "
+        f"{summary['improvement']}.",
+        f"Other changes: {'; '.join(f'{condition} {changes[condition]}' for condition in EDITED[1:])}.",
     ]
-    if unsolved := 4 - len(prototypes.solved_cells):
+    if unsolved := prototypes.unsolved_cells:
         findings.append(f"{unsolved} of the cells had no correct high-entropy trial; their prototypes use all trials.")
+    by_cell = prototypes.ids[Step.COLOUR][list(range(len(measured.tests[0].scene.items)))]
     return Report(
-        headline={**summary, "k": len(measured.heads)},
+        headline={**summary, "k": len(measured.heads), "planted_change": changes[WRONG_CELL]},
         findings=findings,
         tables={
             "The paper's table 1": [{name.replace("_", " "): value for name, value in summary.items()}],
             HELD_OUT: rate_table(found),
+            "Change in accuracy": rate_table({each: {"change": change} for each, change in changes.items()}),
             "Tuning trials": rate_table(measured.tuning),
         },
-        arrays={"prototypes": prototypes.ids[[0, 1, 2, 3]].of_heads(measured.heads)[:, :, 0]},
-        records={"answers": answers, "heads": measured.heads},
+        arrays={"prototypes": by_cell.of_heads(measured.heads)[:, :, 0]},
+        records={"answers": answers, "heads": measured.heads, "top heads": measured.top},
         examples=[prototypes.trials[0].example(), measured.tests[0].example()],
     )
 
@@ -142,5 +209,5 @@ def _figures(result: Result) -> Iterator[go.Figure]:
 
 
 STUDY = register_study(
-    repair, title="Repairing low-entropy errors with prototype IDs", figures=_figures, suite=SUITE, place=8
+    repair, title="Repairing low-entropy errors with prototype IDs", figures=_figures, suite=SUITE, place=10
 )
