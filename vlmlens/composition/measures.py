@@ -1,6 +1,7 @@
 """Naming what a study measures, and laying it out as tables and bars."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from itertools import product
 from typing import Any, NamedTuple
 
 import plotly.graph_objects as go
@@ -29,6 +30,10 @@ class Layer(NamedTuple):
 
     def __str__(self) -> str:
         return f"layer {self.number}"
+
+
+def measures(subjects: Iterable[Hashable], quantities: Iterable[str]) -> list[Measure]:
+    return [Measure(*pair) for pair in product(subjects, quantities)]
 
 
 def as_table(found: Estimates, heading: str, subjects: Iterable[Hashable], quantities: Iterable[str]) -> Table:

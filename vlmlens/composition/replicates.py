@@ -1,12 +1,12 @@
 """The two parts of a composition study: synthetic worlds drawn afresh, and an optional part on a model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
-from vlmlens.analysis.intervals import student
+from vlmlens.analysis.intervals import share, student
 from vlmlens.composition.measures import Estimates
 from vlmlens.composition.sampling import seeded
 from vlmlens.model.hooked import HookedVLM
@@ -20,16 +20,30 @@ SUITE = "composition"
 
 
 def replicated(
-    run: Run, stage: str, count: int, experiment: Callable[[Generator], Mapping[Any, Tensor | float]]
+    run: Run,
+    stage: str,
+    count: int,
+    experiment: Callable[[Generator], Mapping[Any, Tensor | float]],
+    *,
+    shares: Iterable[Hashable] = (),
+    counts: Iterable[Hashable] = (),
+    given: Any = None,
 ) -> Estimates:
-    """Each measure's mean over `count` random worlds, with Student's interval."""
+    """Each measure's mean over `count` random worlds.
+
+    `shares` names the measures that lie between 0 and 1, and `counts` those that are never negative. Any other is one
+    that cannot pass 1, such as R² or a cosine. `given` is as in `Run.stage`.
+    """
 
     def compute(chunk: range) -> dict[Any, Tensor]:
         worlds = [experiment(seeded(derived_seed(run.seed, stage, index))) for index in chunk]
         return {name: torch.stack([torch.as_tensor(world[name]).float() for world in worlds]) for name in worlds[0]}
 
-    by_world = run.stage(stage, count, compute, batch=1)
-    return Trials({name: student(values) for name, values in by_world.items()})
+    by_world = run.stage(stage, count, compute, batch=1, given=given)
+    found = {name: student(values).within(None, 1) for name, values in by_world.items()}
+    found |= {str(name): share(by_world[name]) for name in shares if name in by_world}
+    found |= {str(name): student(by_world[name]).within(0, None) for name in counts if name in by_world}
+    return Trials(found)
 
 
 def optional_lab(

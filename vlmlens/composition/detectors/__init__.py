@@ -4,7 +4,7 @@ from vlmlens.composition.detectors.dictionaries import Dictionary, learn_diction
 from vlmlens.composition.detectors.echoes import Echoes, find_echoes
 from vlmlens.composition.detectors.factors import outer_factors, shared_factors
 from vlmlens.composition.detectors.regression import design, held_out_r2, noise_ceiling, slot_similarity
-from vlmlens.composition.detectors.subspaces import agreement_map, match_rate, structural_probe
+from vlmlens.composition.detectors.subspaces import agreement_map, match_rate, structural_probe, written_subspace
 
 __all__ = [
     "Dictionary",
@@ -21,4 +21,5 @@ __all__ = [
     "shared_factors",
     "slot_similarity",
     "structural_probe",
+    "written_subspace",
 ]

@@ -7,12 +7,14 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, one_hot
 
-from vlmlens.analysis.intervals import Interval, group_index, percentiles, resampling_weights
+from vlmlens.analysis.intervals import Groups, Interval, group_index, percentiles, resampling_weights
 from vlmlens.composition.sampling import seeded
 from vlmlens.conversion import takes_numbers
 
 Factors = Int[Tensor, "trial factor"]
 Values = Float[Tensor, "trial d"]
+
+_PARTS_OF_PICTURES = 4
 
 
 @takes_numbers("factors")
@@ -29,25 +31,40 @@ def fitted(columns: Tensor, values: Values) -> Float[Tensor, "column d"]:
 
 @takes_numbers("values", "columns", "factors")
 def held_out_r2(
-    values: Values, columns: Float[Tensor, "trial column"], factors: Factors, *, folds: int = 8, seed: int = 0
+    values: Values,
+    columns: Float[Tensor, "trial column"],
+    factors: Factors,
+    *,
+    folds: int = 8,
+    seed: int = 0,
+    pictures: Groups | None = None,
 ) -> Interval:
     """The share of variance predicted for combinations of `factors` that the fit never saw.
 
-    The interval resamples combinations, holding the fits fixed.
+    With `pictures`, one label a trial, the fit never saw a predicted trial's picture either. The interval resamples
+    combinations, holding the fits fixed.
     """
     combination = group_index(len(factors), factors)
-    fold = torch.randperm(int(combination.max()) + 1, generator=seeded(seed))[combination] % folds
+    fold = _dealt(combination, folds, seed)
+    part = None if pictures is None else _dealt(group_index(len(factors), pictures), _PARTS_OF_PICTURES, seed)
     y = values.double() - values.double().mean(0)
     errors = torch.zeros(len(y), dtype=torch.double)
     for number in range(folds):
-        held_out = fold == number
-        predicted = columns[held_out].double() @ fitted(columns[~held_out], y[~held_out])
-        errors[held_out] = (y[held_out] - predicted).square().sum(1)
+        unseen = fold == number
+        for tested in [unseen] if part is None else [part == each for each in range(_PARTS_OF_PICTURES)]:
+            held_out = unseen & tested
+            seen = ~unseen & ~tested
+            predicted = columns[held_out].double() @ fitted(columns[seen], y[seen])
+            errors[held_out] = (y[held_out] - predicted).square().sum(1)
     weights = resampling_weights(len(y), combination, 1000, seed)
     totals = y.square().sum(1)
     return percentiles(
         1 - errors.sum() / totals.sum(), 1 - (weights @ errors) / (weights @ totals), len(y), combination, 0.95
-    )
+    ).within(None, 1)
+
+
+def _dealt(groups: Int[Tensor, " trial"], piles: int, seed: int) -> Int[Tensor, " trial"]:
+    return torch.randperm(int(groups.max()) + 1, generator=seeded(seed))[groups] % piles
 
 
 @takes_numbers("values", "factors")

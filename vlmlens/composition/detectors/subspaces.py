@@ -38,6 +38,17 @@ def match_rate(first: Tokens, second: Tokens, id_map: Float[Tensor, "rank d"]) -
     return distances.argmin(-1) == torch.arange(first.shape[1])
 
 
+@takes_numbers("first", "second", "id_map")
+def written_subspace(first: Tokens, second: Tokens, id_map: Float[Tensor, "rank d"]) -> Float[Tensor, "rank d"]:
+    """The directions along which `first` moves when its partner's ID changes.
+
+    A map that reads an ID also leans away from whatever else varies, so its own rows are not where the ID is written.
+    An edit along them moves the ID only part of the way.
+    """
+    ids = (_standard(second) @ id_map.T).flatten(0, 1)
+    return torch.linalg.svd(ids.T @ _standard(first).flatten(0, 1), full_matrices=False).Vh
+
+
 def _standard(tokens: Tokens) -> Tokens:
     centred = tokens.float() - tokens.float().mean(1, keepdim=True)
     return centred / centred.square().mean().sqrt().clamp(min=1e-12)

@@ -46,7 +46,8 @@ def capacity(**options: Unpack[Options]) -> Result:
     using more numbers.
     """
     with Run(STUDY, None, options, trials=(10, 50)) as run:
-        return run.finish(_report(replicated(run, "lists", run.trials, capacity_world)))
+        curves = [Curve(*each) for each in product(KINDS, SWEEPS, (False, True))]
+        return run.finish(_report(replicated(run, "lists", run.trials, capacity_world, shares=curves)))
 
 
 def capacity_world(rng: Generator) -> dict[Curve, Tensor]:

@@ -23,6 +23,7 @@ from vlmlens.composition.measures import (
     Estimates,
     Measure,
     as_table,
+    measures,
 )
 from vlmlens.composition.mechanisms import Convolution, OuterProduct, SharedIds, Xor
 from vlmlens.composition.mechanisms.products import flat_spectrum
@@ -88,7 +89,13 @@ def dark_matter(**options: Unpack[Options]) -> Result:
     atoms with a common primitive that are linked. The mechanism is taken as known. A trial is one random world.
     """
     with Run(STUDY, None, options, trials=(4, 20)) as run:
-        return run.finish(_report(replicated(run, "worlds", run.trials, dark_world)))
+        shares = [
+            *map(_BySize, Binding),
+            *measures(Binding, (COMMONER, RARER, PRIMITIVES)),
+            *map(_Factoring, measures(Binding, [FOUND])),
+        ]
+        counts = map(_Factoring, measures(Binding, [FALSE_CLAIMS]))
+        return run.finish(_report(replicated(run, "worlds", run.trials, dark_world, shares=shares, counts=counts)))
 
 
 def dark_world(rng: Generator) -> dict[Any, Tensor]:
@@ -159,8 +166,8 @@ def _factored(binding: Binding, atoms: Float[Tensor, "atom d"], world: _World) -
 
 def _report(found: Estimates) -> Report:
     factored = [binding for binding in Binding if binding != Binding.ID]
-    measures = [Measure(binding, quantity) for binding in factored for quantity in (FOUND, FALSE_CLAIMS)]
-    factoring = {measure: found[_Factoring(measure)] for measure in measures if _Factoring(measure) in found}
+    wanted = measures(factored, (FOUND, FALSE_CLAIMS))
+    factoring = {measure: found[_Factoring(measure)] for measure in wanted if _Factoring(measure) in found}
     findings = []
     for binding in Binding:
         curve = found[_BySize(binding)]

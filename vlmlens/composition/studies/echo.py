@@ -12,7 +12,7 @@ from torch.nn.functional import cosine_similarity
 
 from vlmlens.composition.detectors import find_echoes, learn_dictionary, recovered
 from vlmlens.composition.detectors.dictionaries import Dictionary
-from vlmlens.composition.measures import Estimates, Measure, as_table, table_bars
+from vlmlens.composition.measures import Estimates, Measure, as_table, measures, table_bars
 from vlmlens.composition.replicates import SUITE, replicated
 from vlmlens.composition.sampling import draw_seed, orthogonal, sparse_mixtures, unit_vectors
 from vlmlens.runs import Options, Report, Result, Run, register_study
@@ -41,7 +41,8 @@ def echo(**options: Unpack[Options]) -> Result:
     search never saw. The null control has 2m unrelated features. A trial is one random world.
     """
     with Run(STUDY, None, options, trials=(5, 20)) as run:
-        return run.finish(_report(replicated(run, "worlds", run.trials, echo_world)))
+        shares = measures((PLANTED, NULL), (Quantity.RECOVERED, Quantity.PAIRED))
+        return run.finish(_report(replicated(run, "worlds", run.trials, echo_world, shares=shares)))
 
 
 def echo_world(rng: Generator) -> dict[Measure, Tensor]:

@@ -2,16 +2,28 @@
 
 from collections.abc import Iterator
 from enum import StrEnum
+from functools import partial
 from itertools import product
 from typing import NamedTuple, Unpack
 
 import plotly.graph_objects as go
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Generator, Tensor
 
 from vlmlens import HookedVLM, Site, at, collect, plots
 from vlmlens.analysis import Interval, student
+from vlmlens.composition.conjunctions import (
+    COLOUR,
+    CONJUNCTIONS,
+    POSITION,
+    SHAPE,
+    Factors,
+    factors_of,
+    halves_of,
+    pictures_of,
+    trials_of,
+)
 from vlmlens.composition.detectors import design, held_out_r2, noise_ceiling, slot_similarity
 from vlmlens.composition.measures import (
     IN_THE_MODEL,
@@ -25,13 +37,8 @@ from vlmlens.composition.mechanisms import Convolution, Slots
 from vlmlens.composition.replicates import SUITE, optional_lab, replicated, spread_layers
 from vlmlens.composition.sampling import draw_seed, seeded, unit_vectors
 from vlmlens.runs import Options, Report, Result, Run, register_study
-from vlmlens.tasks.description import Trial, describing_the_rest
 from vlmlens.tasks.lab import Lab
-from vlmlens.tasks.layouts import cells, on_grid
-from vlmlens.tasks.scenes import COLORS, SHAPES
-from vlmlens.tasks.seeds import generator
 
-COLOUR, SHAPE, POSITION = range(3)
 MODELS = {
     "sum": [[COLOUR], [SHAPE], [POSITION]],
     "slots": [[COLOUR, POSITION], [SHAPE, POSITION]],
@@ -41,9 +48,8 @@ MODELS = {
 WITHIN, ACROSS, CEILING, SHUFFLED = "colour within a slot", "colour across slots", "noise ceiling", "shuffled labels"
 QUANTITIES = (*MODELS, SHUFFLED, CEILING, WITHIN, ACROSS)
 SITES = ("object's tokens", "last token")
-D, WORLDS, CONJUNCTIONS = 64, 10, 64
-
-Factors = Int[Tensor, "trial 3"]
+D, WORLDS = 64, 10
+_DESIGN = "pictures held out"  # stored trials of any other design are made anew
 
 
 class Code(StrEnum):
@@ -72,44 +78,34 @@ def mechanism(model: HookedVLM | Lab | None = None, **options: Unpack[Options]) 
     The three-way product would have a vector for each conjunction and predict no unseen one; the noise ceiling,
     from repeats, is the most that it could explain.
 
+    No score is from a conjunction or a picture that its fit saw.
+
     Echoes would show as a colour's effect being reliable within a slot and unlike itself across slots; those
     intervals are over the four colours. Planted codes and noise check the method.
     """
     lab, omitted = optional_lab(model, options, places=True)
-    with Run(STUDY, lab.model if lab else None, options, trials=(128, 640)) as run:
-        planted = replicated(run, "worlds", WORLDS, mechanism_world)
-        repeats = max(2, -(-run.trials // CONJUNCTIONS))
-        factors = factors_of(run.seed, repeats * CONJUNCTIONS)
+    with Run(STUDY, lab.model if lab else None, options, trials=(256, 640)) as run:
+        planted = replicated(run, "worlds", WORLDS, mechanism_world, given=_DESIGN)
+        factors = factors_of(run.seed, run.trials)
         curves = _in_the_model(run, lab, factors) if lab else {}
         return run.finish(_report(planted, curves, factors, spread_layers(lab, (0.25, 0.5, 0.72, 0.95)), omitted))
-
-
-def factors_of(seed: int, trials: int) -> Factors:
-    """Colour, shape and position. Each 64 trials, from 16 pictures, hold every conjunction once."""
-    rows = []
-    for repeat in range(trials // CONJUNCTIONS):
-        colors = generator(seed, "conjunctions colour", repeat).permutation(4)
-        shapes = generator(seed, "conjunctions shape", repeat).permutation(4)
-        for color_shift, shape_shift, cell in product(range(4), repeat=3):
-            rows.append(((colors[cell] + color_shift) % 4, (shapes[cell] + shape_shift) % 4, cell))
-    return torch.tensor(rows)
 
 
 def compared(values: Float[Tensor, "trial d"], factors: Factors, seed: int) -> dict[str, Interval]:
     """Each model's held-out R² on standardised values, with the controls and the test for echoes."""
     values = (values.float() - values.float().mean(0)) / values.float().std(0).clamp(min=1e-6)
-    found = {name: held_out_r2(values, design(factors, terms), factors, seed=seed) for name, terms in MODELS.items()}
+    score = partial(held_out_r2, values, seed=seed, pictures=pictures_of(factors))
+    found = {name: score(design(factors, terms), factors) for name, terms in MODELS.items()}
     shuffled = factors[torch.randperm(len(factors), generator=seeded(seed))]
-    found[SHUFFLED] = held_out_r2(values, design(shuffled, MODELS["sum"]), shuffled, seed=seed)
+    found[SHUFFLED] = score(design(shuffled, MODELS["sum"]), shuffled)
     undefined = torch.tensor(torch.nan)
     found[CEILING] = Interval(noise_ceiling(values, factors), undefined, undefined, len(values))
-    halves = torch.arange(len(values)) // CONJUNCTIONS % 2
-    within, across = slot_similarity(values, factors[:, COLOUR], factors[:, POSITION], halves)
-    return found | {WITHIN: student(within), ACROSS: student(across)}
+    within, across = slot_similarity(values, factors[:, COLOUR], factors[:, POSITION], halves_of(factors))
+    return found | {WITHIN: student(within).within(-1, 1), ACROSS: student(across).within(-1, 1)}
 
 
 def mechanism_world(rng: Generator) -> dict[Measure, Tensor]:
-    factors = factors_of(draw_seed(rng), 2 * CONJUNCTIONS)
+    factors = factors_of(draw_seed(rng), 4 * CONJUNCTIONS)
     color, shape, position = (unit_vectors(rng, 4, D)[levels] for levels in factors.T)
     slots = Slots(D, 4, seed=draw_seed(rng)).matrices[factors[:, POSITION]]
     codes = {
@@ -127,10 +123,7 @@ def mechanism_world(rng: Generator) -> dict[Measure, Tensor]:
 
 def _in_the_model(run: Run, lab: Lab, factors: Factors) -> Estimates:
     """Each quantity at each site, as a curve over the layers."""
-    trials: list[Trial] = []
-    for picture in factors.split(4):
-        scene = on_grid([([*COLORS][color], [*SHAPES][shape]) for color, shape, _ in picture.tolist()], cells(2), 2)
-        trials += [describing_the_rest(scene, cell, run.seed, len(trials) + cell) for cell in range(4)]
+    trials = trials_of(factors, run.seed)
 
     def record(chunk: range) -> dict[str, Tensor]:
         batch = [trials[index] for index in chunk]
@@ -139,7 +132,9 @@ def _in_the_model(run: Run, lab: Lab, factors: Factors) -> Estimates:
         return {site: mean.values[:, :, 0] for site, mean in zip(SITES, means, strict=True)}
 
     curves = {}
-    for site, values in run.stage("record", len(trials), record, batch=32, prepare=lab.ahead(trials)).items():
+    for site, values in run.stage(
+        "record", len(trials), record, batch=32, given=_DESIGN, prepare=lab.ahead(trials)
+    ).items():
         by_layer = [compared(layer, factors, run.seed) for layer in values.unbind(1)]
         for quantity in QUANTITIES:
             curves[Measure(site, quantity)] = Interval.stack([layer[quantity] for layer in by_layer])

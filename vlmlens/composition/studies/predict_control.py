@@ -8,13 +8,22 @@ from typing import NamedTuple, Unpack
 import torch
 from jaxtyping import Float
 from torch import Generator, Tensor
-from torch.nn.functional import cosine_similarity, normalize
+from torch.nn.functional import normalize
 
 from vlmlens import HookedVLM, Metric, Site, add, at, collect, edit_grid, logit_diff
 from vlmlens.analysis import bootstrap, probe, proportion
-from vlmlens.composition.measures import IN_THE_MODEL, SYNTHETIC, Estimates, Measure, as_table, every_table_as_bars
+from vlmlens.composition.measures import (
+    IN_THE_MODEL,
+    SYNTHETIC,
+    Estimates,
+    Measure,
+    as_table,
+    every_table_as_bars,
+    measures,
+)
+from vlmlens.composition.reader import Reader
 from vlmlens.composition.replicates import SUITE, optional_lab, replicated, spread_layers
-from vlmlens.composition.sampling import orthogonal, seeded, unit_vectors
+from vlmlens.composition.sampling import draw_seed, orthogonal, seeded, unit_vectors
 from vlmlens.runs import Options, Report, Result, Run, register_study
 from vlmlens.tasks.description import Trial
 from vlmlens.tasks.lab import Lab
@@ -24,6 +33,9 @@ from vlmlens.tasks.rates import picture_groups
 D, TEXTS, WORLDS = 32, 4000, 10
 FEATURE_WEIGHT, ECHO_WEIGHT = 1.0, 0.25  # in the behaviour
 PROBE_ACCURACY, SHARE = "probe accuracy", "share of the best steering effect"
+RANDOM_SHARE = "the same for a random direction"
+_STEERED = 500  # tokens
+_DESIGN = "a network is steered"  # stored trials of any other design are made anew
 ACCURACY, EFFECT = "accuracy", "steering effect"
 
 
@@ -56,9 +68,11 @@ class _Fitted(NamedTuple):
 def predict_control(model: HookedVLM | Lab | None = None, **options: Unpack[Options]) -> Result:
     """Compare a probe's direction with the direction that steers best.
 
-    In the synthetic part a token becomes t + A t', where t' is the one before it, and a behaviour reads a feature
-    with weight 1 and its echo with weight 0.25. Probes learn whether the text has the feature. Steering along a
-    probe gets the share of the best effect given by its cosine with the behaviour's gradient. The null has no echo.
+    In the synthetic part a token becomes t + A t', where t' is the one before it. A small network learns from such
+    tokens a behaviour that depends on a feature with weight 1, and on its echo with weight 0.25. Probes learn whether
+    the text has the feature. We add each probe's direction to fresh tokens, run the network, and divide the change in
+    its output by that of the best direction, which gradient ascent finds. The null has no echo. The weights are ours,
+    so this shows that echoes can cause the gap, and nothing about how large it is in a real model.
 
     In the model, the variable is the missing object's side, in the last token's residual stream. On one set of
     pictures we take a probe, the difference of class means, and the mean gradient of the colour logits. On another
@@ -68,7 +82,9 @@ def predict_control(model: HookedVLM | Lab | None = None, **options: Unpack[Opti
     lab, omitted = optional_lab(model, options)
     layers = spread_layers(lab, (0.5, 0.625, 0.72, 0.82))
     with Run(STUDY, lab.model if lab else None, options, trials=(32, 200)) as run:
-        planted = replicated(run, "worlds", WORLDS, control_world)
+        planted = replicated(
+            run, "worlds", WORLDS, control_world, shares=measures(Setting, [PROBE_ACCURACY]), given=_DESIGN
+        )
         found = _in_the_model(run, lab, layers) if lab else {}
         return run.finish(_report(planted, found, layers, omitted))
 
@@ -77,20 +93,25 @@ def control_world(rng: Generator) -> dict[Measure, Tensor]:
     feature = unit_vectors(rng, D)
     matrix = orthogonal(rng, D)
     marked = torch.arange(TEXTS) % 2
+    present = marked[:, None] * (torch.rand(TEXTS, 2, generator=rng) < 0.7)
+
+    def tokens(present: Tensor, echo: Tensor) -> Float[Tensor, "text d"]:
+        current, previous = (present[..., None] * feature + 0.3 * torch.randn(TEXTS, 2, D, generator=rng)).unbind(1)
+        return current + previous @ echo.T
+
     found = {}
     for setting in Setting:
-        present = marked[:, None] * (torch.rand(TEXTS, 2, generator=rng) < 0.7)
-        if setting == Setting.NEUTRAL_TOKEN:
-            present[:, 0] = 0
-        current, previous = (present[..., None] * feature + 0.3 * torch.randn(TEXTS, 2, D, generator=rng)).unbind(1)
-        tokens = current
-        gradient = FEATURE_WEIGHT * feature
-        if setting != Setting.NULL:
-            tokens = tokens + previous @ matrix.T
-            gradient = gradient + ECHO_WEIGHT * matrix @ feature
-        fit = probe(tokens, marked, folds=2)
+        echo = torch.zeros(D, D) if setting == Setting.NULL else matrix
+        ordinary = tokens(present, echo)
+        behaviour = ordinary @ (FEATURE_WEIGHT * feature + ECHO_WEIGHT * echo @ feature)
+        reader = Reader.trained(ordinary, behaviour.tanh(), seed=draw_seed(rng))
+        probed = tokens(present * torch.tensor([0, 1]), echo) if setting == Setting.NEUTRAL_TOKEN else ordinary
+        fit = probe(probed, marked, folds=2)
+        fresh = tokens(torch.zeros_like(present), echo)[:_STEERED]
+        best = reader.effect(fresh, reader.best_direction(fresh))
         found[Measure(setting, PROBE_ACCURACY)] = fit.accuracy.mean
-        found[Measure(setting, SHARE)] = cosine_similarity(fit.directions[0], gradient, dim=0)
+        found[Measure(setting, SHARE)] = reader.effect(fresh, fit.directions[0]) / best
+        found[Measure(setting, RANDOM_SHARE)] = reader.effect(fresh, unit_vectors(rng, D)) / best
     return found
 
 
@@ -178,13 +199,12 @@ def _report(planted: Estimates, found: Estimates, layers: list[int], omitted: li
         f"Synthetic, {setting}: steering along it gets {share} of the best effect." for setting, share in shares.items()
     ]
     for layer in layers:
-        by_probe = Direction(layer, Method.PROBE)
-        by_gradient = Direction(layer, Method.GRADIENT)
-        findings.append(
-            f"Model, layer {layer}: the probe predicts {found[Measure(by_probe, ACCURACY)].mean:.2f} and steers by "
-            f"{found[Measure(by_probe, EFFECT)]} logits; the gradient predicts "
-            f"{found[Measure(by_gradient, ACCURACY)].mean:.2f} and steers by {found[Measure(by_gradient, EFFECT)]}."
+        by_method = (
+            f"the {method} direction predicts {found[Measure(Direction(layer, method), ACCURACY)].mean:.2f} and steers "
+            f"by {found[Measure(Direction(layer, method), EFFECT)]} logits"
+            for method in Method
         )
+        findings.append(f"Model, layer {layer}: {'; '.join(by_method)}.")
     directions = [Direction(layer, method) for layer in layers for method in Method]
     return Report(
         headline={
@@ -194,7 +214,7 @@ def _report(planted: Estimates, found: Estimates, layers: list[int], omitted: li
         },
         findings=findings + omitted,
         tables={
-            SYNTHETIC: as_table(planted, "setting", Setting, (PROBE_ACCURACY, SHARE)),
+            SYNTHETIC: as_table(planted, "setting", Setting, (PROBE_ACCURACY, SHARE, RANDOM_SHARE)),
             IN_THE_MODEL: as_table(found, "direction", directions, (ACCURACY, EFFECT)),
         },
         arrays={**planted, **found},

@@ -9,12 +9,13 @@ from jaxtyping import Bool, Float, Int
 from torch import Generator, Tensor
 from torch.nn.functional import one_hot
 
-from vlmlens.composition.autoencoders import train_autoencoder
+from vlmlens.composition.autoencoders import Encoder, train_autoencoder
 from vlmlens.composition.detectors.regression import fitted
 from vlmlens.composition.measures import (
     Estimates,
     Measure,
     as_table,
+    measures,
     table_bars,
 )
 from vlmlens.composition.mechanisms import Convolution, Mechanism, Slots, Sum, Tree
@@ -25,18 +26,20 @@ from vlmlens.runs import Options, Report, Result, Run, register_study
 D, SYMBOLS, LISTS = 16, 40, 1600
 MODELS = ("sum", "tree", "slots", "products")  # simplest first
 DECODED, SCORES = "symbols decoded", "Held-out R²"
+UNTRAINED, GAIN, DECODED_UNTRAINED = "slots, untrained", "gain from training", "decoded, untrained"
+_DESIGN = "with untrained encoders"  # stored trials of any other design are made anew
 
 
 class Structure(NamedTuple):
     name: str
     size: int
     planted: tuple[str, ...]
-    encoders: tuple[str, ...]
+    encoders: tuple[Encoder, ...]
 
 
 STRUCTURES = (
-    Structure("pairs", 2, planted=("sum", "slots", "products"), encoders=("linear", "MLP")),
-    Structure("trees", 4, planted=("sum", "slots", "tree"), encoders=("linear", "MLP", "recursive")),
+    Structure("pairs", 2, planted=("sum", "slots", "products"), encoders=(Encoder.LINEAR, Encoder.MLP, Encoder.ROUGH)),
+    Structure("trees", 4, planted=("sum", "slots", "tree"), encoders=tuple(Encoder)),
 )
 
 
@@ -55,6 +58,9 @@ class Code(NamedTuple):
         return f"{self.structure.name}, null"
 
 
+LEARNT = [Code(structure, encoder=encoder) for structure in STRUCTURES for encoder in structure.encoders]
+
+
 def toy_composition(**options: Unpack[Options]) -> Result:
     """Train small autoencoders on ordered pairs and on four-leaf trees, and identify how their codes compose.
 
@@ -62,10 +68,15 @@ def toy_composition(**options: Unpack[Options]) -> Result:
     every node. Four models are fitted to the codes and scored by R² on lists that neither they nor the autoencoder
     saw: a sum; a tree, whose subtrees differ by one matrix; free slots; and slots plus products of sibling symbols.
     The verdict is the simplest model within 0.03 of the best. Codes from known mechanisms, and noise, check the
-    method. A linear encoder can only learn slots, so it is a further control. A trial is one random world.
+    method. A trial is one random world.
+
+    Slots fit any linear encoder exactly, and an ordinary MLP starts out nearly linear. So each encoder is also scored
+    before training, and only the gain can be put down to learning. The rough MLP has sine units and large first
+    weights, so it starts far from slots, and shows whether training itself leads there.
     """
     with Run(STUDY, None, options, trials=(5, 20)) as run:
-        return run.finish(_report(replicated(run, "worlds", run.trials, toy_world)))
+        shares = measures(LEARNT, (DECODED, DECODED_UNTRAINED))
+        return run.finish(_report(replicated(run, "worlds", run.trials, toy_world, shares=shares, given=_DESIGN)))
 
 
 def toy_world(rng: Generator) -> dict[Measure, float]:
@@ -78,12 +89,19 @@ def toy_world(rng: Generator) -> dict[Measure, float]:
         lists = numbers[:, None] // SYMBOLS ** torch.arange(structure.size) % SYMBOLS
         codes = {Code(structure, planted=name): _planted(name, symbols[lists], seed) for name in structure.planted}
         codes[Code(structure)] = unit_vectors(rng, LISTS, D)
+        untrained = {}
         for encoder in structure.encoders:
             code = Code(structure, encoder=encoder)
-            codes[code], is_decoded = train_autoencoder(encoder, symbols, lists, seen, seed=seed)
-            found[Measure(code, DECODED)] = float(is_decoded[~seen].float().mean())
+            before, after = train_autoencoder(encoder, symbols, lists, seen, seed=seed)
+            codes[code] = after.codes
+            untrained[code] = explained(before.codes, lists, symbols, seen)["slots"]
+            found[Measure(code, DECODED)] = float(after.is_decoded[~seen].float().mean())
+            found[Measure(code, DECODED_UNTRAINED)] = float(before.is_decoded[~seen].float().mean())
         for code, values in codes.items():
             found |= {Measure(code, model): r2 for model, r2 in explained(values, lists, symbols, seen).items()}
+        for code, r2 in untrained.items():
+            found[Measure(code, UNTRAINED)] = r2
+            found[Measure(code, GAIN)] = found[Measure(code, "slots")] - r2
     return found
 
 
@@ -133,17 +151,17 @@ def verdict(found: Estimates, code: Code) -> str:
 
 
 def _report(found: Estimates) -> Report:
-    learnt = [Code(structure, encoder=encoder) for structure in STRUCTURES for encoder in structure.encoders]
     controls = [Code(structure, planted=name) for structure in STRUCTURES for name in (*structure.planted, None)]
-    verdicts = {code: verdict(found, code) for code in learnt + controls}
+    verdicts = {code: verdict(found, code) for code in LEARNT + controls}
     findings = [
         f"{code}: {verdicts[code]}. R² is {found[Measure(code, 'slots')]} for slots and "
         f"{found[Measure(code, 'sum')].mean:.2f} for a sum; {found[Measure(code, DECODED)].mean:.2f} of held-out "
-        "symbols are decoded."
-        for code in learnt
+        f"symbols are decoded. Before training, slots explain {found[Measure(code, UNTRAINED)].mean:.2f}; the gain is "
+        f"{found[Measure(code, GAIN)]}."
+        for code in LEARNT
     ]
     findings.append("Controls: " + "; ".join(f"{code} → {verdicts[code]}" for code in controls) + ".")
-    rows = as_table(found, "code", verdicts, (DECODED, *MODELS))
+    rows = as_table(found, "code", verdicts, (DECODED, DECODED_UNTRAINED, *MODELS, UNTRAINED, GAIN))
     table = [row | {"verdict": name} for row, name in zip(rows, verdicts.values(), strict=True)]
     return Report(headline={"verdicts": verdicts}, findings=findings, tables={SCORES: table}, arrays=found)
 
