@@ -1,43 +1,60 @@
 """Section 4.1: relations as differences between tokens."""
 
-from itertools import product
-from typing import Unpack
+from enum import StrEnum
+from typing import NamedTuple, Unpack
 
 import torch
 from jaxtyping import Float, Int
 from scipy.sparse.csgraph import minimum_spanning_tree
-from scipy.stats import spearmanr
 from torch import Generator, Tensor
 
 from vlmlens import HookedVLM, Site, at, collect
-from vlmlens.analysis import bootstrap
+from vlmlens.analysis import Interval, bootstrap, share, student
+from vlmlens.composition import geometry
 from vlmlens.composition.detectors import learn_dictionary, recovered, structural_probe
 from vlmlens.composition.detectors.subspaces import squared_distances
+from vlmlens.composition.geometry import BY_ATOMS, BY_MEANS, DISTANCE, SIDE, rank_correlations
 from vlmlens.composition.measures import (
     IN_THE_MODEL,
     SYNTHETIC,
     Estimates,
-    Layer,
     Measure,
     as_table,
     every_table_as_bars,
+    measures,
 )
 from vlmlens.composition.replicates import SUITE, optional_lab, replicated, spread_layers
 from vlmlens.composition.sampling import draw_seed, orthogonal, seeded, unit_vectors
 from vlmlens.runs import Options, Report, Result, Run, register_study
 from vlmlens.tasks.description import REQUEST
 from vlmlens.tasks.lab import Lab
-from vlmlens.tasks.layouts import balanced, cells, distinct, on_grid
+from vlmlens.tasks.layouts import balanced, cells, conjunctions, on_grid
 
 D, RELATIONS, NODES, TREES, WORLDS = 48, 8, 9, 200, 5
 DIFFERENCES, TOKENS, NULL = "differences", "tokens themselves", "null"
 RECOVERED, TREE_DISTANCE, TREE_EDGES = "relations recovered", "tree distance ρ", "tree edges found"
-NAMED, NAMED_IN_NULL = "relation named", "relation named, null"
-DISTANCE, DISTANCE_IN_NULL = "distance ρ", "distance ρ, null"
-_STEPS = [(1, 0), (-1, 0), (0, 1), (0, -1)]  # right, left, below, above
+LINEAR, RANDOM_CELLS = "planted linear code", "random cell vectors"
+ON_THE_GRID = (BY_ATOMS, BY_MEANS, DISTANCE)
+SCRAMBLES = 8
 _PAIRS, _TREE_RANK, _TREES_FITTED = 2000, 12, 150
+_KINDS = conjunctions(SIDE)
+_DESIGN = "unseen cells"  # stored trials of any other design are made anew
 
 Tokens = Float[Tensor, "context token d"]
+
+
+class Data(StrEnum):
+    REAL = "the model's tokens"
+    SCRAMBLED = "cells scrambled"
+    PLANTED = "made linear"
+
+
+class Row(NamedTuple):
+    layer: int
+    data: Data
+
+    def __str__(self) -> str:
+        return f"layer {self.layer}, {self.data}"
 
 
 def differences(model: HookedVLM | Lab | None = None, **options: Unpack[Options]) -> Result:
@@ -46,22 +63,46 @@ def differences(model: HookedVLM | Lab | None = None, **options: Unpack[Options]
     In the synthetic part a token is another plus one of eight relation vectors, and trees are embedded in a hidden
     subspace so that squared distance is path length. The nulls pair unrelated tokens, or shuffle them.
 
-    In the model, a token is the mean over an object's image tokens on a 3×3 grid; a trial is a picture. A dictionary
-    of eight atoms is learnt on differences between neighbours in two rows and two columns. Each atom is named by
-    its commonest relation, and tested on the third row and column of other pictures; chance is a quarter. The
-    structural probe predicts city-block distance in held-out pictures. Layer 0 is the vision tower's own output, and
-    shows what is there before the language model does anything. The nulls shuffle each picture's objects.
+    In the model, a token is the mean over an object's image tokens on a 4×4 grid, less the mean for that kind of
+    object; a trial is a picture. Every fit sees two quadrants of half of the pictures, and is scored on the other two
+    quadrants of the rest. A relation between neighbours is named by the nearest of eight dictionary atoms, or by the
+    nearest mean difference; chance is a quarter. The structural probe predicts city-block distance. Layer 0 is the
+    vision tower's own output, and shows what is there before the language model does anything.
+
+    The control scrambles the cells in the same way in every picture, which keeps a code for each place and destroys
+    the geometry. The planted effect replaces the cells' means by a linear code with the same spread, amid the
+    model's own noise. The intervals of those two are over eight draws.
+    Synthetic grids go through the same tests.
     """
     lab, omitted = optional_lab(model, options, places=True)
     layers = spread_layers(lab, (0, 0.25, 0.5, 0.75))
-    with Run(STUDY, lab.model if lab else None, options, trials=(18, 90)) as run:
-        planted = replicated(run, "worlds", WORLDS, difference_world)
+    with Run(STUDY, lab.model if lab else None, options, trials=(32, 96)) as run:
+        shares = measures(
+            (DIFFERENCES, TOKENS, NULL, LINEAR, RANDOM_CELLS), (RECOVERED, TREE_EDGES, BY_ATOMS, BY_MEANS)
+        )
+        planted = replicated(run, "worlds", WORLDS, difference_world, shares=shares, given=_DESIGN)
         found = _in_the_model(run, lab, layers) if lab else {}
         return run.finish(_report(planted, found, layers, omitted))
 
 
 def difference_world(rng: Generator) -> dict[Measure, Tensor]:
-    return _planted_relations(rng) | _planted_trees(rng)
+    return _planted_relations(rng) | _planted_trees(rng) | _planted_grids(rng)
+
+
+def _planted_grids(rng: Generator) -> dict[Measure, Tensor]:
+    """An object's identity is twice as long as a step, and noise half as long."""
+    seed = draw_seed(rng)
+    kinds = _kinds(seed, 2 * len(_KINDS))
+    rest = 2 * unit_vectors(rng, len(_KINDS), D)[kinds] + 0.5 * unit_vectors(rng, *kinds.shape, D)
+    found: dict[Measure, Tensor] = {}
+    for data, code in {LINEAR: geometry.linear_code(rng, D), RANDOM_CELLS: unit_vectors(rng, SIDE**2, D)}.items():
+        scores = geometry.geometry_scores(geometry.without_identity(rest + code, kinds), seed)
+        found |= {Measure(data, quantity): by_picture.mean() for quantity, by_picture in scores.items()}
+    return found
+
+
+def _kinds(seed: int, pictures: int) -> Int[Tensor, "picture cell"]:
+    return torch.tensor([list(map(_KINDS.index, balanced(_KINDS, seed, index))) for index in range(pictures)])
 
 
 def _planted_relations(rng: Generator) -> dict[Measure, Tensor]:
@@ -98,65 +139,33 @@ def _planted_trees(rng: Generator) -> dict[Measure, Tensor]:
 
 
 def _in_the_model(run: Run, lab: Lab, layers: list[int]) -> Estimates:
-    scenes = [on_grid(balanced(distinct(9), run.seed, index), cells(3), 3) for index in range(max(4, run.trials))]
+    kinds = _kinds(run.seed, max(4, run.trials))
+    scenes = [on_grid([_KINDS[kind] for kind in picture], cells(SIDE), SIDE) for picture in kinds.tolist()]
     sites = [Site("resid_pre", layers=layers, where=at.box(*item.box)) for item in scenes[0].items]
 
     def record(chunk: range) -> dict[str, Tensor]:
         by_cell = collect(lab.model, lab.prepare([scenes[index] for index in chunk], REQUEST), sites, pool=True)
         return {"tokens": torch.cat([cell.values for cell in by_cell], dim=2)}
 
-    recorded = run.stage("record", len(scenes), record, batch=6, prepare=lab.ahead(scenes))["tokens"]
-    found = {}
-    for layer, tokens in zip(map(Layer, layers), recorded.unbind(1), strict=True):
-        null = _shuffled(tokens, seeded(run.seed))
-        found[Measure(layer, NAMED)] = bootstrap(named_relations(tokens, run.seed))
-        found[Measure(layer, DISTANCE)] = bootstrap(_grid_distances(tokens, run.seed))
-        found[Measure(layer, NAMED_IN_NULL)] = bootstrap(named_relations(null, run.seed))
-        found[Measure(layer, DISTANCE_IN_NULL)] = bootstrap(_grid_distances(null, run.seed))
+    recorded = run.stage("record", len(scenes), record, batch=8, given=_DESIGN, prepare=lab.ahead(scenes))["tokens"]
+    found: dict[Measure, Interval] = {}
+    for layer, tokens in zip(layers, recorded.unbind(1), strict=True):
+        for data, by_quantity in _beside_controls(geometry.without_identity(tokens, kinds), run.seed).items():
+            found |= {Measure(Row(layer, data), quantity): value for quantity, value in by_quantity.items()}
     return found
 
 
-def named_relations(tokens: Tokens, seed: int) -> Float[Tensor, " picture"]:
-    """Learn on the first half of the pictures. For each other, the share of unseen pairs whose relation is named."""
-    fit, test = tokens.tensor_split([len(tokens) // 2])
-    start, end, relation = _neighbours(held_out=False).T
-    samples = (fit[:, end] - fit[:, start]).flatten(0, 1)
-    atoms = learn_dictionary(samples, 8, steps=40, seed=seed).atoms
-    nearest = (samples @ atoms.T).argmax(1)
-    votes = torch.zeros(len(atoms), len(_STEPS))
-    votes.index_put_((nearest, relation.repeat(len(fit))), torch.tensor(1.0), accumulate=True)
-    relation_of_atom = votes.argmax(1)
-
-    start, end, relation = _neighbours(held_out=True).T
-    nearest = ((test[:, end] - test[:, start]) @ atoms.T).argmax(-1)
-    return (relation_of_atom[nearest] == relation).float().mean(1)
-
-
-def _neighbours(*, held_out: bool) -> Int[Tensor, "pair 3"]:
-    """A cell, its neighbour and their relation. The pairs along the third row and the third column are held out."""
-    grid = cells(3)
-    pairs = []
-    for (x, y), (relation, (dx, dy)) in product(grid, enumerate(_STEPS)):
-        line = y if dx else x
-        if (x + dx, y + dy) in grid and (line == 2) == held_out:
-            pairs.append((grid.index((x, y)), grid.index((x + dx, y + dy)), relation))
-    return torch.tensor(pairs)
-
-
-def _grid_distances(tokens: Tokens, seed: int) -> Float[Tensor, " picture"]:
-    """Fit a structural probe on the first half of the pictures, and score it on each other."""
-    grid = torch.tensor(cells(3)).float()
-    distances = torch.cdist(grid, grid, p=1).expand(len(tokens), -1, -1)
-    half = len(tokens) // 2
-    matrix = structural_probe(tokens[:half], distances[:half], 8, seed=seed)
-    return rank_correlations(tokens[half:], matrix, distances[half:])
-
-
-def rank_correlations(tokens: Tokens, matrix: Tensor, distances: Tensor) -> Float[Tensor, " context"]:
-    """For each context, Spearman's ρ between the probe's distances and the true ones."""
-    rows, columns = torch.triu_indices(tokens.shape[1], tokens.shape[1], 1)
-    pairs = zip(squared_distances(tokens, matrix)[:, rows, columns], distances[:, rows, columns], strict=True)
-    return torch.tensor([spearmanr(predicted, true).statistic for predicted, true in pairs]).float()
+def _beside_controls(tokens: Tokens, seed: int) -> dict[Data, dict[str, Interval]]:
+    real = geometry.geometry_scores(tokens, seed)
+    found = {Data.REAL: {BY_ATOMS: share(real[BY_ATOMS]), BY_MEANS: share(real[BY_MEANS])}}
+    found[Data.REAL][DISTANCE] = bootstrap(real[DISTANCE]).within(-1, 1)
+    for data, altered in {Data.SCRAMBLED: geometry.scrambled, Data.PLANTED: geometry.made_linear}.items():
+        rng = seeded(seed)
+        draws = [geometry.geometry_scores(altered(tokens, rng), seed) for _ in range(SCRAMBLES)]
+        means = {quantity: torch.stack([draw[quantity].mean() for draw in draws]) for quantity in ON_THE_GRID}
+        found[data] = {BY_ATOMS: share(means[BY_ATOMS]), BY_MEANS: share(means[BY_MEANS])}
+        found[data][DISTANCE] = student(means[DISTANCE]).within(-1, 1)
+    return found
 
 
 def _shuffled(tokens: Tokens, rng: Generator) -> Tokens:
@@ -167,7 +176,8 @@ def _shuffled(tokens: Tokens, rng: Generator) -> Tokens:
 def _report(planted: Estimates, found: Estimates, layers: list[int], omitted: list[str]) -> Report:
     relations = planted[Measure(DIFFERENCES, RECOVERED)]
     tree_distance = planted[Measure(DIFFERENCES, TREE_DISTANCE)]
-    table = as_table(found, "where", map(Layer, layers), (NAMED, DISTANCE, NAMED_IN_NULL, DISTANCE_IN_NULL))
+    table = as_table(found, "where", [Row(layer, data) for layer in layers for data in Data], ON_THE_GRID)
+    grids = as_table(planted, "where", (LINEAR, RANDOM_CELLS), ON_THE_GRID)
     findings = [
         f"Synthetic: a dictionary finds {relations} of relations in differences, "
         f"{planted[Measure(TOKENS, RECOVERED)].mean:.2f} in tokens, and "
@@ -175,15 +185,17 @@ def _report(planted: Estimates, found: Estimates, layers: list[int], omitted: li
         f"Synthetic: the structural probe reaches ρ = {tree_distance}; null, {planted[Measure(NULL, TREE_DISTANCE)]}.",
     ]
     findings += [
-        f"Model, {row['where']}: relations named {row[NAMED]} (null {row[NAMED_IN_NULL].mean:.2f}); "
-        f"distance ρ = {row[DISTANCE]} (null {row[DISTANCE_IN_NULL].mean:.2f})."
-        for row in table
+        f"{part}, {row['where']}: a dictionary names {row[BY_ATOMS]} of relations and mean differences "
+        f"{row[BY_MEANS].mean:.2f}; distance ρ = {row[DISTANCE]}."
+        for part, rows in {"Synthetic": grids, "Model": table}.items()
+        for row in rows
     ]
     return Report(
         headline={"relations_recovered": relations, "tree_distance": tree_distance},
         findings=findings + omitted,
         tables={
             SYNTHETIC: as_table(planted, "data", (DIFFERENCES, TOKENS, NULL), (RECOVERED, TREE_DISTANCE, TREE_EDGES)),
+            "Synthetic grids": grids,
             IN_THE_MODEL: table,
         },
         arrays={**planted, **found},
