@@ -1,17 +1,21 @@
 """The mechanisms and studies of *Relational Composition in Neural Networks* (Wattenberg and Viégas)."""
 
+from collections.abc import Sequence
 from typing import Unpack
 
 from vlmlens.composition import detectors, mechanisms
 from vlmlens.composition.replicates import SUITE, optional_lab
+from vlmlens.composition.studies.behaviour import behaviour
 from vlmlens.composition.studies.capacity import capacity
 from vlmlens.composition.studies.dark_matter import dark_matter
 from vlmlens.composition.studies.differences import differences
 from vlmlens.composition.studies.echo import echo
 from vlmlens.composition.studies.id_subspace import id_subspace
 from vlmlens.composition.studies.mechanism import mechanism
+from vlmlens.composition.studies.multiplicity import multiplicity
 from vlmlens.composition.studies.predict_control import predict_control
 from vlmlens.composition.studies.toy_composition import toy_composition
+from vlmlens.composition.studies.vector_symbolic import vector_symbolic
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.runs.result import Result
 from vlmlens.runs.study import Options, studies_of
@@ -19,6 +23,7 @@ from vlmlens.runs.suite import run_suite
 from vlmlens.tasks.lab import Lab
 
 __all__ = [
+    "behaviour",
     "capacity",
     "dark_matter",
     "detectors",
@@ -27,15 +32,19 @@ __all__ = [
     "id_subspace",
     "mechanism",
     "mechanisms",
+    "multiplicity",
     "predict_control",
     "run_all",
     "toy_composition",
+    "vector_symbolic",
 ]
 
 STUDIES = studies_of(SUITE)
 
 
-def run_all(model: HookedVLM | Lab | None = None, **options: Unpack[Options]) -> dict[str, Result]:
+def run_all(
+    model: HookedVLM | Lab | None = None, *, unseen: Sequence[str] | None = None, **options: Unpack[Options]
+) -> dict[str, Result]:
     """Run every composition study, and write `out/index.html`. Without a model, only the synthetic parts."""
     lab, _ = optional_lab(model, options)
-    return run_suite(studies_of(SUITE).values(), {"model": lab}, options)
+    return run_suite(studies_of(SUITE).values(), {"model": lab, "unseen": unseen}, options)
