@@ -16,7 +16,8 @@ from tests.binding.data import write_coco
 from tests.studies.taught import PLANTED_HEAD, taught, write_table
 from vlmlens import HookedVLM, binding, composition
 from vlmlens.binding.studies import counting
-from vlmlens.composition import replicates
+from vlmlens.composition import geometry, replicates
+from vlmlens.composition.studies import differences, multiplicity
 from vlmlens.studies import discover
 
 STUDIES = {
@@ -43,12 +44,15 @@ def briefly(monkeypatch):
         monkeypatch.setitem(study.function.__globals__, "WORLDS", 1)
         monkeypatch.setitem(study.function.__globals__, "replicated", one_world)
     monkeypatch.setattr(counting, "MAX_TOKENS", 4)
-    monkeypatch.setitem(STUDIES["differences"].function.__globals__, "_grid_distances", probed_once)
+    monkeypatch.setattr(differences, "SCRAMBLES", 1)
+    monkeypatch.setattr(geometry, "geometry_scores", probed_once)
+    monkeypatch.setattr(multiplicity, "STEPS", 2)
+    monkeypatch.setattr(multiplicity, "WORDS", 24)
 
 
 _worlds = {}
 _probed = []
-_grid_distances = STUDIES["differences"].function.__globals__["_grid_distances"]
+_geometry_scores = geometry.geometry_scores
 
 
 def probed_once(tokens, seed):
@@ -56,13 +60,13 @@ def probed_once(tokens, seed):
     for known, scores in _probed:
         if torch.allclose(tokens, known, atol=1e-4, rtol=0):
             return scores
-    _probed.append((tokens, _grid_distances(tokens, seed)))
+    _probed.append((tokens, _geometry_scores(tokens, seed)))
     return _probed[-1][1]
 
 
-def one_world(run, stage, count, experiment):
+def one_world(run, stage, count, experiment, **options):
     if experiment not in _worlds:
-        _worlds[experiment] = replicates.replicated(run, stage, count, experiment)
+        _worlds[experiment] = replicates.replicated(run, stage, count, experiment, **options)
     return _worlds[experiment]
 
 
@@ -73,7 +77,12 @@ def circuit_of(folder):
 
 def run(name, model, folder, data):
     study = STUDIES[name]
-    arguments = {"circuit": circuit_of(folder), "grid": 2, "coco": data if name == "coco" else None}
+    arguments = {
+        "circuit": circuit_of(folder),
+        "id_heads": [(1, 0), (2, 3)],
+        "grid": 2,
+        "coco": data if name == "coco" else None,
+    }
     taken = {key: value for key, value in arguments.items() if key in study.parameters}
     return study.function(model, trials=TRIALS, **taken)
 

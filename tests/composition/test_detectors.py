@@ -21,7 +21,10 @@ def run(tmp_path, monkeypatch):
         study = composition.STUDIES[name].function
         monkeypatch.setattr(f"{study.__module__}.WORLDS", 1, raising=False)
         study(*model, trials=4 if model else 1, seed=3, out=tmp_path)
-        return Result.load(tmp_path / name)
+        found = Result.load(tmp_path / name)
+        for key, high in found.arrays.items():
+            assert not (key.endswith(".high") and "false claims" not in key and not model and (high > 1).any()), key
+        return found
 
     return run_study
 
@@ -74,7 +77,15 @@ def test_dark_matter(run):
 
 
 def test_toy_composition(run):
-    verdicts = run("toy-composition").headline["verdicts"]
+    found = run("toy-composition")
+    verdicts, scores = found.headline["verdicts"], table(found, "Held-out R²")
+    assert scores["pairs, linear autoencoder"]["gain from training"] == pytest.approx(0, abs=1e-3)
+    assert (
+        scores["pairs, MLP autoencoder"]["slots, untrained"]
+        > 0.7
+        > scores["pairs, rough MLP autoencoder"]["slots, untrained"]
+    )
+    assert scores["pairs, MLP autoencoder"]["decoded, untrained"] < 0.1
     assert all(found == source.split()[-1] for source, found in verdicts.items() if "planted" in source)
     assert (verdicts["pairs, null"], verdicts["trees, null"], verdicts["pairs, linear autoencoder"]) == (
         "none",
@@ -83,34 +94,35 @@ def test_toy_composition(run):
     )
 
 
-@pytest.mark.parametrize("family", ["llava"])
-def test_predict_control_has_its_closed_form(run, model):
-    found, length = run("predict-control", model), (1 + 0.25**2) ** 0.5
+def test_predict_control_has_its_closed_form(run):
+    found, length = run("predict-control"), (1 + 0.25**2) ** 0.5
     shares = [found.headline[f"share_{name}"] for name in ("any_token", "neutral_token", "null")]
     assert (
         shares == pytest.approx([1.25 / 2**0.5 / length, 0.25 / length, 1], abs=0.25)
         and shares[1] < shares[0] < shares[2]
     )
-    assert len(found.tables["In the model"]) == 2 * 4
 
 
-def test_differences(run, model):
-    found = run("differences", model)
+def test_differences(run):
+    found = run("differences")
     scores = table(found, "Synthetic")
     assert [scores[name]["relations recovered"] for name in ("differences", "tokens themselves", "null")] == [1, 0, 0]
     assert scores["differences"]["tree edges found"] > 0.95 and abs(scores["null"]["tree distance ρ"]) < 0.15
-    assert len(found.tables["In the model"]) == 4
+    linear, random = table(found, "Synthetic grids").values()
+    assert min(linear.values()) > 0.9 and max(random.values()) < 0.5
 
 
-@pytest.mark.parametrize("family", ["idefics3"])
-def test_id_subspace(run, model):
-    planted, null = table(found := run("id-subspace", model), "Synthetic").values()
+def test_id_subspace(run):
+    planted, null = table(found := run("id-subspace"), "Synthetic").values()
     assert min(planted.values()) > 0.95 and null == pytest.approx(dict.fromkeys(null, 0.25), abs=0.1)
-    assert len(found.tables["In the model"]) == 2
+    one, two = table(found, "Planted sides; a swap is a share of the way").values()
+    assert one["matched"] == two["matched"] == 1
+    assert one["cosine of the two side directions"] > 0.7 > 0.4 > two["cosine of the two side directions"]
+    assert one["swap where the ID is written"] > 0.9 > one["swap along the map's own rows"]
 
 
-def test_mechanism(run, model):
-    found = run("mechanism", model)
+def test_mechanism(run):
+    found = run("mechanism")
     scores, models = table(found, "Synthetic"), found.headline["vectors"]
     assert models == {"sum": 10, "slots": 28, "colour⊗shape": 19, "all pairs": 37}
     for name in ("sum", "slots", "colour⊗shape"):
