@@ -13,6 +13,7 @@ from vlmlens import Activations, Edit, Sweep, at
 from vlmlens.binding import Circuit, Lab, Scene
 from vlmlens.model.generation import with_room
 from vlmlens.model.identity import ModelIdentity
+from vlmlens.tasks.scenes import SHAPES
 
 RETRIEVAL, SELECTION, FEATURE = (1, 0), (2, 1), (3, 2)
 
@@ -117,10 +118,11 @@ class Planted(Lab):
         return " " + scene.items[int(self._logits(inputs, edit).argmax())].name if scene.items else " white page"
 
     def _leads(self, inputs, edit, metric):
-        """Of the metric's colour over its rival or, for a margin, over the other of two objects."""
+        """Of the metric's word over its rival or, for a margin, over the other of two objects."""
         leads = []
         for number, row in enumerate(inputs.chunks(1)):
-            logits = dict(zip((item.color for item in self._scene(row).items), self._logits(row, edit), strict=True))
+            words = (item.shape if metric.answer[number] in SHAPES else item.color for item in self._scene(row).items)
+            logits = dict(zip(words, self._logits(row, edit), strict=True))
             ours = logits.pop(metric.answer[number])
             leads.append(ours - (logits[metric.other[number]] if hasattr(metric, "other") else max(logits.values())))
         return torch.stack(leads)

@@ -65,8 +65,12 @@ def test_heads_that_work_only_together_are_found(plant):
     lab = plant(PlantedJointly)
     found = binding.id_patch(lab, circuit=lab.circuit(), trials=16)
     assert sorted(found.headline["heads"]) == [[1, 3], [2, 1]]
-    assert (found.headline["redirect_rate"], found.headline["single_score_rate"]) == (1, 0)
-    assert rates(found, "Held-out trials", "expected colour")["random heads"] == 0
+    assert (found.headline["colour_rate"], found.headline["colour_rate_singly"], found.headline["shape_rate"]) == (
+        1,
+        0,
+        1,
+    )
+    assert rates(found, "Before the colour", "expected colour")["random heads"] == 0
 
 
 @pytest.mark.parametrize(("kind", "lean"), [(PlantedDefault, 1), (Planted, 0)])

@@ -5,6 +5,7 @@ import torch
 
 from tests.binding.data import write_coco
 from tests.plain import Plain, close, copying
+from tests.runs.test_released_studies import keeps_released_keys
 from vlmlens import binding
 from vlmlens.binding.studies.circuit import contexts
 from vlmlens.runs import NotApplicableError, Result
@@ -23,6 +24,7 @@ def test_every_study_runs_and_reopens(model, family, tmp_path):
     index = (tmp_path / "out" / "index.html").read_text()
     assert all(f"{name}: skipped" in index for name in skipped) and "cannot do this task" in index
     for name, result in results.items():
+        assert keeps_released_keys(result) or name == "coco"  # its keys hold the numbers of heads, if any were tested
         assert Result.load(tmp_path / "out" / name).headline == result.headline and f"{name}/report.html" in index
 
 

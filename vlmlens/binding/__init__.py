@@ -77,6 +77,6 @@ def run_all(
         found = known_circuit(lab, None, options, shape_size)
     patch = id_patch(lab, circuit=found, **options)
     others = [study for study in studies_of(SUITE).values() if study.function not in (circuit, id_patch)]
-    found_first = {"circuit": found, "id_heads": patch.headline["heads"]}
+    found_first = {"circuit": found, "id_heads": patch}
     arguments = {"model": lab, "scenes": scenes, "coco": coco, "grid": grid, "shape_size": shape_size} | found_first
     return {found.study: found, patch.study: patch} | run_suite(others, arguments, options)

@@ -13,6 +13,8 @@ from vlmlens.conversion import integer
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.identity import ModelIdentity
 from vlmlens.runs.result import Result
+from vlmlens.tasks.description import Trial
+from vlmlens.tasks.scenes import Item
 
 SUITE = "binding"
 
@@ -27,6 +29,20 @@ class Stage(StrEnum):
     @property
     def heading(self) -> str:
         return {"id_retrieval": "ID retrieval", "id_selection": "ID selection"}.get(self, "Feature retrieval")
+
+
+class Step(StrEnum):
+    """The word that the model is about to write. Other heads carry the ID for each."""
+
+    COLOUR = "colour"
+    SHAPE = "shape"
+
+    def word(self, item: Item) -> str:
+        return item.color if self == Step.COLOUR else item.shape
+
+    def stem(self, trial: Trial) -> str:
+        """The prompt up to that word."""
+        return trial.stem if self == Step.COLOUR else f"{trial.stem} {trial.answer.color}"
 
 
 class TopHeads(NamedTuple):

@@ -9,8 +9,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vlmlens import Site, at, collect
+from vlmlens import Inputs, Site, at, collect
 from vlmlens.analysis import Interval, distance_rsm, match_rsm, pca, rsa, rsa_interval
+from vlmlens.binding.heads import Step
 from vlmlens.conversion import plain
 from vlmlens.runs.result import Table
 from vlmlens.runs.run import Run
@@ -60,6 +61,10 @@ def grid_sizes(grid: int | None) -> list[int]:
     return [2, 3] if grid is None else [int(grid)]
 
 
+def inputs_before(step: Step, lab: Lab, trials: Sequence[Trial]) -> Inputs:
+    return lab.prepare([trial.scene for trial in trials], REQUEST, list(map(step.stem, trials)))
+
+
 def recorded(
     run: Run,
     lab: Lab,
@@ -68,20 +73,18 @@ def recorded(
     activations: Sequence[str] = ("resid_pre",),
     *,
     delimiters: bool = False,
-    after_colour: bool = False,
+    step: Step = Step.COLOUR,
     given: Any = None,
 ) -> Trials:
     """Each activation as `[trial, layer, token, *features]`: at the delimiters, if asked for, and the last token.
 
-    With `after_colour`, the prompt goes on with the missing object's colour, so the last token is the one that leads to
-    its shape.
+    The last token is the one that leads to the word that `step` names.
     """
 
     def record(chunk: range) -> dict[str, Tensor]:
         batch = [trials[index] for index in chunk]
         where = at.each([trial.delimiters for trial in batch]) | at.last if delimiters else at.last
-        stems = [f"{trial.stem} {trial.answer.color}" if after_colour else trial.stem for trial in batch]
-        inputs = lab.prepare([trial.scene for trial in batch], REQUEST, stems)
+        inputs = inputs_before(step, lab, batch)
         found = collect(lab.model, inputs, [Site(name, where=where) for name in activations])
         return {name: values.values for name, values in zip(activations, found, strict=True)}
 

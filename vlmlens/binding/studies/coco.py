@@ -12,10 +12,10 @@ from torch import Tensor
 
 from vlmlens import Edit, HookedVLM, Site, at, collect, patch
 from vlmlens.activations.sites import Head
-from vlmlens.binding.heads import SUITE, Circuit, Stage, TopHeads
+from vlmlens.binding.heads import SUITE, Circuit, Stage, Step, TopHeads
 from vlmlens.binding.settings import head_counts
 from vlmlens.binding.studies.circuit import known_circuit
-from vlmlens.binding.studies.id_patch import known_id_heads
+from vlmlens.binding.studies.id_patch import IdHeads, known_id_heads
 from vlmlens.runs import NotApplicableError, Options, Report, Result, Run, example, register_study
 from vlmlens.runs.trials import Trials
 from vlmlens.tasks.annotations import Photograph, fingerprints, read_annotations
@@ -83,7 +83,7 @@ def coco(
     *,
     coco: str | os.PathLike[str] | None = None,
     circuit: Circuit | None = None,
-    id_heads: Sequence[Head] | None = None,
+    id_heads: IdHeads | None = None,
     k: Sequence[int] | None = None,
     **options: Unpack[Options],
 ) -> Result:
@@ -102,7 +102,7 @@ def coco(
         model: The model, or a `Lab`.
         coco: A folder in COCO's layout. `trials` is the number of photographs to use.
         circuit: By default the one in `out`, found first if missing.
-        id_heads: The heads to patch. By default those of the id-patch study in `out`, found first if missing.
+        id_heads: The id-patch study's result, or a list of heads. By default that in `out`, found first if missing.
         k: The numbers of top heads. By default the shares of all heads that 50, 100 and 200 are of Qwen2-VL-7B's.
     """
     if coco is None:
@@ -112,7 +112,7 @@ def coco(
     ks = head_counts(lab, k, (50, 100, 200))
     with Run(STUDY, lab.model, options, trials=(50, 5000), **fingerprints(available), ks=ks) as run:
         found = known_circuit(lab, circuit, options)
-        heads: HeadSets = {None: known_id_heads(lab, id_heads, found, options)}
+        heads: HeadSets = {None: known_id_heads(lab, id_heads, found, options)[Step.COLOUR]}
         heads |= {TopHeads(count): found.top(Stage.ID_SELECTION, count) for count in ks}
         order = generator(run.seed, "photographs", 0).permutation(len(available))
         return run.finish(_report(_measure(run, lab, [available[index] for index in order[: run.trials]], heads, ks)))

@@ -11,7 +11,7 @@ import plotly.graph_objects as go
 
 from vlmlens import HookedVLM, plots
 from vlmlens.analysis import Interval
-from vlmlens.binding.heads import SUITE
+from vlmlens.binding.heads import SUITE, Step
 from vlmlens.binding.representations import (
     Code,
     Grid,
@@ -125,7 +125,7 @@ def _measure(run: Run, lab: Lab, pictures: Pictures) -> _Measured:
     values = recorded(run, lab, f"record-{pictures.level}{side}", trials, delimiters=True)["resid_pre"]
     curves = {Curve(pictures, tokens): rsa_by_layer(values, trials, tokens, Code.POSITION) for tokens in Tokens}
     over_layers: dict[str, Interval] = {each: rsa_over_layers(values, trials, each, Code.POSITION) for each in Tokens}
-    values = recorded(run, lab, f"colour-{pictures.level}{side}", trials, after_colour=True)["resid_pre"]
+    values = recorded(run, lab, f"colour-{pictures.level}{side}", trials, step=Step.SHAPE)["resid_pre"]
     curves[Curve(pictures, COLOUR_TOKEN)] = rsa_by_layer(values, trials, Tokens.LAST, Code.POSITION)
     over_layers[COLOUR_TOKEN] = rsa_over_layers(values, trials, Tokens.LAST, Code.POSITION)
     return _Measured(trials, answers, curves, over_layers)

@@ -1,6 +1,6 @@
 """Sections 4.1, A.1.2, A.4 and A.5.3: relative against absolute position."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, count
@@ -14,7 +14,7 @@ from torch import Tensor
 from vlmlens import HookedVLM, Site, at, collect, patch, plots
 from vlmlens.activations.sites import Head
 from vlmlens.analysis import Interval, distance_rsm, rsa_interval
-from vlmlens.binding.heads import SUITE, Circuit, Stage
+from vlmlens.binding.heads import SUITE, Circuit, Stage, Step
 from vlmlens.binding.representations import (
     Code,
     components_by_layer,
@@ -26,7 +26,7 @@ from vlmlens.binding.representations import (
 )
 from vlmlens.binding.settings import head_count, overrides
 from vlmlens.binding.studies.circuit import known_circuit
-from vlmlens.binding.studies.id_patch import known_id_heads
+from vlmlens.binding.studies.id_patch import IdHeads, known_id_heads
 from vlmlens.runs import Options, Report, Result, Run, register_study
 from vlmlens.runs.trials import Trials
 from vlmlens.tasks.controls import DRAWN_BY_TRIAL, WITH_CONTROLS, Condition, Treatment, controlled
@@ -115,7 +115,7 @@ def relative(
     model: HookedVLM | Lab,
     *,
     circuit: Circuit | None = None,
-    id_heads: Sequence[Head] | None = None,
+    id_heads: IdHeads | None = None,
     k: int | None = None,
     **options: Unpack[Options],
 ) -> Result:
@@ -133,14 +133,14 @@ def relative(
     Args:
         model: The model, or a `Lab`.
         circuit: By default the one in `out`, found first if missing.
-        id_heads: The heads to patch. By default those of the id-patch study in `out`, found first if missing.
+        id_heads: The id-patch study's result, or a list of heads. By default that in `out`, found first if missing.
         k: How many of the circuit's top selection heads to patch, as the paper does. By default 10% of all heads.
     """
     lab = Lab.of(model, options)
     n_heads = head_count(lab, k, lab.heads(82))
     with Run(STUDY, lab.model, options, trials=(128, 1600), **overrides(k=k and n_heads)) as run:
         found = known_circuit(lab, circuit, options)
-        heads = known_id_heads(lab, id_heads, found, options)
+        heads = known_id_heads(lab, id_heads, found, options)[Step.COLOUR]
         return run.finish(_report(_measure(run, lab, heads, found.top(Stage.ID_SELECTION, n_heads))))
 
 

@@ -1,20 +1,19 @@
 """Appendix D: mending low-entropy errors with high-entropy IDs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 from functools import partial
 from typing import Any, Unpack
 
 import plotly.graph_objects as go
 
-from vlmlens import ClassMeans, Edit, HookedVLM, Selector, Site, at, collect, patch
+from vlmlens import ClassMeans, Edit, HookedVLM, Site, add, at, collect, patch
 from vlmlens.activations.sites import Head
-from vlmlens.binding.heads import SUITE, Circuit, Stage, TopHeads
+from vlmlens.binding.heads import SUITE, Circuit, Stage, Step, TopHeads
 from vlmlens.binding.representations import answered, grid_sizes, recorded
 from vlmlens.binding.settings import head_counts, overrides
 from vlmlens.binding.studies.circuit import known_circuit
-from vlmlens.binding.studies.id_patch import known_id_heads
+from vlmlens.binding.studies.id_patch import IdHeads, known_id_heads
 from vlmlens.runs import Options, Report, Result, Run, register_study
 from vlmlens.runs.trials import Trials
 from vlmlens.tasks.controls import DRAWN_BY_TRIAL, WITH_CONTROLS, Condition, Treatment, controlled
@@ -26,22 +25,14 @@ from vlmlens.tasks.rates import Rates, gain, rate, rate_bars, rate_table, rates
 
 is_right = ACCURACY[COLOUR_AND_SHAPE]
 WRONG_CELL, FIRST_TOKEN = Condition("planted: another cell's ID"), Condition("the last prompt token only")
+ADDED, WRONG_CELL_ADDED = Condition("the ID added"), Condition("planted: another cell's ID added")
 SINGLY = Condition("the circuit's top heads")
-EDITED = [*map(Condition, WITH_CONTROLS), FIRST_TOKEN, SINGLY, WRONG_CELL]
+EDITED = [*map(Condition, WITH_CONTROLS), FIRST_TOKEN, SINGLY, WRONG_CELL, ADDED, WRONG_CELL_ADDED]
 CONDITIONS = [Condition(Treatment.NONE), *EDITED, Condition(Treatment.BLANK)]
 HELD_OUT, OTHER_OBJECT = "Held-out low-entropy trials", "names the other cell's object"
 OUTCOMES = ACCURACY | ERRORS | {OTHER_OBJECT: lambda text, trial: names(text, trial.scene.items[_other_cell(trial)])}
 
-
-class Step(Enum):
-    """The word that is written next, where an ID is patched."""
-
-    COLOUR = auto()
-    SHAPE = auto()
-
-    @property
-    def where(self) -> Selector:
-        return at.last if self == Step.COLOUR else at.generated
+Heads = dict[Step, list[Head]]
 
 
 @dataclass(frozen=True)
@@ -51,15 +42,20 @@ class _Prototypes:
     answers: list[str]
     unsolved_cells: int
 
-    def patched(self, heads: list[Head], cells: list[int], steps: Iterable[Step] = Step) -> Edit:
-        return sum((patch(Site("z", heads=heads, where=step.where), self.ids[step][cells]) for step in steps), Edit())
+    def patched(self, heads: Heads, cells: list[int]) -> Edit:
+        return sum((patch(_site(step, chosen), self.ids[step][cells]) for step, chosen in heads.items()), Edit())
+
+    def added(self, heads: Heads, cells: list[int]) -> Edit:
+        """Less the mean over cells, and on top of all that the heads already hold."""
+        changes = {step: self.ids[step][cells] - self.ids[step].means.mean() for step in heads}
+        return sum((add(_site(step, heads[step]), change) for step, change in changes.items()), Edit())
 
 
 @dataclass(frozen=True)
 class _Measured:
     prototypes: _Prototypes
     tuning: Rates
-    heads: list[Head]
+    heads: Heads
     top: list[Head]
     tests: list[Trial]
     answers: Trials
@@ -69,7 +65,7 @@ def repair(
     model: HookedVLM | Lab,
     *,
     circuit: Circuit | None = None,
-    id_heads: Sequence[Head] | None = None,
+    id_heads: IdHeads | None = None,
     k: Sequence[int] | None = None,
     grid: int | None = None,
     **options: Unpack[Options],
@@ -82,13 +78,14 @@ def repair(
     cell's prototype, and shows whether the patch can move the answer at all. The paper's own patch, in the circuit's
     top K selection heads at the last token, stands beside it; K is chosen on trials with other colours and shapes.
 
+    A prototype also wipes out whatever else those heads hold. So the ID is also added, less the mean over cells.
     The prototype tells the model where the answer is, so a gain shows that it can use a good ID, and not that its own
     errors all arise there.
 
     Args:
         model: The model, or a `Lab`.
         circuit: By default the one in `out`, found first if missing.
-        id_heads: The heads to patch. By default those of the id-patch study in `out`, found first if missing.
+        id_heads: The id-patch study's result, or a list of heads. By default that in `out`, found first if missing.
         k: The numbers of top heads to choose among. By default 1%, 4%, 10% and 21% of all heads.
         grid: 2, or 3 for a model that makes too few errors on the 2×2 grid.
     """
@@ -110,6 +107,10 @@ def repair(
         return run.finish(_report(_Measured(prototypes, tuning, heads, top[:best_k], tests, answers)))
 
 
+def _site(step: Step, heads: list[Head]) -> Site:
+    return Site("z", heads=heads, where=at.last if step == Step.COLOUR else at.generated)
+
+
 def _other_cell(trial: Trial) -> int:
     """That of the first object named, which is any of the others at random."""
     return trial.described[0]
@@ -125,7 +126,7 @@ def _prototypes(run: Run, lab: Lab, side: int) -> _Prototypes:
     used = [index for index, trial in enumerate(trials) if correct[index] or trial.target not in solved_cells]
     ids = {}
     for step, stage in {Step.COLOUR: "fit", Step.SHAPE: "fit-shape"}.items():
-        outputs = recorded(run, lab, stage, trials, ["z"], after_colour=step == Step.SHAPE)["z"]
+        outputs = recorded(run, lab, stage, trials, ["z"], step=step)["z"]
         ids[step] = lab.pooled(outputs[used], "z").class_means([trials[index].target for index in used])
     return _Prototypes(ids, trials, answers, n_cells - len(solved_cells))
 
@@ -138,7 +139,7 @@ def _tuning(run: Run, lab: Lab, side: int, prototypes: _Prototypes, top: list[He
     def answer(chunk: range) -> dict[Any, list[str]]:
         batch = [trials[index] for index in chunk]
         cells = [trial.target for trial in batch]
-        edits = {condition: prototypes.patched(chosen, cells, [Step.COLOUR]) for condition, chosen in heads.items()}
+        edits = {condition: prototypes.patched({Step.COLOUR: chosen}, cells) for condition, chosen in heads.items()}
         return lab.describe(batch, lab.inputs(batch), edits)
 
     given = [top, len(prototypes.trials), DRAWN_BY_TRIAL]
@@ -147,7 +148,7 @@ def _tuning(run: Run, lab: Lab, side: int, prototypes: _Prototypes, top: list[He
 
 
 def _answers(
-    lab: Lab, tests: list[Trial], prototypes: _Prototypes, heads: list[Head], top: list[Head], seed: int, chunk: range
+    lab: Lab, tests: list[Trial], prototypes: _Prototypes, heads: Heads, top: list[Head], seed: int, chunk: range
 ) -> dict[Any, list[str]]:
     batch = [tests[index] for index in chunk]
     cells = [trial.target for trial in batch]
@@ -158,12 +159,14 @@ def _answers(
         source = prototypes.ids[step][cells]
         # The random direction is as long at both tokens as the change at the first, which is known before writing.
         change = prototypes.ids[Step.COLOUR][cells] - unedited
-        site = Site("z", heads=heads, where=step.where)
+        site = _site(step, heads[step])
         for condition, edit in controlled(lab.model, site, change, seed=seed, trials=chunk, source=source).items():
             edits[condition] += edit
-    edits[FIRST_TOKEN] = prototypes.patched(heads, cells, [Step.COLOUR])
-    edits[SINGLY] = prototypes.patched(top, cells, [Step.COLOUR])
+    edits[FIRST_TOKEN] = prototypes.patched({Step.COLOUR: heads[Step.COLOUR]}, cells)
+    edits[SINGLY] = prototypes.patched({Step.COLOUR: top}, cells)
     edits[WRONG_CELL] = prototypes.patched(heads, list(map(_other_cell, batch)))
+    edits[ADDED] = prototypes.added(heads, cells)
+    edits[WRONG_CELL_ADDED] = prototypes.added(heads, list(map(_other_cell, batch)))
     return lab.describe(batch, inputs, edits)
 
 
@@ -182,15 +185,14 @@ def _report(measured: _Measured) -> Report:
     findings = [
         f"Accuracy is {summary['high_entropy']} with high entropy and {summary['low_entropy']} with low "
         f"({'; '.join(f'{error} {unedited[error].mean:.2f}' for error in ERRORS)}).",
-        f"Prototypes in {len(measured.heads)} heads make it {summary['repaired']}: a change of "
-        f"{summary['improvement']}.",
+        f"Prototypes in the jointly chosen heads make it {summary['repaired']}: a change of {summary['improvement']}.",
         f"Other changes: {'; '.join(f'{condition} {changes[condition]}' for condition in EDITED[1:])}.",
     ]
     if unsolved := prototypes.unsolved_cells:
         findings.append(f"{unsolved} of the cells had no correct high-entropy trial; their prototypes use all trials.")
     by_cell = prototypes.ids[Step.COLOUR][list(range(len(measured.tests[0].scene.items)))]
     return Report(
-        headline={**summary, "k": len(measured.heads), "planted_change": changes[WRONG_CELL]},
+        headline={**summary, "k": len(measured.heads[Step.COLOUR]), "planted_change": changes[WRONG_CELL]},
         findings=findings,
         tables={
             "The paper's table 1": [{name.replace("_", " "): value for name, value in summary.items()}],
@@ -198,8 +200,8 @@ def _report(measured: _Measured) -> Report:
             "Change in accuracy": rate_table({each: {"change": change} for each, change in changes.items()}),
             "Tuning trials": rate_table(measured.tuning),
         },
-        arrays={"prototypes": by_cell.of_heads(measured.heads)[:, :, 0]},
-        records={"answers": answers, "heads": measured.heads, "top heads": measured.top},
+        arrays={"prototypes": by_cell.of_heads(measured.heads[Step.COLOUR])[:, :, 0]},
+        records={"answers": answers, "heads": measured.heads[Step.COLOUR], "top heads": measured.top},
         examples=[prototypes.trials[0].example(), measured.tests[0].example()],
     )
 
