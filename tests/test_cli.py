@@ -20,6 +20,7 @@ def test_list_names_every_study(vlmlens):
         "binding",
         "composition",
         "discover",
+        "small-models",
         *binding.STUDIES,
         *composition.STUDIES,
     }

@@ -74,7 +74,9 @@ def run(
     for name in arguments:
         if not any(name in each.parameters for each in chosen):
             raise ValueError(f"{study} takes no --{name}.")
-    arguments |= options_from_flags(chosen, context.args, already=[*named, "circuit"])
+    arguments |= options_from_flags(chosen, context.args, already=[*named, "circuit", "id_heads"])
+    if study == "binding" and "k" in arguments:
+        raise ValueError("K means something else in each study, so give --k to one study at a time.")
     for each in chosen:
         arguments = each.before_loading(arguments)
     with_model = [each.parameters["model"] for each in chosen if "model" in each.parameters]
@@ -168,7 +170,7 @@ def report(
 
 def _register(files: list[Path] | None) -> None:
     """A study registers itself when its module is imported."""
-    from vlmlens import binding, composition, studies  # noqa: F401
+    from vlmlens import binding, composition, small_models, studies  # noqa: F401
     from vlmlens.runs.outside import load_studies
 
     for file in files or []:
