@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.runs.test_released_studies import keeps_released_keys
 from vlmlens import composition
 from vlmlens.composition.sampling import seeded
 from vlmlens.runs import Result
@@ -22,6 +23,7 @@ def run(tmp_path, monkeypatch):
         monkeypatch.setattr(f"{study.__module__}.WORLDS", 1, raising=False)
         study(*model, trials=4 if model else 1, seed=3, out=tmp_path)
         found = Result.load(tmp_path / name)
+        assert keeps_released_keys(found)
         for key, high in found.arrays.items():
             assert not (key.endswith(".high") and "false claims" not in key and not model and (high > 1).any()), key
         return found
