@@ -23,6 +23,7 @@ PACKAGES = [
     ".runs",
     ".tasks",
     ".binding",
+    ".small_models",
     ".composition",
     ".composition.mechanisms",
     ".composition.detectors",

@@ -14,7 +14,7 @@ from nbclient import NotebookClient
 
 from docs import reference
 from tests.studies.taught import taught
-from vlmlens import binding, cli, composition, studies  # noqa: F401 (their studies register first)
+from vlmlens import binding, cli, composition, small_models, studies  # noqa: F401 (their studies register first)
 from vlmlens.model import adapter, hooked
 from vlmlens.runs import study
 from vlmlens.tasks import Task

@@ -20,6 +20,9 @@ def test_k_and_the_shapes_size_are_taken_as_given(vlmlens, checkpoint, tmp_path)
     circuit = binding.Circuit.load(tmp_path / "results" / "circuit")
     assert (circuit.settings["ks"], circuit.settings["shape_size"]) == ([5, 7], 56)
     assert "ID selection, K = 7: intervention" in circuit.records["sufficiency"]
+    assert "shapes of 28 pixels" in vlmlens(f"run keys {model} --shape-size 28")[2]
+    with pytest.warns(UserWarning, match="seed 0, and not 1"):
+        assert vlmlens(f"run keys {model} --shape-size 56 --seed 1")[0] == 0
     assert "in 9 heads" in vlmlens(f"run transfer {model} --k 9")[1]
     assert "16 heads" in vlmlens(f"run transfer {model} --k 100")[2]
     assert "one study at a time" in vlmlens(f"run binding {model} --k 3")[2]

@@ -24,8 +24,6 @@ def run(tmp_path, monkeypatch):
         study(*model, trials=4 if model else 1, seed=3, out=tmp_path)
         found = Result.load(tmp_path / name)
         assert keeps_released_keys(found)
-        for key, high in found.arrays.items():
-            assert not (key.endswith(".high") and "false claims" not in key and not model and (high > 1).any()), key
         return found
 
     return run_study
@@ -38,6 +36,13 @@ def test_capacity(run):
         found.arrays["Slots, items.mean"].diff() < 0
     ).all()
     assert all(row["null control"]["mean"] < 0.06 for row in next(iter(found.tables.values())))
+
+
+def test_shares_over_worlds_lie_within_0_and_1_and_have_width():
+    found = composition.capacity(trials=2)
+    for curve in (key.removesuffix(".mean") for key in found.arrays if key.endswith(".mean")):
+        interval = found.interval(curve)
+        assert ((interval.low >= 0) & (interval.low < interval.high) & (interval.high <= 1)).all()
 
 
 def test_echo(run):

@@ -165,6 +165,7 @@ def test_a_planted_xor_is_found_and_unbound(model, monkeypatch):
         leads = {code: scores[f"{binding}, less the same in a random basis"] for code, scores in planted.items()}
         assert leads.pop(binding) > 0.08 > max(leads.values())
     assert planted["tensor"]["tensor"] > 0.5 > 0 > planted["null"]["tensor"]
+    assert planted["sum with leaks between places"]["tensor"] < 0
 
 
 @pytest.mark.parametrize("binds", [True, False])

@@ -5,6 +5,8 @@ from transformers import AutoModelForImageTextToText
 
 from tests.plain import TEXT, Plain, close
 from vlmlens import HookedVLM, binding, check_parity
+from vlmlens.binding.mirroring import mirrored
+from vlmlens.composition.studies.behaviour import exchange
 from vlmlens.runs import Result
 from vlmlens.small_models import small_models, study, training
 from vlmlens.small_models.examining import Sign
@@ -19,8 +21,9 @@ def kinds(scene):
 
 def test_what_is_tested_is_never_taught():
     rng = np.random.default_rng(0)
-    taught = {kinds(lesson(rng).scene) for _ in range(5000)}
-    tested = {kinds(arrangement(rng, count, seen=False)) for count in (2, 4) for _ in range(200)}
+    taught = {kinds(lesson(rng, 1).scene) for _ in range(5000)}
+    tested = {kinds(arrangement(rng, count, 1, seen=False)) for count in (2, 4) for _ in range(200)}
+    tested |= {kinds(scene) for n in range(64) for scene in (*exchange(1, n), mirrored(1, "test", n).scene)}
     assert not taught & tested and len(tested) > 200
     assert len(set().union(*taught)) == 33 and set(UNSEEN_KINDS).isdisjoint(set().union(*taught))
 
@@ -31,7 +34,7 @@ def test_training_is_seeded_and_gives_an_ordinary_checkpoint(family, tmp_path):
     plain, before = Plain.load(tmp_path / "after"), Plain.load(tmp_path / "before")
     assert all(comparison.passed for comparison in check_parity(HookedVLM.from_pretrained(str(tmp_path / "after"))))
 
-    lessons = [lesson(np.random.default_rng(index)) for index in range(6)]
+    lessons = [lesson(np.random.default_rng(index), 0) for index in range(6)]
     losses = []
     for each in lessons:
         ids = plain.encode([each.scene.draw()], each.request, each.reply)

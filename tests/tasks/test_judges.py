@@ -18,6 +18,13 @@ from vlmlens.tasks.judges import first_object, read_answer, read_count, same_obj
         ("Answer: Purple", "purple", None),
         ("The color of the object that is directly above the red", None, None),
         ("The circle is not red.", None, None),
+        ("Directly above the red circle, there is a blue square.", "blue", "square"),
+        ("The shape above the red circle appears to be blue.", "blue", None),
+        ("The shape directly above the red circle is", None, None),
+        ("red circle that is surrounded by white", "red", "circle"),
+        ("Looking at the image, the circle is red.", "red", "circle"),
+        ("Sure, it is blue.", "blue", None),
+        ("Red circle with no outline", "red", "circle"),
         ("There is no red circle.", None, None),
     ],
 )
@@ -37,6 +44,10 @@ def test_colours_and_shapes(text, color, shape):
         ("Answer: four", 4),
         ("5.", 5),
         ("1. red", None),
+        ("1. Red circle\n2. Blue square\n3.", None),
+        ("1. One red circle\n2. One blue square", None),
+        ("Answer: 5\nEach one has a count of one.", 5),
+        ("The total is 2 + 3 = 5.", 5),
         ("Answer:\n1. Red circle\n2. Blue star", None),
         ("I see 2 circles and 3 squares", None),
         ("Answer: TOTAL_COUNT", None),
@@ -58,6 +69,9 @@ def test_counts(text, count):
         (" cat and a dog", "cat"),
         (" orange, 2. a", "orange"),
         (" 3", None),
+        (" fluffy, white dog", "fluffy, white dog"),
+        (" black & white cat", "black & white cat"),
+        (" orange and a banana", "orange"),
     ],
 )
 def test_the_first_object(text, name):
@@ -72,6 +86,9 @@ def test_the_first_object(text, name):
         ("red bus", "buses", True),
         ("glass", "wine glasses", True),
         ("cat", None, False),
+        ("house", "houses", True),
+        ("puppy", "puppies", True),
+        ("man", "men", True),
     ],
 )
 def test_the_same_object(first, second, is_same):

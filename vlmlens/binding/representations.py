@@ -18,7 +18,7 @@ from vlmlens.runs.run import Run
 from vlmlens.runs.trials import Trials
 from vlmlens.tasks.controls import BASELINES, Condition
 from vlmlens.tasks.description import ACCURACY, REQUEST, Trial
-from vlmlens.tasks.lab import Lab
+from vlmlens.tasks.lab import Lab, room_for_a_name
 from vlmlens.tasks.rates import Rates, picture_groups, rates
 from vlmlens.tasks.scenes import Item
 from vlmlens.tasks.seeds import generator
@@ -101,7 +101,9 @@ def answered(run: Run, lab: Lab, stage: str, trials: Sequence[Trial]) -> Trials:
         batch = [trials[index] for index in chunk]
         return lab.describe(batch, lab.inputs(batch))
 
-    return run.stage(stage, len(trials), answer, batch=36, prepare=lab.ahead(trials))
+    room = room_for_a_name(lab.model, trials[0].scene.items)
+    given = None if room == room_for_a_name(lab.model, []) else room  # answers that were stored with less are cut short
+    return run.stage(stage, len(trials), answer, batch=36, given=given, prepare=lab.ahead(trials))
 
 
 def accuracy(answers: Trials, trials: Sequence[Trial], group: Any = None) -> Rates:

@@ -1,7 +1,8 @@
 """Pictures in which four colours, four shapes and four places occur in every combination equally often."""
 
-from itertools import count, product
+from math import ceil
 
+import numpy as np
 import torch
 from jaxtyping import Int
 from torch import Tensor
@@ -13,7 +14,6 @@ from vlmlens.tasks.seeds import generator
 
 COLOUR, SHAPE, POSITION = range(3)
 LEVELS, CONJUNCTIONS = 4, 64
-_DIFFERENT_REPEATS = 36  # 4!² pictures, 16 in each
 
 Factors = Int[Tensor, "trial 3"]
 
@@ -21,20 +21,19 @@ Factors = Int[Tensor, "trial 3"]
 def factors_of(seed: int, trials: int) -> Factors:
     """Colour, shape and position, for at least two repeats and at least so many trials.
 
-    A repeat is 64 trials, from 16 pictures, that hold every conjunction once. No picture recurs until all are used.
+    A repeat is 64 trials, from 16 pictures, that hold every conjunction once. An object's neighbours may share its
+    colour or its shape. If they never did, their own effects would pass for a binding of its features to its place.
     """
-    repeats: list[list[tuple[int, ...]]] = []
-    for draw in count():
-        colors = generator(seed, "conjunctions colour", draw).permutation(LEVELS).tolist()
-        shapes = generator(seed, "conjunctions shape", draw).permutation(LEVELS).tolist()
-        rows: list[tuple[int, ...]] = [
-            ((colors[cell] - colors[0] + color) % LEVELS, (shapes[cell] - shapes[0] + shape) % LEVELS, cell)
-            for color, shape, cell in product(range(LEVELS), repeat=3)
-        ]
-        if rows not in repeats or len(repeats) >= _DIFFERENT_REPEATS:
-            repeats.append(rows)
-        if len(repeats) >= max(2, trials / CONJUNCTIONS):
-            break
+    repeats = []
+    for repeat in range(max(2, ceil(trials / CONJUNCTIONS))):
+        rng = generator(seed, "conjunctions", repeat)
+        by_cell: list[np.ndarray] = []  # each picture's kind of object
+        while len(by_cell) < LEVELS:
+            kinds = rng.permutation(LEVELS**2)
+            if all((kinds != others).all() for others in by_cell):  # a name must single out one object
+                by_cell.append(kinds)
+        pictures = np.stack(by_cell, axis=1).tolist()
+        repeats.append([(*divmod(kind, LEVELS), cell) for picture in pictures for cell, kind in enumerate(picture)])
     return torch.tensor(repeats).flatten(0, 1)
 
 

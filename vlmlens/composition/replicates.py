@@ -27,12 +27,13 @@ def replicated(
     *,
     shares: Iterable[Hashable] = (),
     counts: Iterable[Hashable] = (),
+    ratios: Iterable[Hashable] = (),
     given: Any = None,
 ) -> Estimates:
     """Each measure's mean over `count` random worlds.
 
-    `shares` names the measures that lie between 0 and 1, and `counts` those that are never negative. Any other is one
-    that cannot pass 1, such as R² or a cosine. `given` is as in `Run.stage`.
+    `shares` names the measures that lie between 0 and 1, `counts` those that are never negative, and `ratios` those
+    with no bound. Any other is one that cannot pass 1, such as R² or a cosine. `given` is as in `Run.stage`.
     """
 
     def compute(chunk: range) -> dict[Any, Tensor]:
@@ -43,6 +44,7 @@ def replicated(
     found = {name: student(values).within(None, 1) for name, values in by_world.items()}
     found |= {str(name): share(by_world[name]) for name in shares if name in by_world}
     found |= {str(name): student(by_world[name]).within(0, None) for name in counts if name in by_world}
+    found |= {str(name): student(by_world[name]) for name in ratios}
     return Trials(found)
 
 

@@ -35,7 +35,9 @@ class Sign(StrEnum):
 
 def signs(lab: Lab, trials: int, seed: int) -> dict[Sign, Interval]:
     similarity = binding.rsa(lab, grid=2, trials=min(96, trials), seed=seed)
-    scenes = [arrangement(generator(seed, "unseen", index), 2 + 2 * (index % 2), seen=False) for index in range(trials)]
+    scenes = [
+        arrangement(generator(seed, "unseen", index), 2 + 2 * (index % 2), seed, seen=False) for index in range(trials)
+    ]
     tests = [describing_the_rest(scene, n // 2 % len(scene.items), seed, n) for n, scene in enumerate(scenes)]
     texts = lab.answers(lab.inputs(tests))[Treatment.NONE]
     return {
@@ -81,6 +83,7 @@ def studied(lab: Lab, out: Path, trials: int, seed: int) -> dict[str, Any]:
         "key swap: random direction": by_condition[Treatment.RANDOM_DIRECTION]["swapped colour"],
         "phrase matched to its object": subspace.interval(Measure(last, MATCHED)),
         "ID subspace swap, in logits": subspace.interval(Measure(last, Swap.WRITTEN)),
+        "ID subspace: everything swapped": subspace.interval(Measure(last, Swap.EVERYTHING)),
         "exchanged colours": _estimate(behaviour, "exchange_accuracy"),
         "unseen conjunctions": _estimate(behaviour, "unfamiliar_accuracy"),
     }

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 import plotly.graph_objects as go
+import torch
 from vlmlens_adapters.small import BLUEPRINTS
 
 from vlmlens import HookedVLM, plots
@@ -27,13 +28,13 @@ _CLEAR_RSA = 0.1  # an ID has appeared once the interval of its RSA lies above t
 
 
 def small_models(
-    *, families: Sequence[str] | None = None, seeds: int = 3, steps: int = 2800, **options: Unpack[Options]
+    *, families: Sequence[str] | None = None, seeds: int = 3, steps: int = 2000, **options: Unpack[Options]
 ) -> Result:
     """Train small vision-language models from scratch on the scene task, and look for position IDs in them.
 
     Each has a tower of one block and a decoder of four layers with four heads, 64 wide. It learns to list two or four
-    shapes in random order, and to give one shape's colour. A fifth of all sets of objects, and three conjunctions of
-    colour and shape, never occur in training. A trial is one of those unseen arrangements.
+    shapes in random order, and to give one shape's colour. The sets of objects on which the studies test, and three
+    conjunctions of colour and shape, never occur in training. A trial is one of those unseen arrangements.
 
     At six checkpoints, the first untrained, we measure accuracy, position and feature RSA at their peak layers, and how
     often the text's states from the mirrored picture turn the answer. IDs have appeared once the interval of position
@@ -50,6 +51,8 @@ def small_models(
     chosen = list(BLUEPRINTS) if families is None else list(dict.fromkeys(listed(families)))
     if not chosen or any(family not in BLUEPRINTS for family in chosen):
         raise ValueError(f"`families` are among {', '.join(BLUEPRINTS)}; not {families}.")
+    if not hasattr(torch.optim, "Muon"):
+        raise ValueError(f"small-models needs torch 2.9 or later, for its optimiser; this is {torch.__version__}.")
     if rank_and_count()[1] > 1:
         raise ValueError("small-models trains on the CPU, in one process.")
     seeds = integer(seeds, "`seeds`", minimum=1)

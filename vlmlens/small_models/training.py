@@ -18,7 +18,7 @@ from vlmlens.small_models.lessons import Lesson, corpus, lesson, lone_objects
 from vlmlens.tasks.scenes import COLORS, Scene
 from vlmlens.tasks.seeds import generator
 
-BATCH, LEARNING_RATE, WEIGHT_DECAY = 32, 2e-3, 0.1
+BATCH, LEARNING_RATE, WEIGHT_DECAY = 32, 3e-3, 0.1
 _UNSCORED = -100
 _PLANTED_LAYER, _PLANTED_LENGTH = 2, 0.5
 
@@ -94,6 +94,17 @@ class Batches:
         return torch.cat(errors).square().sum(1).mean()
 
 
+def _optimizers(hf: Any) -> list[torch.optim.Optimizer]:
+    """Muon learns the task in fewer steps than AdamW, but is made for the inner matrices only."""
+    linears = [module for module in hf.modules() if isinstance(module, torch.nn.Linear)]
+    inner = [module.weight for module in linears if module is not hf.get_output_embeddings()]
+    rest = [weight for weight in hf.parameters() if all(weight is not other for other in inner)]
+    return [
+        torch.optim.Muon(inner, lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(rest, lr=LEARNING_RATE, weight_decay=0, betas=(0.9, 0.98), fused=True),
+    ]
+
+
 @torch.enable_grad()
 def train(recipe: Recipe, folders: dict[int, Path]) -> None:
     """Train for as many steps as the last of `folders` says, and save a checkpoint in each at its step."""
@@ -108,11 +119,8 @@ def train(recipe: Recipe, folders: dict[int, Path]) -> None:
     hf.generation_config.eos_token_id = processor.tokenizer.eos_token_id
     batches = Batches(hf, processor)
     steps = max(folders)
-    matrices = [weight for weight in hf.parameters() if weight.ndim > 1]
-    vectors = [weight for weight in hf.parameters() if weight.ndim == 1]
-    groups = [{"params": matrices, "weight_decay": WEIGHT_DECAY}, {"params": vectors, "weight_decay": 0.0}]
-    optimizer = torch.optim.AdamW(groups, lr=LEARNING_RATE, betas=(0.9, 0.98), fused=True)
-    schedule = transformers.get_cosine_schedule_with_warmup(optimizer, steps // 20, steps)
+    optimizers = _optimizers(hf)
+    schedules = [transformers.get_cosine_schedule_with_warmup(each, steps // 20, steps) for each in optimizers]
 
     with tqdm(range(steps + 1), f"Training {recipe}", unit="step", leave=False) as progress:
         for step in progress:
@@ -122,10 +130,11 @@ def train(recipe: Recipe, folders: dict[int, Path]) -> None:
             if step == steps:
                 break
             rng = generator(recipe.seed, "lessons", step)
-            loss = batches.loss([lesson(rng) for _ in range(BATCH)], is_planted=recipe.is_planted)
-            optimizer.zero_grad()
+            loss = batches.loss([lesson(rng, recipe.seed) for _ in range(BATCH)], is_planted=recipe.is_planted)
+            hf.zero_grad()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(hf.parameters(), 1.0)
-            optimizer.step()
-            schedule.step()
+            for optimizer, schedule in zip(optimizers, schedules, strict=True):
+                optimizer.step()
+                schedule.step()
             progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)

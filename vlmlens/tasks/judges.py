@@ -19,8 +19,13 @@ _NOUNS_IN_ING = (
 )
 _PARTICIPLE = rf"(?<=\w) (?!(?:{_NOUNS_IN_ING})\b)(?:\w+ing|parked|placed|filled|seated|covered|topped|dressed)\b"
 _MODIFIERS = "|".join(
-    [*COLORS, *_OTHER_COLORS, "grey", "tan", "large", "small", "big", "little", "tall", "long", "old", "young"]
+    [*COLORS, *_OTHER_COLORS, "grey", "tan", "large", "small", "big", "little", "tall", "long", "old", "young", "round"]
 )
+_JOINED_MODIFIER = rf"[a-z]+(?:,? and|,| &) (?=(?:{_MODIFIERS})\b)"
+_LANDMARK = re.compile(
+    r"\b(?:above|below|beneath|under|beside|(?:left|right|top) (?:side )?of|next to) the(?: (?!is\b|has\b)\w+){1,2}"
+)
+_PLURALS = {"men": "man", "women": "woman", "people": "person", "children": "child"}
 _AMOUNTS = r"(?:pair|group|couple|bunch|set|herd|flock|piece|slice|pile|stack|row|lot|picture|photo|close[ -]up) of"
 
 
@@ -30,18 +35,17 @@ class Named(NamedTuple):
 
 
 def read_answer(text: str, present: Sequence[Item]) -> Named:
-    """The colour and the shape of the first object that `text` names, or that its first sentence says something is."""
+    """The colour and the shape of the first object that `text` names, other than as a landmark for another."""
     colors = [*COLORS, *_OTHER_COLORS, *(item.color for item in present)]
     shapes = [*SHAPES, *(item.shape for item in present)]
-    clause = _first_clause(text)
-    subject, *said = re.split(r"\bis\b(?! (?:directly|to the|above|below|left|right|next|located|on))", clause)
-    # "The object above the red circle is blue" gives blue, but "red circle that is large" gives red.
-    if said and (color := _first_of(colors, said[-1])) and not re.search(r"\b(?:not|no)\b", said[-1]):
-        is_relative = re.search(r"\b(?:above|below|left|right|next)\b", subject)
-        return Named(color, _first_of(shapes, said[-1]) or (None if is_relative else _first_of(shapes, subject)))
-    if re.search(r"\b(?:not|no)\b", clause) or re.match(r"the (?:colou?r of|object)\b", clause):
-        return Named(None, None)
-    return Named(_first_of(colors, clause), _first_of(shapes, clause))
+    sentence = re.split(r"[.;\n]", re.sub(r"^\W*(?:answer\W+)?", "", text.lower()), maxsplit=1)[0]
+    sentence = _LANDMARK.sub("", sentence)
+    clauses = re.split(r",|\band\b", sentence)
+    # An opening such as "In this image" names nothing.
+    clause = next((each for each in clauses if _first_of([*colors, *shapes], each)), "")
+    clause = re.split(r"\b(?:not|no|cannot)\b|n't\b", clause, maxsplit=1)[0]
+    color = _first_of(colors, clause)
+    return Named(color, _first_of(shapes, clause) if color or clause in clauses else None)
 
 
 def names(text: str, item: Item, *, shape: bool = True) -> bool:
@@ -53,8 +57,13 @@ def names(text: str, item: Item, *, shape: bool = True) -> bool:
 def read_count(text: str) -> int | None:
     """The number that `text` last calls the answer or the total; failing that, the only one that it gives."""
     prose = _without_list_numbers(text.lower())
-    stated = re.findall(rf"\b(?:answer|total|count)\b[^.:\n\d]*?(?:\W*:)?\W*{_NUMBER}", prose)
-    given = stated[-1:] or re.findall(rf"there (?:are|is) {_NUMBER}", prose) or re.findall(_NUMBER, prose)
+    given = (
+        re.findall(rf"\banswer(?: is)?\W*{_NUMBER}", prose)[-1:]
+        or re.findall(rf"= *{_NUMBER}", prose)[-1:]
+        or re.findall(rf"\b(?:total|count)\b[^.:\n\d]*?(?:\W*:)?\W*{_NUMBER}", prose)[-1:]
+        or re.findall(rf"there (?:are|is) {_NUMBER}", prose)
+        or ([] if prose != text.lower() else re.findall(_NUMBER, prose))  # in a list, a bare number may be anything
+    )
     counts = {int(number) if number.isdigit() else _NUMBER_WORDS.index(number) for number in given}
     return counts.pop() if len(counts) == 1 else None
 
@@ -63,12 +72,10 @@ def first_object(text: str) -> str | None:
     """The noun phrase that `text` opens with, without what is then said about it."""
     phrase = text.lower().strip()
     # What joins two modifiers, or an amount to its noun, does not end the phrase.
-    opening = re.match(rf"(?:(?:{_MODIFIERS})(?:,? and |, | )|{_AMOUNTS} (?:an? )?)*", phrase)
+    opening = re.match(rf"(?:{_JOINED_MODIFIER}|(?:{_MODIFIERS}) (?!and\b)|{_AMOUNTS} (?:an? )?)*", phrase)
     assert opening is not None
     rest = re.split(rf"[^a-z '-]|\b(?:{_AFTER_THE_NOUN})\b|{_PARTICIPLE}", phrase[opening.end() :], maxsplit=1)[0]
-    if not rest.split():  # as in "orange, 2. a"
-        return " ".join(re.split(r"[^a-z '-]|\band\b", phrase, maxsplit=1)[0].split()) or None
-    return " ".join((opening[0] + rest).split())
+    return " ".join((opening[0] + rest).split()) or None
 
 
 def same_object(first: str | None, second: str | None) -> bool:
@@ -89,11 +96,6 @@ def _without_list_numbers(text: str) -> str:
     return text
 
 
-def _first_clause(text: str) -> str:
-    sentence = re.sub(r"^\W*(?:answer\W+|(?:in|on|from|based on) (?:this|the) \w+,)?\s*", "", text.lower())
-    return re.split(r"[.,;\n]|\band\b", sentence, maxsplit=1)[0]
-
-
 def _first_of(known: Iterable[str], phrase: str) -> str | None:
     by_spelling = {_plain_words(name): name for name in known}
     longest_first = sorted(by_spelling, key=len, reverse=True)
@@ -107,5 +109,6 @@ def _plain_words(text: str) -> str:
 
 
 def _singular(word: str) -> str:
-    """A form that a noun shares with its regular plural."""
-    return re.sub(r"(?<=ss|us|ch|sh)es$|(?<=x)es$|(?<=[^su])s$", "", word)
+    """A form that a noun shares with its plural."""
+    word = re.sub(r"(?<=\w\w)ies$", "y", _PLURALS.get(word, word))
+    return re.sub(r"(?<=ss|ch|sh)es$|(?<=bus|lus)es$|(?<=x)es$|(?<=[^su])s$", "", word)

@@ -72,7 +72,7 @@ def held_out_kinds(seed: int, part: str, index: int, count: int = 2) -> list[Kin
     rng = generator(seed, f"pair for {part}", index)
     while True:
         first, *others = random_kinds(rng, count)
-        if all(_part_of(seed, [first, other]) == part for other in others):
+        if all(part_of(seed, [first, other]) == part for other in others):
             return [first, *others]
 
 
@@ -80,9 +80,13 @@ def held_out_set(seed: int, part: str, index: int, count: int) -> list[Kind]:
     """Random objects that are never all together in another of `PARTS`."""
     rng = generator(seed, f"set for {part}", index)
     while True:
-        if _part_of(seed, kinds := random_kinds(rng, count)) == part:
+        if part_of(seed, kinds := random_kinds(rng, count)) == part:
             return kinds
 
 
-def _part_of(seed: int, kinds: Sequence[Kind]) -> str:
+def colours_exchanged(left: Kind, right: Kind) -> list[Kind]:
+    return [(right[0], left[1]), (left[0], right[1])]
+
+
+def part_of(seed: int, kinds: Sequence[Kind]) -> str:
     return PARTS[generator(seed, repr(sorted(kinds)), 0).integers(len(PARTS))]

@@ -112,7 +112,7 @@ def cutout_pools(photographs: list[Photograph], seed: int) -> dict[str, Pool]:
         photograph = photographs[index]
         candidates = (Cutout(photograph, annotation) for annotation in photograph.annotations)
         usable = [cutout for cutout in candidates if cutout.is_usable]
-        poorest = min(pools.values(), key=_variety if usable else lambda pool: len(pool.backgrounds))
+        poorest = min(pools.values(), key=_richness if usable else lambda pool: len(pool.backgrounds))
         poorest.cutouts.extend(usable)
         poorest.backgrounds.append(photograph)
         if sum(len(pool.cutouts) for pool in pools.values()) >= _ENOUGH_CUTOUTS:
@@ -123,6 +123,10 @@ def cutout_pools(photographs: list[Photograph], seed: int) -> dict[str, Pool]:
             "separate sets of photographs: for fitting, for tuning and for testing."
         )
     return pools
+
+
+def _richness(pool: Pool) -> tuple[int, int]:
+    return _variety(pool), len(pool.cutouts)
 
 
 def _variety(pool: Pool) -> int:

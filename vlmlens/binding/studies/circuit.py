@@ -1,5 +1,6 @@
 """Section 3.4 and appendix A.3: the three sets of heads."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -142,6 +143,11 @@ def known_circuit(lab: Lab, given: Circuit | None, options: Options, shape_size:
         given = Circuit.load(folder)
         given.check(lab.model)
         check_same_weights(given, lab.model, folder, "circuit")
+        if shape_size not in (None, given.settings.get("shape_size")):
+            raise ValueError(
+                f"The circuit in {folder} was not found with shapes of {shape_size} pixels. Choose another --out, or "
+                "pass it as `circuit` to use it all the same."
+            )
     if given is None:
         trials = options.get("trials")
         quick: Options = {
@@ -151,7 +157,18 @@ def known_circuit(lab: Lab, given: Circuit | None, options: Options, shape_size:
         }
         given = circuit(lab, shape_size=shape_size, **(options | quick))
     given.check(lab.model)
+    warn_of_another_seed(given, options)
     return given
+
+
+def warn_of_another_seed(found: Result, options: Options) -> None:
+    seed = options.get("seed", 0)
+    if found.settings.get("seed", seed) != seed:
+        warnings.warn(
+            f"The {found.study} heads were chosen with seed {found.settings['seed']}, and not {seed}. Each seed holds "
+            "out other pictures, so some of this study's may have helped to choose them.",
+            stacklevel=3,
+        )
 
 
 def check_same_weights(found: Result, model: HookedVLM, folder: Path, option: str) -> None:

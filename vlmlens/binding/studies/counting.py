@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any, NamedTuple, Unpack
 
 import plotly.graph_objects as go
+from torch.nn.functional import normalize
 
 from vlmlens import Edit, HookedVLM, Site, ablate, add, at, collect, generate_grid
 from vlmlens.activations.sites import Head
@@ -64,7 +65,7 @@ def counting(
 
     Heads are ranked by the highest of their three circuit scores. Their outputs are set to zero at every token. The
     controls ablate random other heads of the same layers, or add to the top heads a random direction as long as their
-    mean output. An answer with no count is not correct, and is also counted by itself; an edited run may be twice as
+    typical output. An answer with no count is not correct, and is also counted by itself; an edited run may be twice as
     long as an unedited one.
 
     Args:
@@ -92,7 +93,9 @@ def _answers(
     with_blank = inputs + lab.prepare([Scene(trials[0].scene.size)], PROMPT)
     *unedited, to_blank = generate_grid(model, with_blank, {None: Edit()}, max_new_tokens=MAX_TOKENS)[None]
 
-    outputs = collect(model, inputs, Site("z"), pool=True)
+    by_token = collect(model, inputs, Site("z"))
+    lengths = by_token.values.float().norm(dim=-1, keepdim=True).nanmean(2, keepdim=True)
+    outputs = replace(by_token.pooled(), values=normalize(by_token.pooled().values, dim=-1) * lengths)
     edits = {}
     for k in ks:
         top = Site("z", heads=order[:k], where=at.all)

@@ -14,7 +14,7 @@ from vlmlens.binding.heads import SUITE, Circuit, Stage, Step, head_name
 from vlmlens.binding.joint_search import Round, Search, smallest_enough
 from vlmlens.binding.mirroring import Mirrored, mirrored
 from vlmlens.binding.representations import inputs_before
-from vlmlens.binding.studies.circuit import check_same_weights, known_circuit
+from vlmlens.binding.studies.circuit import check_same_weights, known_circuit, warn_of_another_seed
 from vlmlens.model.identity import ModelIdentity
 from vlmlens.runs import Options, Report, Result, Run, register_study
 from vlmlens.runs.result import RESULTS
@@ -81,6 +81,7 @@ def known_id_heads(lab: Lab, given: IdHeads | None, circuit: Circuit, options: O
     """The heads for another study: those given, for both words, or those in `out/id-patch`, found first if missing."""
     if isinstance(given, Result):
         ModelIdentity(**given.identity or {}).check(lab.model, "This ID patch")
+        warn_of_another_seed(given, options)
         return {step: list(as_heads(given.headline[key])) for step, key in _HEADS.items()}
     if given is not None:
         by_layer = Site("z", heads=given).heads_by_layer(lab.model)

@@ -192,7 +192,7 @@ def _report(measured: _Measured) -> Report:
         findings.append(f"{unsolved} of the cells had no correct high-entropy trial; their prototypes use all trials.")
     by_cell = prototypes.ids[Step.COLOUR][list(range(len(measured.tests[0].scene.items)))]
     return Report(
-        headline={**summary, "k": len(measured.heads[Step.COLOUR]), "planted_change": changes[WRONG_CELL]},
+        headline={**summary, "k": len(measured.top), "planted_change": changes[WRONG_CELL]},
         findings=findings,
         tables={
             "The paper's table 1": [{name.replace("_", " "): value for name, value in summary.items()}],

@@ -22,7 +22,7 @@ from vlmlens.runs.trials import Trials
 from vlmlens.tasks.controls import BASELINES, Treatment
 from vlmlens.tasks.description import ACCURACY, REQUEST, UNREAD_COLOUR, Trial, colour_question
 from vlmlens.tasks.lab import Lab
-from vlmlens.tasks.layouts import Kind, held_out_kinds, side_by_side
+from vlmlens.tasks.layouts import Kind, colours_exchanged, held_out_kinds, side_by_side
 from vlmlens.tasks.rates import rate, rate_table
 from vlmlens.tasks.scenes import COLORS, SHAPES, Scene
 
@@ -50,7 +50,7 @@ class Exchange(NamedTuple):
 
 def exchange(seed: int, index: int) -> Exchange:
     left, right = held_out_kinds(seed, "test", index)
-    return Exchange(side_by_side(left, right), side_by_side((right[0], left[1]), (left[0], right[1])))
+    return Exchange(side_by_side(left, right), side_by_side(*colours_exchanged(left, right)))
 
 
 def behaviour(

@@ -97,7 +97,8 @@ def id_subspace(model: HookedVLM | Lab | None = None, **options: Unpack[Options]
     layers = spread_layers(lab, (0.25, 0.5, 0.625, 0.75))
     with Run(STUDY, lab.model if lab else None, options, trials=(24, 200)) as run:
         shares = measures((PLANTED, NULL, ONE_DIRECTION, TWO_DIRECTIONS), (PARTNERS, OVERLAP, MATCHED))
-        planted = replicated(run, "worlds", WORLDS, id_world, shares=shares, given=_DESIGN)
+        ratios = measures((ONE_DIRECTION, TWO_DIRECTIONS), (Swap.WRITTEN, Swap.READ))
+        planted = replicated(run, "worlds", WORLDS, id_world, shares=shares, ratios=ratios, given=_DESIGN)
         found = _in_the_model(run, lab, layers) if lab else {}
         return run.finish(_report(planted, found, layers, omitted))
 

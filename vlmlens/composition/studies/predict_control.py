@@ -83,7 +83,13 @@ def predict_control(model: HookedVLM | Lab | None = None, **options: Unpack[Opti
     layers = spread_layers(lab, (0.5, 0.625, 0.72, 0.82))
     with Run(STUDY, lab.model if lab else None, options, trials=(32, 200)) as run:
         planted = replicated(
-            run, "worlds", WORLDS, control_world, shares=measures(Setting, [PROBE_ACCURACY]), given=_DESIGN
+            run,
+            "worlds",
+            WORLDS,
+            control_world,
+            shares=measures(Setting, [PROBE_ACCURACY]),
+            ratios=measures(Setting, (SHARE, RANDOM_SHARE)),
+            given=_DESIGN,
         )
         found = _in_the_model(run, lab, layers) if lab else {}
         return run.finish(_report(planted, found, layers, omitted))

@@ -6,11 +6,21 @@ from typing import Any, NamedTuple, Unpack
 import torch
 from jaxtyping import Float
 from torch import Generator, Tensor
+from torch.nn.functional import normalize
 
 from vlmlens import Edit, HookedVLM, Site, add, at, collect, edit_grid, logit_margin
 from vlmlens.analysis import bootstrap, proportion
 from vlmlens.composition.bound_terms import PAIRINGS, Binding, Terms
-from vlmlens.composition.conjunctions import COLOUR, CONJUNCTIONS, LEVELS, Factors, factors_of, halves_of, trials_of
+from vlmlens.composition.conjunctions import (
+    COLOUR,
+    CONJUNCTIONS,
+    LEVELS,
+    SHAPE,
+    Factors,
+    factors_of,
+    halves_of,
+    trials_of,
+)
 from vlmlens.composition.measures import (
     IN_THE_MODEL,
     SYNTHETIC,
@@ -29,12 +39,13 @@ from vlmlens.tasks.lab import Lab
 from vlmlens.tasks.seeds import derived_seed
 
 D, WORLDS = 64, 10
-NULL = "null"
+NULL, LEAK = "null", "sum with leaks between places"
 LEADS = {binding: f"{binding}, less the same in a random basis" for binding in (Binding.XOR, Binding.CONVOLUTION)}
 QUANTITIES = (*Binding, *LEADS.values())
 RANDOM, PLANTED = "random direction", "planted: another colour's vector"
 UNBOUND = {binding: f"{binding} term removed" for binding in Binding}
-EDITS = (*UNBOUND.values(), RANDOM, PLANTED)
+AS_LONG = "planted: the same, as long as the tensor term"
+EDITS = (*UNBOUND.values(), RANDOM, PLANTED, AS_LONG)
 SHIFT, CHANGED = "change in the right name's margin", "right answers lost"
 
 
@@ -53,11 +64,13 @@ def vector_symbolic(model: HookedVLM | Lab | None = None, **options: Unpack[Opti
     pairings of those factors on half of the pictures, with free vectors. Its score is the share of the sum's error that
     it removes in each other picture. A tensor code can make any pairwise term, so it is the most that any could reach.
     XOR and convolution can fit part of anything, so each is also fitted in a random basis, and only its lead over that
-    is evidence for it. Planted codes of each kind, and a plain sum, check the method.
+    is evidence for it. Planted codes of each kind check the method, beside a plain sum and one with a leak
+    from neighbouring objects.
 
     The causal test unbinds: it subtracts a binding's fitted term from one object's tokens in each held-out picture, and
     sees whether the model still names that object. A random direction is as long as the tensor term. The planted
-    effect exchanges the sum's colour vector for another colour's, through the same edit.
+    effect exchanges the sum's colour vector for another colour's, through the same edit, both at its own length and at
+    the tensor term's.
     """
     lab, omitted = optional_lab(model, options, places=True)
     layers = spread_layers(lab, (0.25, 0.625))
@@ -91,11 +104,13 @@ def binding_world(rng: Generator) -> dict[Measure, Tensor]:
         Binding.XOR: lambda x, y: x.sign() * y.sign() / D**0.5,
         Binding.CONVOLUTION: Convolution(D, 1).pair,
         Binding.TENSOR: lambda x, y: (x[:, :, None] * y[:, None]).flatten(1) @ projection,
-        NULL: lambda x, y: 0,
     }
+    added = {code: sum(pair(vectors[a], vectors[b]) for a, b in PAIRINGS) for code, pair in pairs.items()}
+    features = (vectors[COLOUR] + vectors[SHAPE]).view(-1, LEVELS, D)
+    from_earlier_places = torch.ones(LEVELS, LEVELS).tril(-1)
+    leaks = 0.5 * (from_earlier_places @ features).flatten(0, 1) @ orthogonal(rng, D)
     found: dict[Measure, Tensor] = {}
-    for code, pair in pairs.items():
-        bound = sum(pair(vectors[first], vectors[second]) for first, second in PAIRINGS)
+    for code, bound in {**added, LEAK: leaks, NULL: 0}.items():
         values = sum(vectors) + 0.5 * bound + 0.5 * unit_vectors(rng, len(factors), D)
         found |= {Measure(code, name): x.mean() for name, x in explained(values, factors, draw_seed(rng)).items()}
     return found
@@ -140,10 +155,12 @@ def _unbound(
     for layer, fit in terms.items():
         changes = {UNBOUND[binding]: -fit.bound(levels, binding) for binding in Binding}
         units = [unit_vectors(seeded(derived_seed(seed, "random direction", index)), len(fit.mean)) for index in chunk]
-        changes[RANDOM] = torch.stack(units) * changes[UNBOUND[Binding.TENSOR]].norm(dim=1, keepdim=True)
+        lengths = changes[UNBOUND[Binding.TENSOR]].norm(dim=1, keepdim=True)
+        changes[RANDOM] = torch.stack(units) * lengths
         changes[PLANTED] = (
             fit.effects[COLOUR, (levels[:, COLOUR] + 1) % LEVELS] - fit.effects[COLOUR, levels[:, COLOUR]]
         )
+        changes[AS_LONG] = normalize(changes[PLANTED]) * lengths
         site = Site("resid_pre", layers=layer, where=at.each([at.box(*trial.answer.box) for trial in batch]))
         edits |= {str(Edited(layer, name)): add(site, change) for name, change in changes.items()}
     metric = logit_margin([trial.answer.name for trial in batch], whole=True)
@@ -152,7 +169,7 @@ def _unbound(
 
 
 def _report(planted: Estimates, found: Estimates, layers: list[int], omitted: list[str]) -> Report:
-    synthetic = as_table(planted, "where", (*Binding, NULL), QUANTITIES)
+    synthetic = as_table(planted, "where", (*Binding, LEAK, NULL), QUANTITIES)
     in_the_model = as_table(found, "where", map(Layer, layers), QUANTITIES)
     unbinding = as_table(found, "edit", [Edited(layer, edit) for layer in layers for edit in EDITS], (SHIFT, CHANGED))
     findings = [
