@@ -54,7 +54,8 @@ def test_stored_trials_are_resumed_and_not_run_again(fixtures, tmp_path, monkeyp
     monkeypatch.setattr(capacity, "capacity_world", None)
     resumed = composition.capacity(trials=2, out=tmp_path)
     for name, values in stored.arrays.items():
-        close(resumed.arrays[name], values, 1e-5)
+        if not name.endswith((".low", ".high")):  # the stored bounds are Student's, which could pass 0 and 1
+            close(resumed.arrays[name], values, 1e-5)
 
 
 def test_a_newer_format_names_itself(tmp_path):

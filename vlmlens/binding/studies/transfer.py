@@ -115,9 +115,12 @@ def _report(measured: _Measured) -> Report:
     findings = [f"The model answers {correct[UNEDITED]} of questions correctly."]
     for group, form in zip(GROUPS, ("as it is", "less the mean ID"), strict=True):
         treated, *controls = (Condition(treatment, group) for treatment in TREATMENTS)
+        random = answers[Condition(Treatment.RANDOM_DIRECTION, group)]
+        lead = gain(answers[treated], random, measured.questions, OUTCOMES[CORRECT])
         findings.append(
             f"The ID, {form}, in {len(measured.heads)} heads changes that by {gains[treated]}. Controls: "
-            f"{'; '.join(f'{control.treatment} {gains[control]}' for control in controls)}."
+            f"{'; '.join(f'{control.treatment} {gains[control]}' for control in controls)}. Its lead over the random "
+            f"direction is {lead}."
         )
     return Report(
         headline={
