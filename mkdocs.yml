@@ -44,6 +44,7 @@ nav:
       - findings/own-tasks.md
       - findings/binding.md
       - findings/composition.md
+      - findings/small-models.md
       - findings/speed.md
   - Guides:
       - guides/coming-from.md

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import plotly.graph_objects as go
 from playwright.sync_api import sync_playwright
 
-from vlmlens import binding, composition, studies  # noqa: F401 (their studies register)
+from vlmlens import binding, composition, small_models, studies  # noqa: F401 (their studies register)
 from vlmlens.runs import Result
 from vlmlens.runs.study import study_named
 

@@ -39,6 +39,7 @@ PACKAGE_SECTIONS = {
     "vlmlens.studies": "Discovering a circuit",
     "vlmlens.binding": "Binding studies",
     "vlmlens.composition": "Composition studies",
+    "vlmlens.small_models": "Small trained models",
     "vlmlens.composition.mechanisms": "Composition mechanisms",
     "vlmlens.composition.detectors": "Composition detectors",
     "vlmlens.model.adapter": "Adapters",
