@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from vlmlens.inputs.batch import Inputs
     from vlmlens.inputs.images import load_image
     from vlmlens.inputs.selectors import SelectionError, Selector
+    from vlmlens.inputs.videos import Clip, load_video
     from vlmlens.model.adapter import UnsupportedModelError, register_adapter
     from vlmlens.model.feature_store import FeatureStore
     from vlmlens.model.hooked import HookedVLM
@@ -69,6 +70,7 @@ _HOMES = {
     "inputs.batch": ["Inputs"],
     "inputs.images": ["load_image"],
     "inputs.selectors": ["SelectionError", "Selector"],
+    "inputs.videos": ["Clip", "load_video"],
     "model.adapter": ["UnsupportedModelError", "register_adapter"],
     "model.feature_store": ["FeatureStore"],
     "model.hooked": ["HookedVLM"],
@@ -92,6 +94,7 @@ _HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = [
     "Activations",
     "ClassMeans",
+    "Clip",
     "DirectEffects",
     "Edit",
     "FeatureStore",
@@ -125,6 +128,7 @@ __all__ = [
     "kl_divergence",
     "knock_out",
     "load_image",
+    "load_video",
     "logit_attribution",
     "logit_diff",
     "logit_lens",
