@@ -1,15 +1,16 @@
 """What most families share. `vlmlens.model.adapter.Adapter` says what each member means."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 from jaxtyping import Bool, Float, Int
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from vlmlens_adapters.geometry import Boxes, Size
+from vlmlens_adapters.geometry import Boxes, ClipStep, Size
+from vlmlens_adapters.parts import Ends, Layer, plain_layer
 
 Pixels = dict[str, Tensor]
 
@@ -18,6 +19,12 @@ class BaseAdapter(ABC):
     """Defaults for a Llama-like decoder behind a CLIP-like tower."""
 
     decoder_types: tuple[str, ...] = ("llama", "mistral", "qwen2")
+    tower_types: tuple[str, ...] = ()
+    config_features: tuple[str, ...] = ()
+    one_tile_settings: ClassVar[dict[str, Any]] = {"do_image_splitting": False}
+    takes_video = False
+    stacks_clips = True
+    has_chat_turns = True
     pixel_keys: tuple[str, ...] = ("pixel_values",)
     placeless: str | None = None
     extra: tuple[str, str] | None = None
@@ -26,6 +33,16 @@ class BaseAdapter(ABC):
     def __init__(self, hf: Any, processor: Any) -> None:
         self.hf = hf
         self.processor = processor
+
+    @classmethod
+    def for_config(cls, config: Any) -> type["BaseAdapter"]:
+        return cls
+
+    def decoder_layer(self, index: int) -> Layer:
+        return plain_layer(self.hf, index)
+
+    def decoder_ends(self) -> Ends:
+        return Ends()
 
     @abstractmethod
     def tower_blocks(self) -> list[tuple[nn.Module, nn.Module]]: ...
@@ -44,6 +61,12 @@ class BaseAdapter(ABC):
         output = processor(text=processor.image_token, images=[[image]], return_tensors="pt")
         return {key: output[key] for key in self.pixel_keys if key in output}
 
+    def clip_pixels(self, output: Pixels) -> Pixels:
+        return {key: output[key] for key in self.pixel_keys}
+
+    def clip_step(self, pixels: Pixels, size: Size) -> ClipStep:
+        return ClipStep(self.token_boxes(pixels, size), self.patch_boxes(pixels, size))
+
     def collate(self, images: Sequence[Pixels]) -> Pixels:
         return {key: torch.cat([pixels[key] for pixels in images]) for key in images[0]}
 
@@ -56,6 +79,23 @@ class BaseAdapter(ABC):
 
     def positions(self, ids: Int[Tensor, " pos"], images: Sequence[Pixels]) -> Int[Tensor, "axis pos"]:
         return torch.arange(len(ids))[None]
+
+    def attention_groups(self, ids: Int[Tensor, " pos"]) -> Int[Tensor, " pos"] | None:
+        return None
+
+    def prefix(self, processor: Any, question: str, images: Sequence[Image]) -> Mapping[str, Tensor]:
+        raise NotImplementedError("A family without chat turns must say how its prefix is laid out.")
+
+
+def read_layers(layers: Sequence[Any], config: Any) -> Sequence[Any]:
+    """A tower's layers up to the last that the projector reads. Later ones cannot reach the logits."""
+    read = torch.tensor(config.vision_feature_layer, device="cpu") % (len(layers) + 1)
+    return layers[: int(read.max())]
+
+
+def runs_of(is_member: Bool[Tensor, " pos"]) -> Int[Tensor, " pos"]:
+    """A number for each unbroken run of members, and -1 elsewhere."""
+    return torch.where(is_member, (~is_member).cumsum(0), -1)
 
 
 def encoder_blocks(layers: Sequence[Any]) -> list[tuple[nn.Module, nn.Module]]:

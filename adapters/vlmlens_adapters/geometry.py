@@ -1,5 +1,7 @@
 """Grids of boxes. A box is (x0, y0, x1, y1) in the user's pixels, or NaN for a token with no place."""
 
+from typing import NamedTuple
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -7,6 +9,17 @@ from torch import Tensor
 Size = tuple[int, int]  # width, height
 Frame = tuple[float, float, float, float]
 Boxes = Float[Tensor, "token 4"]
+
+
+class ClipStep(NamedTuple):
+    """The tokens that show one moment of a clip. The clip repeats them for each step in time."""
+
+    token_boxes: Boxes
+    patch_boxes: Boxes
+    n_frames: int = 1
+    """How many frames each token shows together."""
+    n_closing_tokens: int = 0
+    """How many tokens follow the clip's last step."""
 
 
 def whole(size: Size) -> Frame:

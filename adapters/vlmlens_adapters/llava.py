@@ -1,21 +1,26 @@
 """LLaVA-1.5: resize the short side, crop the centre, one token a patch."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
-from vlmlens_adapters.base import BaseAdapter, Pixels, encoder_blocks
+from vlmlens_adapters.base import BaseAdapter, Pixels, encoder_blocks, read_layers
 from vlmlens_adapters.geometry import Boxes, Frame, Size, nowhere, padded_to_square, patch_grid, whole, zoomed
+from vlmlens_adapters.pixtral import Pixtral
 
 
 class Llava(BaseAdapter):
-    tower_types = ("clip_vision_model", "siglip_vision_model")  # Pixtral is also shipped under this model type
+    tower_types = ("clip_vision_model", "siglip_vision_model")
+
+    @classmethod
+    def for_config(cls, config: Any) -> type[BaseAdapter]:
+        is_pixtral = config.model_type == "llava" and config.vision_config.model_type in Pixtral.tower_types
+        return Pixtral if is_pixtral else cls
 
     def tower_blocks(self) -> list[tuple[nn.Module, nn.Module]]:
         tower = self.hf.model.vision_tower
-        layers = getattr(tower, "vision_model", tower).encoder.layers
-        # Blocks after the one that the projector reads cannot reach the logits, so they get no hooks.
-        read = torch.tensor(self.hf.config.vision_feature_layer) % (len(layers) + 1)
-        return encoder_blocks(layers[: int(read.max())])
+        return encoder_blocks(read_layers(getattr(tower, "vision_model", tower).encoder.layers, self.hf.config))
 
     def token_boxes(self, pixels: Pixels, size: Size) -> Boxes:
         return self._projected(self.patch_boxes(pixels, size))

@@ -1,7 +1,7 @@
 """LLaVA-OneVision: LLaVA-NeXT's tiles, shrunk when large. With several images, each is one padded square."""
 
 import math
-from itertools import groupby
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from transformers import ProcessorMixin
 from transformers.image_utils import make_flat_list_of_images
 
 from vlmlens_adapters.base import Pixels
-from vlmlens_adapters.geometry import Boxes, Size, nowhere, padded_to_square
+from vlmlens_adapters.geometry import Boxes, ClipStep, Size, nowhere, padded_to_square, whole
 from vlmlens_adapters.llava_next import LlavaNext
 
 
@@ -37,6 +37,8 @@ class OneTile:
 
 
 class LlavaOnevision(LlavaNext):
+    takes_video = True
+
     def pixels(self, processor: ProcessorMixin, image: Image, *, alone: bool) -> Pixels:
         if alone and not isinstance(self.processor.image_processor, OneTile):
             return super().pixels(processor, image, alone=alone) | {"tiled": torch.tensor([True])}
@@ -51,32 +53,43 @@ class LlavaOnevision(LlavaNext):
         images = self.processor.image_processor
         return images if isinstance(images, OneTile) else OneTile(images)
 
-    def embed(self, pixels: Pixels) -> Float[Tensor, "stream token d_model"]:
-        # transformers takes an image as tiled exactly when its prompt is said to hold one image.
-        is_tiled = pixels["tiled"].tolist()
-        counts: list[int] = []
-        for tiled, run in groupby(is_tiled):
-            length = len(list(run))
-            if not tiled and length == 1 and sum(counts) + 1 < len(is_tiled):  # no count can say this
-                return torch.cat([self.embed(part) for part in self._split(pixels, sum(counts) + 1)], dim=1)
-            counts += [1] * length if tiled else [max(length, 2)]
-        kept = {key: pixels[key] for key in self.pixel_keys}
-        return super().embed(kept | {"batch_num_images": torch.tensor(counts)})
+    def clip_pixels(self, output: Pixels) -> Pixels:
+        frames = output["pixel_values_videos"][0]
+        return {
+            "pixel_values": frames,
+            "image_sizes": torch.tensor([frames.shape[2:]]),
+            "tiled": torch.tensor([False]),
+            "n_frames": torch.tensor([len(frames)]),
+        }
 
-    def _split(self, pixels: Pixels, n_images: int) -> list[Pixels]:
-        """The first `n_images` of some collated images, and the rest."""
-        sizes = pixels["image_sizes"][:n_images].tolist()
-        is_tiled = pixels["tiled"][:n_images].tolist()
-        n_crops = n_images + sum(
-            len(self._tiles((width, height))[0])
-            for (height, width), tiled in zip(sizes, is_tiled, strict=True)
-            if tiled
-        )
-        ends = {"pixel_values": n_crops, "image_sizes": n_images, "tiled": n_images}
-        return [
-            {key: pixels[key][:end] for key, end in ends.items()},
-            {key: pixels[key][end:] for key, end in ends.items()},
-        ]
+    def clip_step(self, pixels: Pixels, size: Size) -> ClipStep:
+        patches = self._tower_sequence(whole(size))
+        cells = self._projected(patches)
+        side = math.isqrt(len(cells))
+        pooled = _resized(cells.view(side, side, 4), math.ceil(side / 2), math.ceil(side / 2))
+        return ClipStep(pooled.flatten(0, 1), patches, n_closing_tokens=1)
+
+    def collate(self, images: Sequence[Pixels]) -> Pixels:
+        counts = [{"n_frames": torch.tensor([0]), "n_crops": torch.tensor([len(x["pixel_values"])])} for x in images]
+        return super().collate([count | pixels for count, pixels in zip(counts, images, strict=True)])
+
+    def embed(self, pixels: Pixels) -> Float[Tensor, "stream token d_model"]:
+        """transformers has no one call for a mix of tiled images, untiled ones and clips."""
+        model = self.hf.model
+        config = self.hf.config
+        states = model.vision_tower(pixels["pixel_values"], output_hidden_states=True).hidden_states
+        layers = config.vision_feature_layer
+        read = torch.cat([states[layer] for layer in ([layers] if isinstance(layers, int) else layers)], dim=-1)
+        crops = model.multi_modal_projector(read[:, 1:] if config.vision_feature_select_strategy == "default" else read)
+        newline = model.image_newline.to(crops)
+        parts = []
+        about = zip(pixels["image_sizes"].tolist(), pixels["n_frames"].tolist(), strict=True)
+        for own, (size, n_frames) in zip(crops.split(pixels["n_crops"].tolist()), about, strict=True):
+            if n_frames:
+                parts += [model.apply_pooling(own).flatten(0, 1), newline[None]]
+            else:
+                parts += model.pack_image_features([own], [size], newline, config.vision_aspect_ratio)[0]
+        return torch.cat(parts)[None]
 
     def patch_boxes(self, pixels: Pixels, size: Size) -> Boxes:
         if pixels["tiled"]:
@@ -89,14 +102,17 @@ class LlavaOnevision(LlavaNext):
         return torch.cat([self._projected(self.patch_boxes(pixels, size)), nowhere(1)])
 
     def _shrunk(self, cells: Float[Tensor, "row column 4"], side: int) -> Float[Tensor, "row column 4"]:
-        """A shrunk token blends neighbouring cells; its box spans them."""
         rows, columns, _ = cells.shape
         most_tiles = int(self.hf.config.vision_aspect_ratio.removeprefix("anyres_max_"))
         ratio = math.sqrt(rows * columns / (most_tiles * side**2))
-        if ratio <= 1.1:
-            return cells
-        (top, bottom), (left, right) = (_bilinear_taps(n, int(n // ratio)) for n in (rows, columns))
-        return torch.cat([cells[top][:, left, :2], cells[bottom][:, right, 2:]], dim=-1)
+        return cells if ratio <= 1.1 else _resized(cells, int(rows // ratio), int(columns // ratio))
+
+
+def _resized(cells: Float[Tensor, "row column 4"], rows: int, columns: int) -> Float[Tensor, "row column 4"]:
+    """A shrunk token blends neighbouring cells; its box spans them."""
+    top, bottom = _bilinear_taps(cells.shape[0], rows)
+    left, right = _bilinear_taps(cells.shape[1], columns)
+    return torch.cat([cells[top][:, left, :2], cells[bottom][:, right, 2:]], dim=-1)
 
 
 def _bilinear_taps(old: int, new: int) -> tuple[Int[Tensor, " new"], Int[Tensor, " new"]]:

@@ -177,9 +177,9 @@ def edit_json(path, change):
         (lambda folder: edit_json(folder / "processor_config.json", lambda c: c.pop("patch_size")), "patch_size"),
         (
             lambda folder: edit_json(
-                folder / "config.json", lambda c: c.update(vision_config={"model_type": "pixtral"})
+                folder / "config.json", lambda c: c.update(vision_config={"model_type": "dinov2"})
             ),
-            "pixtral",
+            "dinov2",
         ),
     ],
 )

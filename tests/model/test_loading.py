@@ -151,7 +151,7 @@ def test_an_outside_adapter_is_used_and_its_mistake_is_caught(checkpoint, monkey
     [
         lambda b: setattr(b.ln2, "hf", b.ln1.hf),
         lambda b: setattr(b.attn, "k_norm", None),
-        lambda b: setattr(b, "deepstack_stream", None),
+        lambda b: setattr(b, "has_deepstack", False),
     ],
     ids=["gain", "key norm", "deepstack"],
 )
@@ -159,6 +159,15 @@ def test_the_tiny_checkpoints_show_a_planted_mistake(checkpoint, mistake):
     model = HookedVLM.from_pretrained(checkpoint("qwen3_vl"))
     mistake(model.blocks[1])
     assert max(comparison.error for comparison in check_parity(model)) > 0.01
+
+
+def test_an_adapter_that_only_follows_the_first_protocol_gets_the_defaults(checkpoint, monkeypatch):
+    names = ["tower_blocks", "tower_shape", "pixels", "collate", "real_patches", "embed", "positions", "__init__"]
+    names += ["token_boxes", "patch_boxes", "_tower_sequence", "_projected"]
+    names += ["decoder_types", "pixel_keys", "placeless", "extra", "n_deepstack"]
+    monkeypatch.setattr(adapter, "_registered", {})
+    register_adapter("llava", type("Own", (), {name: getattr(ADAPTERS["llava"], name) for name in names}))
+    assert all(comparison.passed for comparison in check_parity(HookedVLM.from_pretrained(checkpoint("llava"))))
 
 
 def test_an_adapter_added_after_adoption_is_not_passed_over(checkpoint):

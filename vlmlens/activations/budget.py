@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self, TypeVar
 
 import torch
 
 from vlmlens.conversion import number
 from vlmlens.inputs.batch import Inputs
-from vlmlens.model.config import Config
+from vlmlens.model.config import Config, Sizes
 from vlmlens.model.decoder.mixing import FEW_QUERIES
 from vlmlens.model.decoder.span import DEFAULT_BLOCK_ENTRIES
 from vlmlens.model.hooks.tower import runs_tower
@@ -18,6 +19,8 @@ Found = TypeVar("Found")
 
 _CPU_BYTES = 2**29  # larger chunks are no faster on a CPU
 _BYTES_A_SCORE = 12  # a float32 score, its masked copy and its share of the pattern
+_EXPERTS_WIDTHS = 32  # a token is copied for each of about 8 experts, and passes about 4 tensors in each
+_COPIES_IN_LINEAR_ATTENTION = 6  # of the queries, keys and values, in float32
 
 
 @dataclass(frozen=True)
@@ -41,20 +44,35 @@ class Budget:
         half = free_bytes(cfg.device) // 2
         return cls(cfg, half if cfg.device.type == "mps" else min(_CPU_BYTES, half))
 
-    @property
+    @cached_property
     def working(self) -> int:
         """What one token needs inside a block."""
-        return (4 * self.cfg.d_mlp + 8 * self.cfg.d_model) * self.cfg.dtype.itemsize
+        largest = Sizes.largest_of(self.cfg.layers)
+        per_layer_inputs = 4 * self.cfg.n_layers * largest.d_per_layer
+        mlp = max(
+            4 * largest.d_mlp, 3 * largest.n_experts + _EXPERTS_WIDTHS * self.cfg.d_model * bool(largest.n_experts)
+        )
+        linear_attention = 4 * _COPIES_IN_LINEAR_ATTENTION * largest.n_convolved * bool(largest.d_linear_key)
+        return (mlp + 8 * self.cfg.d_model + per_layer_inputs) * self.cfg.dtype.itemsize + linear_attention
 
     @property
     def stream(self) -> int:
         """One token's residual stream."""
         return self.cfg.d_model * self.cfg.dtype.itemsize
 
-    @property
+    @cached_property
     def past(self) -> int:
-        """One token's keys and values in every layer."""
-        return 2 * self.cfg.n_layers * self.cfg.n_key_value_heads * self.cfg.d_head * self.cfg.dtype.itemsize
+        """One token's keys and values in every layer, or what linear attention's state is rebuilt from."""
+        entries = sum(
+            2 * sizes.n_convolved if sizes.d_linear_key else 2 * sizes.n_key_value_heads * sizes.d_head
+            for sizes in self.cfg.layers
+        )
+        return entries * self.cfg.dtype.itemsize
+
+    @cached_property
+    def states(self) -> int:
+        """One row's states, in all the layers of linear attention."""
+        return 4 * sum(sizes.n_heads * sizes.d_linear_key * sizes.d_head for sizes in self.cfg.layers)
 
     @property
     def block_entries(self) -> int:
@@ -63,10 +81,11 @@ class Budget:
 
     def attention(self, n_queries: int, n_keys: int) -> int:
         """What one row's attention needs beyond `working`, when its queries come after a shared past."""
+        states = 4 * self.states // self.cfg.n_layers
         if n_queries <= FEW_QUERIES:
-            return _BYTES_A_SCORE * self.cfg.n_heads * n_queries * n_keys
+            return states + _BYTES_A_SCORE * self.cfg.n_heads * n_queries * n_keys
         copies = self.cfg.n_key_value_heads + (0 if self.cfg.device.type == "cpu" else self.cfg.n_heads)
-        return 2 * n_keys * copies * self.cfg.d_head * self.cfg.dtype.itemsize
+        return states + 2 * n_keys * copies * self.cfg.d_head * self.cfg.dtype.itemsize
 
     def tower(self, inputs: Inputs) -> int:
         """What one row needs in the tower, if the tower has yet to run."""

@@ -12,7 +12,7 @@ from vlmlens.activations.budget import Budget, in_chunks
 from vlmlens.activations.packing import Pack, packs_of
 from vlmlens.activations.recording import Tap, can_pack, record
 from vlmlens.activations.sites import Site
-from vlmlens.activations.values import Activations, listed_order
+from vlmlens.activations.values import Activations, listed_order, stacked_with_gaps
 from vlmlens.conversion import default_device_set_aside
 from vlmlens.inputs.batch import Inputs, selected_columns
 from vlmlens.model.hooked import HookedVLM
@@ -129,9 +129,12 @@ def _record_sites(
     identity = ModelIdentity.of(model)
     by_site = []
     for site, mask, taps in zip(sites, masks, taps_by_site, strict=True):
-        values = torch.stack([recording.pop(tap).cpu() for tap in taps], dim=1)
+        by_layer = [recording.pop(tap).cpu() for tap in taps]
+        values = stacked_with_gaps(by_layer)
         counts = mask.sum(1)
         values.transpose(1, 2)[torch.arange(values.shape[2]) >= counts[:, None]] = torch.nan
         activations = Activations(values, site.activation, tuple(tap.layer for tap in taps), counts, identity)
-        by_site.append(replace(activations, listed_as=listed_order(site, inputs)))
+        shapes = tuple(tuple(x.shape[2:]) for x in by_layer)
+        uneven_shapes = shapes if len(set(shapes)) > 1 else None
+        by_site.append(replace(activations, listed_as=listed_order(site, inputs), shapes=uneven_shapes))
     return by_site

@@ -11,9 +11,12 @@ from dataclasses import dataclass, replace
 import torch
 from jaxtyping import Int
 from torch import Tensor
+from torch.nn.functional import pad
+from vlmlens_adapters.parts import Sight
 
 from vlmlens.inputs.batch import Inputs, left_padded
 from vlmlens.inputs.rows import Row, shared_length
+from vlmlens.model.decoder.visibility import Visibility
 
 _BRANCH_TOKENS = 512  # attention over a pack is dense, so past this a new pack is cheaper
 
@@ -35,29 +38,37 @@ class PackedBatch:
     seen_until: Int[Tensor, "pack node"]
     pack_of_row: Int[Tensor, " row"]
     nodes: Int[Tensor, "row pos"]
+    places: Int[Tensor, "pack node"]  # the column that each node would have, were its row alone in the pack
 
     @classmethod
     def of(cls, packs: Sequence[Pack]) -> "PackedBatch":
         width = max(len(pack.row) for pack in packs)
         pack_numbers: dict[int, int] = {}
         nodes: dict[int, Tensor] = {}
+        places = torch.zeros(len(packs), width, dtype=torch.long)
         for number, pack in enumerate(packs):
             for index, path in pack.paths.items():
                 pack_numbers[index] = number
                 nodes[index] = path + width - len(pack.row)
+                places[number, nodes[index]] = torch.arange(len(path)) + width - len(pack.row)
         return cls(
             inputs=Inputs.of([pack.row for pack in packs]),
             seen_until=left_padded([pack.seen_until + width - len(pack.row) for pack in packs], 0),
             pack_of_row=torch.tensor([pack_numbers[index] for index in sorted(nodes)]),
             nodes=left_padded([nodes[index] for index in sorted(nodes)], 0),
+            places=places,
         )
+
+    def visibility(self, sight: Sight) -> Visibility:
+        return replace(Visibility.of(self.inputs, sight, places=self.places), seen_until=self.seen_until)
 
 
 def packs_of(inputs: Inputs) -> list[Pack]:
-    """Rows are packed together if they agree up to the end of their last image."""
+    """Rows are packed together if they agree up to the end of their last image, and of all that sees ahead."""
     groups = defaultdict(list)
     for index, row in enumerate(inputs.rows):
-        opening = int((row.image_index >= 0).nonzero().max()) + 1 if row.pictures else 0
+        is_fixed = row.image_index >= 0 if row.groups is None else (row.image_index >= 0) | (row.groups >= 0)
+        opening = int(is_fixed.nonzero().max()) + 1 if is_fixed.any() else 0
         pictures = tuple(picture.key for picture in row.pictures)
         groups[pictures, tuple(row.ids[:opening].tolist())].append(index)
     return [pack for members in groups.values() for pack in _packs_of_group(inputs, members)]
@@ -95,4 +106,5 @@ def _pack(inputs: Inputs, paths: dict[int, Tensor], size: int) -> Pack:
         image_index[path] = row.image_index
         positions[:, path] = row.positions
         seen_until[path] = seen_until[path].clamp(min=int(path[-1]) + 1)
-    return Pack(replace(first, ids=ids, positions=positions, image_index=image_index), seen_until, paths)
+    groups = None if first.groups is None else pad(first.groups, (0, size - len(first)), value=-1)
+    return Pack(replace(first, ids=ids, positions=positions, image_index=image_index, groups=groups), seen_until, paths)

@@ -32,7 +32,9 @@ Recording = dict[Tap, Float[Tensor, "row column *features"]]
 
 
 def can_pack(model: HookedVLM, activations: Sequence[Activation]) -> bool:
-    """Hooks and edits expect the user's own rows, and so does the tower."""
+    """Hooks and edits expect the user's own rows, and so do the tower and a state that is carried along a row."""
+    if model.decoder.has_linear_attention:
+        return False
     return not (model.edits or model.raw_hooks() or any(activation.in_tower for activation in activations))
 
 
@@ -72,8 +74,8 @@ def _run(
     with Pass(model, packed.inputs if packed else inputs, watchers=watchers) as run:
         embedded = run.embed()
         if packed:
-            visibility = replace(embedded.visibility, seen_until=packed.seen_until.to(embedded.cos.device))
-            embedded = replace(embedded, visibility=visibility)
+            visibilities = {sight: packed.visibility(sight).to(model.device) for sight in embedded.visibilities}
+            embedded = replace(embedded, visibilities=visibilities)
         stream = run.through_blocks(embedded, Segment(stop_layer=last_layer + 1, block_entries=budget.block_entries))
     return recording, stream.trace
 

@@ -13,7 +13,7 @@ from vlmlens.inputs import at
 from vlmlens.inputs.batch import Inputs
 from vlmlens.inputs.selectors import Selector, Where, as_selector
 from vlmlens.model.hooked import HookedVLM
-from vlmlens.model.hooks.register import BY_NAME, Activation, Stage
+from vlmlens.model.hooks.register import BY_NAME, DEEPSTACK, Activation, Stage
 
 Head = tuple[int, int]  # layer, head
 
@@ -74,32 +74,54 @@ class Site:
         """The name of this activation's hook point in one layer."""
         return self.kind.hook_name(integer(layer, "A layer"))
 
-    def n_heads(self, model: HookedVLM) -> int:
-        """The length of this activation's head axis; without one, the model's number of heads."""
-        return self.kind.shape(model.cfg)[0] if self.has_heads else model.cfg.n_heads
+    def n_heads(self, model: HookedVLM, *, layer: int | None = None) -> int:
+        """The length of this activation's head axis, in one layer or at most; without one, the model's heads."""
+        return self.kind.shape(model.cfg, layer=layer)[0] if self.has_heads else model.cfg.n_heads
+
+    def layers_with_it(self, model: HookedVLM) -> list[int]:
+        """The model's layers that have this activation."""
+        candidates = range(_deepest(model) if self.kind.has_layers else 1)
+        layers = [layer for layer in candidates if self.kind.hook_name(layer) in model.hook_dict]
+        if not layers:
+            raise ValueError(f"This model has no {self.activation!r}.")
+        return layers
+
+    def named_layers(self, model: HookedVLM) -> list[int]:
+        """The layers that `layers` names, or all, whether or not they have this activation."""
+        depth = self._depth(model)
+        layers: Any = self.layers or range(depth)
+        self._check_mask(layers, (depth,))
+        return sorted({self._counted_from_zero(layer, depth, "layer") for layer in layers})
 
     def heads_by_layer(self, model: HookedVLM) -> dict[int, list[int] | None]:
         """The site's layers in order, each with its heads, or None for the whole layer."""
-        depth = 1
-        if self.kind.has_layers:
-            depth = sum(self.kind.hook_name(layer) in model.hook_dict for layer in range(_deepest(model)))
-        if not depth:
-            raise ValueError(f"This model has no {self.activation!r}.")
+        present = self.layers_with_it(model)
         if self.heads is None:
-            layers: Any = self.layers or range(depth)
-            self._check_mask(layers, (depth,))
-            return dict.fromkeys(sorted(self._counted_from_zero(layer, depth, "layer") for layer in layers))
-        n_heads = self.n_heads(model)
-        self._check_mask(self.heads, (depth, n_heads))
-        by_layer: dict[int, Any] = {}
+            layers = present if self.layers is None else self.named_layers(model)
+            return dict.fromkeys(self._if_present(layer, present) for layer in layers)
+        depth = self._depth(model)
+        self._check_mask(self.heads, (depth, self.n_heads(model)))
+        named: dict[int, list[int]] = {}
         for layer, head in self.heads:
-            heads = by_layer.setdefault(self._counted_from_zero(layer, depth, "layer"), [])
-            heads.append(self._counted_from_zero(head, n_heads, "head"))
-        return dict(sorted(by_layer.items()))
+            named.setdefault(self._if_present(self._counted_from_zero(layer, depth, "layer"), present), []).append(head)
+        by_layer: dict[int, list[int] | None] = {}
+        for layer, heads in sorted(named.items()):
+            count = self.n_heads(model, layer=layer)
+            by_layer[layer] = [self._counted_from_zero(head, count, self.kind.head_axis) for head in heads]
+        return by_layer
 
     def select(self, inputs: Inputs) -> Bool[Tensor, "batch pos"]:
         """The site's positions in each row, on its activation's own axis."""
         return inputs.select(self.where, axis=self.kind.axis)
+
+    def _depth(self, model: HookedVLM) -> int:
+        present = self.layers_with_it(model)
+        return len(model.blocks) if self.in_blocks and self.kind is not DEEPSTACK else len(present)
+
+    def _if_present(self, layer: int, present: list[int]) -> int:
+        if layer not in present:
+            raise ValueError(f"Layer {layer} of this model has no {self.activation!r}; only layers {present} have.")
+        return layer
 
     def _counted_from_zero(self, index: int, count: int, what: str) -> int:
         if not -count <= index < count:

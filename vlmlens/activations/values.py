@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from vlmlens import conversion
 from vlmlens.activations.sites import Head, Site, as_heads
@@ -34,6 +35,8 @@ class Activations:
     """Whether the rows are means over a data set."""
     _: KW_ONLY
     listed_as: str | None = None  # see `listed_order`
+    shapes: tuple[tuple[int, ...], ...] | None = None
+    """Each layer's own features, in a model whose layers differ. `values` is then filled up with NaN."""
 
     def pooled(self) -> Self:
         """Each row's mean over its tokens."""
@@ -62,24 +65,29 @@ class Activations:
         return ClassMeans(tuple(rows_by_class), self.concatenate(means))
 
     def of_heads(self, heads: Iterable[Head]) -> Float[Tensor, "row head token d_head"]:
-        """The values of some `(layer, head)` pairs."""
+        """The values of some `(layer, head)` pairs. A head that is narrower than the others ends in NaN."""
         if self.values.ndim < 5:
             raise ValueError(f"{self.activation!r} has no head axis; use `in_layer`.")
-        return torch.stack([self.in_layer(layer)[:, :, head] for layer, head in as_heads(heads)], dim=1)
+        return stacked_with_gaps([self.in_layer(layer)[:, :, head] for layer, head in as_heads(heads)])
 
     def in_layer(self, layer: int) -> Float[Tensor, "row token *features"]:
         """The values of one layer, by its number in the model."""
         layer = integer(layer, "A layer")
         if layer not in self.layers:
             raise ValueError(f"These activations hold layers {list(self.layers)}, not layer {layer}.")
-        return self.values[:, self.layers.index(layer)]
+        place = self.layers.index(layer)
+        return self.values[:, place, :, *map(slice, self.shapes[place] if self.shapes else ())]
 
     def randomized(self, *, seed: int = 0) -> Self:
         """A control: each vector replaced by a random direction of the same length."""
         generator = torch.Generator("cpu").manual_seed(integer(seed, "The seed"))
-        noise = torch.randn(self.values.shape, generator=generator, device="cpu")
-        direction = torch.nn.functional.normalize(noise, dim=-1).to(self.values.device)
-        return replace(self, values=direction * self.values.float().norm(dim=-1, keepdim=True))
+        draws = torch.randn(self.values.shape, generator=generator, device="cpu")
+        noise = replace(self, values=draws.to(self.values.device))
+        by_layer = [
+            normalize(noise.in_layer(layer), dim=-1) * self.in_layer(layer).float().norm(dim=-1, keepdim=True)
+            for layer in self.layers
+        ]
+        return replace(self, values=stacked_with_gaps(by_layer))
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
@@ -194,6 +202,17 @@ class ClassMeans:
         return f"ClassMeans({list(self.labels)}, {self.means.activation!r} of {self.means.model})"
 
 
+def stacked_with_gaps(parts: Sequence[Float[Tensor, "row ..."]]) -> Float[Tensor, "row part ..."]:
+    """Side by side after the row axis, with NaN where a part is smaller than the largest."""
+    shape = [max(sizes) for sizes in zip(*(part.shape for part in parts), strict=True)]
+    if all(list(part.shape) == shape for part in parts):
+        return torch.stack(list(parts), dim=1)
+    stacked = parts[0].new_full((shape[0], len(parts), *shape[1:]), torch.nan)
+    for place, part in enumerate(parts):
+        stacked[:, place, *map(slice, part.shape[1:])] = part
+    return stacked
+
+
 def listed_order(site: Site, inputs: Inputs) -> str | None:
     """The site's selector as text, if it lists indices out of the prompt's order.
 
@@ -213,6 +232,7 @@ def _save(path: str | os.PathLike[str], activations: Activations, labels: Sequen
         "averaged": activations.averaged,
         "labels": labels,
         "listed_as": activations.listed_as,
+        "shapes": activations.shapes,
     }
     counts = {} if activations.counts is None else {"counts": activations.counts}
     write_tensors(path, {"values": activations.values, **counts}, {"activations": json.dumps(about)})
@@ -231,5 +251,6 @@ def _load(path: str | os.PathLike[str]) -> tuple[Activations, list[Any] | None]:
         model=ModelIdentity(**about["model"]),
         averaged=about["averaged"],
         listed_as=about.get("listed_as"),
+        shapes=tuple(map(tuple, about["shapes"])) if about.get("shapes") else None,
     )
     return activations, about["labels"]

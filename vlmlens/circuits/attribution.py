@@ -20,13 +20,22 @@ from vlmlens.activations.sites import Site
 from vlmlens.circuits.circuit import Ranking
 from vlmlens.circuits.gradients import Gradients, Place, graph_bytes_a_token, integrated_gradients
 from vlmlens.circuits.pairs import Pairs, Region
-from vlmlens.circuits.rewiring import SenderChanges, sending_activations
+from vlmlens.circuits.rewiring import Compared, SenderChanges, sending_activations
 from vlmlens.circuits.sources import SourceValues, fetched_together, partners
 from vlmlens.circuits.wiring import Role, UnitKind, Wiring
 from vlmlens.conversion import default_device_set_aside, integer
 from vlmlens.inputs import at
 from vlmlens.model.hooked import HookedVLM
-from vlmlens.model.hooks.register import DEEPSTACK, EMBED, HEAD_OUTPUTS, MLP_OUT, NEURONS, Activation
+from vlmlens.model.hooks.register import (
+    ATTENTION_SCALE,
+    DEEPSTACK,
+    EMBED,
+    HEAD_OUTPUTS,
+    MLP_OUT,
+    NEURONS,
+    PER_LAYER_OUT,
+    Activation,
+)
 from vlmlens.model.identity import ModelIdentity
 from vlmlens.model.memory import check_fits
 from vlmlens.model.running import check_can_differentiate
@@ -36,7 +45,7 @@ STEPS = 5
 _FEWEST_TOKENS = 16
 
 Scores = Float[Tensor, "region unit"]
-Changes = Mapping[Activation, Float[Tensor, "layer pos *features"]]  # of one pair: base minus source
+Changes = Mapping[Place, Compared]  # of one pair
 
 
 class UnitEffects(NamedTuple):
@@ -48,9 +57,9 @@ class UnitEffects(NamedTuple):
     last_token_estimates: Float[Tensor, " unit"]  # of the heads, for comparing with their exact scores
 
     def rankings(self, model: HookedVLM, n_pairs: int) -> dict[str, Ranking]:
-        by_kind = zip(UnitKind, (self.heads, self.neurons, self.edges), strict=True)
+        scores = dict(zip(UnitKind, (self.heads, self.neurons, self.edges), strict=True))
         wiring = Wiring.of(model.cfg)
-        return {kind: Ranking(kind, scores / n_pairs, wiring, ModelIdentity.of(model)) for kind, scores in by_kind}
+        return {kind: Ranking(kind, scores[kind] / n_pairs, wiring, ModelIdentity.of(model)) for kind in wiring.kinds}
 
 
 @default_device_set_aside
@@ -58,7 +67,8 @@ def rank_units(model: HookedVLM, pairs: Pairs, *, steps: int = STEPS, memory: in
     """A ranking each of the "heads", "neurons" and "edges", by the lead that is lost when a unit is patched.
 
     Heads at the last token are patched exactly. All else is estimated, by gradients that are averaged over `steps` runs
-    between the base and the source. `check_estimates` tells how good the estimates are.
+    between the base and the source. `check_estimates` tells how good the estimates are. Layers with a mixture of
+    experts have no neurons.
     """
     return unit_effects(model, pairs, steps=steps, memory=memory).rankings(model, len(pairs))
 
@@ -94,12 +104,13 @@ def _chunk_effects(model: HookedVLM, steps: int, pairs: Pairs, budget: Budget) -
     exact = patch_sweep(
         model, pairs.base, pairs.source, HEAD_OUTPUTS.name, where=at.end, metric=pairs.metric, memory=budget.bytes
     )
-    effects.heads[Region.LAST_TOKEN] = -exact.scores.sum(0).flatten()
+    lost = -exact.scores.sum(0)
+    effects.heads[Region.LAST_TOKEN] = lost.flatten() if exact.absent is None else lost[~exact.absent]
     return effects
 
 
 def _estimates(model: HookedVLM, steps: int, pairs: Pairs, budget: Budget) -> UnitEffects:
-    kinds = [*sending_activations(model), NEURONS]
+    kinds = sending_activations(model) + ([NEURONS] if model.cfg.d_mlp else [])
     in_source = fetched_together([SourceValues(pairs.source, kind) for kind in kinds], model, budget.bytes)
     in_base = collect(model, pairs.base, [Site(kind.name) for kind in kinds], memory=budget.bytes)
     gradients = integrated_gradients(model, pairs, in_source, steps, budget)
@@ -115,8 +126,12 @@ def _estimates(model: HookedVLM, steps: int, pairs: Pairs, budget: Budget) -> Un
             for columns in mask[row].nonzero()[:, 0].split(at_once) if mask[row].any() else ():
                 tokens = columns - padding
                 changes = {
-                    operand.kind: ours.values[row][:, tokens].float() - operand.of_row(row)[:, partner[tokens]].float()
+                    Place(operand.kind, layer): Compared(
+                        ours.in_layer(layer)[row, None, tokens].float(),
+                        operand.in_layer(layer)[row, None, partner[tokens]].float(),
+                    )
                     for operand, ours in zip(in_source, in_base, strict=True)
+                    for layer in ours.layers
                 }
                 here = gradients.at(row, columns)
                 heads[region] += _node_effects(HEAD_OUTPUTS, changes, here)
@@ -126,10 +141,10 @@ def _estimates(model: HookedVLM, steps: int, pairs: Pairs, budget: Budget) -> Un
 
 
 def _node_effects(kind: Activation, changes: Changes, gradients: Gradients) -> Float[Tensor, " unit"]:
-    by_layer = []
-    for layer, change in enumerate(changes[kind]):
-        gradient = gradients.mean[Place(kind, layer)]
-        products = (change.to(gradient.device) * gradient).sum(0)
+    by_layer = [torch.empty(0)]
+    for place in (place for place in changes if place.kind is kind):
+        gradient = gradients.mean[place]
+        products = (changes[place].change[0].to(gradient.device) * gradient).sum(0)
         by_layer.append(products.sum(-1) if kind.has_heads else products)
     return torch.cat([effects.cpu() for effects in by_layer])
 
@@ -139,18 +154,18 @@ def _edge_effects(model: HookedVLM, changes: Changes, gradients: Gradients) -> F
     senders = SenderChanges(model)
     effects = []
 
-    def send(kind: Activation, layer: int) -> None:
+    def send(layer: int, *kinds: Activation) -> None:
         device = gradients.mean[Place(HEAD_OUTPUTS, layer)].device
-        senders.note(kind, layer, changes[kind][layer, None].to(device))
+        for kind in kinds:
+            if compared := changes.get(Place(kind, layer)):
+                senders.note(kind, layer, Compared(*(x.to(device) for x in compared)))
 
-    send(EMBED, 0)
+    send(0, EMBED)
     for port in senders.wiring.ports:
         if port.role == Role.MLP:
-            send(HEAD_OUTPUTS, port.layer)
+            send(port.layer, HEAD_OUTPUTS, ATTENTION_SCALE)
         gradient = gradients.at_port(model, port)
-        effects.append(gradient.flatten(1) @ senders.of(slice(port.n_senders), gradient.device)[0].T)
+        effects.append(gradient.flatten(1) @ senders.of(slice(port.n_senders), port, gradient.device)[0].T)
         if port.role == Role.MLP:
-            send(MLP_OUT, port.layer)
-            if port.layer < model.decoder.n_deepstack:
-                send(DEEPSTACK, port.layer)
+            send(port.layer, MLP_OUT, PER_LAYER_OUT, DEEPSTACK)
     return torch.cat([block.flatten().cpu() for block in effects])

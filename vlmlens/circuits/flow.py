@@ -51,7 +51,7 @@ class Flow:
     patching: dict[Region, Interval]
     """With the region's residual stream patched from the source before the layer."""
     knock_out: dict[Route, Interval]
-    """With the route cut in a window of layers around the layer."""
+    """With the route cut in a window of layers around the layer. Linear attention has none that can be cut."""
 
     @classmethod
     def from_losses(cls, losses: Mapping[Any, Float[Tensor, "row layer"]], groups: Sequence[Any]) -> Self:
@@ -132,7 +132,7 @@ def _patches(model: HookedVLM, pairs: Pairs, budget: Budget) -> dict[tuple[Regio
 def _cuts(model: HookedVLM, pairs: Pairs, window: int) -> dict[tuple[Region | Route, int], Edit]:
     layers = range(len(model.blocks))
     edits: dict[tuple[Region | Route, int], Edit] = {}
-    for route in Route:
+    for route in () if model.decoder.has_linear_attention else Route:
         keys = pairs.select(*route.origins)
         queries = pairs.select(route.destination) & (keys.cumsum(1) > 0)
         for layer in layers if queries.any(1).all() else ():

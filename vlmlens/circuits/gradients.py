@@ -24,8 +24,10 @@ from vlmlens.model.hooks.register import (
     HEAD_INPUTS,
     HEAD_OUTPUTS,
     KEYS,
+    MIXER_INPUT,
     MLP_INPUT,
     NEURONS,
+    OUTPUT_GATE,
     QUERIES,
     RESID_POST,
     RESID_PRE,
@@ -34,7 +36,7 @@ from vlmlens.model.hooks.register import (
 )
 
 _PROJECTED = (QUERIES, KEYS, VALUES)  # in the order of `HEAD_INPUTS`
-_AVERAGED = (HEAD_OUTPUTS, NEURONS, MLP_INPUT)
+_AVERAGED = (HEAD_OUTPUTS, NEURONS, MIXER_INPUT, MLP_INPUT)
 
 
 class Place(NamedTuple):
@@ -64,13 +66,14 @@ class Gradients:
         block = model.blocks[port.layer]
         which = HEAD_INPUTS.index(port.activation)
         stream = torch.stack(list(self.by_step[Place(RESID_PRE, port.layer)]))
-        after_projecting = torch.stack(list(self.by_step[Place(_PROJECTED[which], port.layer)]))
         normed = block.ln1.unhooked(stream)
         with torch.enable_grad():
             inputs = stream.float()[:, :, None].repeat(1, 1, port.n_receivers, 1).requires_grad_()
             shift = block.ln1.unhooked(inputs) - normed[:, :, None]
-            projected = block.attn.project(normed.to(stream.dtype), block.attn.projections[which], shift)
-            (gradient,) = torch.autograd.grad(projected, inputs, after_projecting)
+            heads, gate_logits = block.attn.project(normed.to(stream.dtype), block.attn.projections[which], shift)
+            made = {_PROJECTED[which]: heads} | ({} if gate_logits is None else {OUTPUT_GATE: gate_logits.sigmoid()})
+            at_made = [torch.stack(list(self.by_step[Place(kind, port.layer)])) for kind in made]
+            (gradient,) = torch.autograd.grad(list(made.values()), inputs, at_made)
         return gradient.mean(0).transpose(0, 1)
 
 
@@ -91,7 +94,7 @@ def integrated_gradients(
         inputs = [operand for operand in in_source if operand.kind in (EMBED, DEEPSTACK)]
         towards_source = Edit(tuple(Rewrite("mix", Site(operand.kind.name), rule, (operand,)) for operand in inputs))
         for place, found in _backward(model, pairs, towards_source, budget).items():
-            if place.kind in (*_PROJECTED, RESID_PRE):
+            if place.kind in (*_PROJECTED, OUTPUT_GATE, RESID_PRE):
                 by_step.setdefault(place, []).append(found)
             else:
                 mean[place] = mean.get(place, 0) + found.float() / steps
@@ -103,6 +106,8 @@ def _backward(model: HookedVLM, pairs: Pairs, edit: Edit, budget: Budget) -> dic
     layers = range(len(model.blocks))
     streams = [Place(RESID_PRE, layer) for layer in layers]
     places = [Place(kind, layer) for kind in (*_PROJECTED, *_AVERAGED) for layer in layers]
+    places += [Place(OUTPUT_GATE, layer) for layer in layers if not model.blocks[layer].is_linear]
+    places = [place for place in places if place.kind.hook_name(place.layer) in model.hook_dict]
     places.append(Place(RESID_POST, layers[-1]))
     seen: dict[Place, Tensor] = {}
     watchers = [

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Self
 
 import torch
@@ -14,7 +15,7 @@ from vlmlens.activations.sites import Site
 from vlmlens.circuits.pairs import Pairs
 from vlmlens.circuits.rewiring import SenderChanges, rewiring, sending_activations
 from vlmlens.circuits.sources import WITH_A_SOURCE, SourceValues, fetched_together
-from vlmlens.circuits.wiring import UnitKind
+from vlmlens.circuits.wiring import UnitKind, Wiring
 from vlmlens.edits.changes import Rewrite
 from vlmlens.edits.operands import ByLayer, Operand
 from vlmlens.edits.rules import Formula
@@ -44,8 +45,9 @@ class Marks:
 
     def lined_up(self, target: Target) -> ByLayer:
         rows = self.is_patched[target.inputs.row_indices(len(self.is_patched), "circuits")]
-        by_layer = rows.unflatten(1, (len(target.model.blocks), -1))[:, :, None]
-        return lambda layer: by_layer[:, layer, ..., None] if target.site.has_heads else by_layer[:, layer]
+        kind = UnitKind.HEADS if target.site.has_heads else UnitKind.NEURONS
+        by_layer = rows[:, None].split(Wiring.of(target.model.cfg).counts_by_layer(kind), dim=2)
+        return lambda layer: by_layer[layer][..., None] if target.site.has_heads else by_layer[layer]
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,12 +112,12 @@ def _lead(
     """One run, at most `n_columns` at a time, since patching edges holds every sender's output for those columns."""
     width = pairs.base.shape[1]
     size = math.ceil(width / math.ceil(width / n_columns))
+    starts = sorted(set(map(pairs.base.resumable_column, range(0, width, size))))
     pasts = [Past() for _ in model.blocks]
     with Pass(model, pairs.base, changes=changes) as run:
         embedded = run.embed()
-        for start in range(0, width, size):
-            columns = slice(start, start + size)
-            segment = Segment(columns, pasts=pasts, keep_keys=True, block_entries=budget.block_entries)
+        for start, stop in pairwise([*starts, width]):
+            segment = Segment(slice(start, stop), pasts=pasts, keep_keys=True, block_entries=budget.block_entries)
             stream = run.through_blocks(embedded, segment)
         normed = model.ln_final(stream.residual[:, -1:])
     lead = pairs.metric.reading_for(model, pairs.base, None, budget).score(normed[None])[0].float().cpu()

@@ -8,6 +8,7 @@ away, and the run is exactly the plain one.
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float
@@ -20,14 +21,35 @@ from vlmlens.edits.target import Target
 from vlmlens.inputs.batch import Inputs
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.hooks.board import Rewriter
-from vlmlens.model.hooks.register import DEEPSTACK, EMBED, HEAD_OUTPUTS, MLP_OUT, Activation
+from vlmlens.model.hooks.register import (
+    ATTENTION_SCALE,
+    DEEPSTACK,
+    EMBED,
+    HEAD_OUTPUTS,
+    MLP_OUT,
+    PER_LAYER_OUT,
+    Activation,
+)
 from vlmlens.model.memory import check_fits
 
 _COPIES_OF_A_PORT = 6  # while it is changed and normed
 
 
 def sending_activations(model: HookedVLM) -> list[Activation]:
-    return [EMBED, HEAD_OUTPUTS, MLP_OUT] + ([DEEPSTACK] if model.decoder.n_deepstack else [])
+    """In the order of a run."""
+    kinds = (EMBED, HEAD_OUTPUTS, ATTENTION_SCALE, MLP_OUT, PER_LAYER_OUT, DEEPSTACK)
+    return [kind for kind in kinds if kind.hook_name(0) in model.hook_dict]
+
+
+class Compared(NamedTuple):
+    """An activation in this run and in the source, in float32."""
+
+    ours: Float[Tensor, "row pos *features"]
+    source: Float[Tensor, "row pos *features"]
+
+    @property
+    def change(self) -> Float[Tensor, "row pos *features"]:
+        return self.ours - self.source
 
 
 class SenderChanges:
@@ -37,39 +59,63 @@ class SenderChanges:
         self.model = model
         self.wiring = Wiring.of(model.cfg)
         self._changes: Float[Tensor, "row sender pos d_model"] = torch.empty(0)
+        self._depth = 0  # how many blocks' scaling of the stream the changes have had
+        self._waiting_heads: Compared | None = None  # for the scale of the norm after them
 
     @staticmethod
     def bytes_a_token(model: HookedVLM) -> int:
         cfg = model.cfg
         return 4 * cfg.d_model * (Wiring.of(cfg).n_senders + _COPIES_OF_A_PORT * cfg.n_heads)
 
-    def note(self, kind: Activation, layer: int, change: Float[Tensor, "row pos *features"]) -> None:
-        """Take in the change of one of `sending_activations`. That of the embeddings starts afresh."""
+    def note(self, kind: Activation, layer: int, compared: Compared) -> None:
+        """Take in one of `sending_activations`. That of the embeddings starts afresh."""
         if kind is EMBED:
-            rows, tokens, d_model = change.shape
-            self._changes = torch.empty(0)  # frees the earlier tokens' first
-            advice = "Use a smaller picture, or `Circuit.score`, which takes a few tokens at a time."
-            size = 4 * self.wiring.n_senders * change.numel()
-            check_fits(size, change.device, f"Patching edges at {rows} × {tokens:,} tokens", advice)
-            self._changes = change.new_empty(rows, self.wiring.n_senders, tokens, d_model)
-            self._changes[:, 0] = change
+            self._start(compared.change)
             return
         if not self._changes.numel():  # no receiver is left
             return
-        self._changes = self._changes.to(change.device)
-        first_head = self.wiring.first_sender(layer)
-        mlp = first_head + self.wiring.n_heads
-        if kind is HEAD_OUTPUTS:
-            written = self.model.blocks[layer].attn.results(change.to(self.model.dtype))
-            self._changes[:, first_head:mlp] = written.transpose(1, 2)
+        self._carry_to(layer, compared.ours.device)
+        block = self.model.blocks[layer]
+        mlp = self.wiring.first_sender(layer + 1) - 1
+        heads = slice(self.wiring.first_sender(layer), mlp)
+        if kind is HEAD_OUTPUTS and block.ln1_post:
+            self._waiting_heads = compared
+        elif kind is HEAD_OUTPUTS:
+            self._changes[:, heads] = block.attn.results(compared.change.to(self.model.dtype)).transpose(1, 2)
+        elif kind is ATTENTION_SCALE:
+            self._changes[:, heads] = self._after_their_norm(block, compared).transpose(1, 2)
         elif kind is MLP_OUT:
-            self._changes[:, mlp] = change
-        else:  # image features that join after an early block count as input
-            self._changes[:, 0] += change
+            self._changes[:, mlp] = compared.change
+        else:  # a per-layer write counts with its MLP, and image features that join after an early block as input
+            self._changes[:, mlp if kind is PER_LAYER_OUT else 0] += compared.change
 
-    def of(self, senders: slice, device: torch.device) -> Float[Tensor, "row sender pos*d_model"]:
-        self._changes = self._changes.to(device)
+    def of(self, senders: slice, port: Port, device: torch.device) -> Float[Tensor, "row sender pos*d_model"]:
+        self._carry_to(port.depth, device)
         return self._changes[:, senders].flatten(2)
+
+    def _start(self, change: Float[Tensor, "row pos d_model"]) -> None:
+        rows, tokens, d_model = change.shape
+        self._changes = torch.empty(0)  # frees the earlier tokens' first
+        advice = "Use a smaller picture, or `Circuit.score`, which takes a few tokens at a time."
+        size = 4 * self.wiring.n_senders * change.numel()
+        check_fits(size, change.device, f"Patching edges at {rows} × {tokens:,} tokens", advice)
+        self._changes = change.new_empty(rows, self.wiring.n_senders, tokens, d_model)
+        self._changes[:, 0] = change
+        self._depth = 0
+
+    def _carry_to(self, depth: int, device: torch.device) -> None:
+        self._changes = self._changes.to(device)
+        for layer in range(self._depth, depth):
+            if (block := self.model.blocks[layer]).layer.stream_scale:
+                self._changes[:, : self.wiring.first_sender(layer + 1)] *= block.stream_scale.to(device)
+        self._depth = max(self._depth, depth)
+
+    def _after_their_norm(self, block: Any, scales: Compared) -> Float[Tensor, "row pos head d_model"]:
+        """In each run, a head's write is divided by that run's own scale. The heads share the bias equally."""
+        assert self._waiting_heads is not None
+        ours, source = (z / scale[..., None] for z, scale in zip(self._waiting_heads, scales, strict=True))
+        bias = block.attn.b_O * (1 / scales.ours - 1 / scales.source)[..., None] / block.attn.n_heads
+        return (block.attn.results((ours - source).to(self.model.dtype)) + bias) * block.ln1_post.weight
 
     def forget(self) -> None:
         self._changes = torch.empty(0)
@@ -90,7 +136,7 @@ def rewiring(
         for layer in target.site.heads_by_layer(model):
             if layer <= ports[-1].layer:
                 yield Rewriter(operand.kind.hook_name(layer), partial(_send, changes, target, layer, by_layer(layer)))
-    for _, in_a_layer in groupby(ports, key=lambda port: port.layer):
+    for _, in_a_layer in groupby(ports, key=lambda port: port.depth):
         receivers = _Receivers(changes, list(in_a_layer), is_patched)
         for port in receivers.ports:
             yield Rewriter(port.activation.hook_name(port.layer), partial(receivers.receive, port, port is ports[-1]))
@@ -99,7 +145,8 @@ def rewiring(
 def _send(changes: SenderChanges, target: Target, layer: int, source: Tensor, x: Tensor, columns: slice) -> Tensor:
     in_source = source[torch.arange(len(x))[:, None], target.on(source.device).rank[:, columns]]
     has_a_source = target.on(x.device).mask[:, columns].view(*x.shape[:2], *[1] * (x.ndim - 2))
-    changes.note(target.site.kind, layer, torch.where(has_a_source, x.float() - in_source.to(x.device).float(), 0))
+    ours = x.to(torch.float32, copy=True)
+    changes.note(target.site.kind, layer, Compared(ours, torch.where(has_a_source, in_source.to(ours), ours)))
     return x
 
 
@@ -127,4 +174,5 @@ class _Receivers:
         return (x - by_receiver.reshape(x.shape)).to(x.dtype)
 
     def _summed(self, is_patched: Bool[Tensor, "row receiver sender"], first: int, device: torch.device) -> Tensor:
-        return is_patched.to(device).float() @ self.changes.of(slice(first, first + is_patched.shape[2]), device)
+        senders = slice(first, first + is_patched.shape[2])
+        return is_patched.to(device).float() @ self.changes.of(senders, self.ports[0], device)

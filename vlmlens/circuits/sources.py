@@ -57,9 +57,9 @@ class SourceValues:
     def fetched(self, model: HookedVLM, memory: int | None) -> "SourceValues":
         return fetched_together([self], model, memory)[0]
 
-    def of_row(self, row: int) -> Float[Tensor, "layer token *features"]:
+    def in_layer(self, layer: int) -> Float[Tensor, "row token *features"]:
         assert self.activations is not None
-        return self.activations.values[row]
+        return self.activations.in_layer(layer)
 
     def lined_up(self, target: Target) -> ByLayer:
         assert self.activations is not None and self.setting is not None

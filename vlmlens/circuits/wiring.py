@@ -2,16 +2,19 @@
 
 A *sender* writes to the residual stream: the input, a head or an MLP. A *receiver* reads it: a head's query, a
 key-value head's key or value, an MLP, or the logits. An *edge* joins a sender to a later receiver. Under grouped-query
-attention several heads share one key and one value, so those receivers are the key-value heads.
+attention several heads share one key and one value, so those receivers are the key-value heads. A layer
+of linear attention is one receiver.
 """
 
-from dataclasses import dataclass
+from bisect import bisect_right
+from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
 from vlmlens.model.config import Config
-from vlmlens.model.hooks.register import HEAD_INPUTS, MLP_INPUT, RESID_POST, Activation
+from vlmlens.model.hooks.register import HEAD_INPUTS, MIXER_INPUT, MLP_INPUT, RESID_POST, Activation
 
 
 class UnitKind(StrEnum):
@@ -31,6 +34,7 @@ class Role(StrEnum):
     QUERY = "query"
     KEY = "key"
     VALUE = "value"
+    LINEAR_ATTENTION = "linear attention"
     LOGITS = "logits"
 
 
@@ -38,7 +42,7 @@ class Node(NamedTuple):
     """One end of an edge."""
 
     role: Role
-    """"input", "head" or "mlp" for a sender. "query", "key", "value", "mlp" or "logits" for a receiver."""
+    """"input", "head" or "mlp" for a sender. A receiver is "mlp" or has any other role."""
     layer: int | None = None
     head: int | None = None
     """For a key or a value, this is the key-value head."""
@@ -53,6 +57,8 @@ class Node(NamedTuple):
                 return f"L{self.layer}KV{self.head} {self.role}"
             case Role.MLP:
                 return f"L{self.layer} MLP"
+            case Role.LINEAR_ATTENTION:
+                return f"L{self.layer} {self.role}"
         return str(self.role)
 
 
@@ -86,6 +92,11 @@ class Port:
     def edges(self) -> slice:
         return slice(self.first_edge, self.first_edge + self.n_receivers * self.n_senders)
 
+    @property
+    def depth(self) -> int:
+        """How many blocks have ended before it."""
+        return self.layer + (self.role == Role.LOGITS)
+
     def receiver(self, number: int) -> Node:
         layer = None if self.role == Role.LOGITS else self.layer
         return Node(self.role, layer, number if self.activation.has_heads else None)
@@ -93,14 +104,51 @@ class Port:
 
 @dataclass(frozen=True)
 class Wiring:
+    """Where layers differ, the first four fields give the largest, and the lists give each layer's own."""
+
     n_layers: int
     n_heads: int
     n_key_value_heads: int
     d_mlp: int
+    _: KW_ONLY
+    heads_by_layer: list[int] | None = None
+    key_value_heads_by_layer: list[int] | None = None
+    neurons_by_layer: list[int] | None = None
+    linear_layers: list[int] | None = None
 
     @classmethod
     def of(cls, cfg: Config) -> Self:
-        return cls(cfg.n_layers, cfg.n_heads, cfg.n_key_value_heads, cfg.d_mlp)
+        def if_uneven(counts: list[int]) -> list[int] | None:
+            return counts if len(set(counts)) > 1 else None
+
+        return cls(
+            cfg.n_layers,
+            cfg.n_heads,
+            cfg.n_key_value_heads,
+            cfg.d_mlp,
+            heads_by_layer=if_uneven([sizes.n_heads for sizes in cfg.layers]),
+            key_value_heads_by_layer=if_uneven([sizes.n_key_value_heads for sizes in cfg.layers]),
+            neurons_by_layer=if_uneven([sizes.d_mlp for sizes in cfg.layers]),
+            linear_layers=[layer for layer, sizes in enumerate(cfg.layers) if sizes.d_linear_key] or None,
+        )
+
+    @cached_property
+    def heads(self) -> list[int]:
+        """How many each layer has."""
+        return self.heads_by_layer or [self.n_heads] * self.n_layers
+
+    @cached_property
+    def key_value_heads(self) -> list[int]:
+        return self.key_value_heads_by_layer or [self.n_key_value_heads] * self.n_layers
+
+    @property
+    def kinds(self) -> list[UnitKind]:
+        """Those that the model has. One whose MLPs are all mixtures of experts has no neurons."""
+        return [kind for kind in UnitKind if self.count(kind)]
+
+    def counts_by_layer(self, kind: UnitKind) -> list[int]:
+        """Of the heads or the neurons."""
+        return self.heads if kind == UnitKind.HEADS else self.neurons_by_layer or [self.d_mlp] * self.n_layers
 
     @property
     def n_senders(self) -> int:
@@ -108,7 +156,7 @@ class Wiring:
 
     def first_sender(self, layer: int) -> int:
         """Sender 0 is the input. Each layer's heads follow, and then its MLP."""
-        return 1 + layer * (self.n_heads + 1)
+        return 1 + layer + sum(self.heads[:layer])
 
     @cached_property
     def ports(self) -> list[Port]:
@@ -116,29 +164,32 @@ class Wiring:
         ports: list[Port] = []
 
         def add(role: Role, activation: Activation, layer: int, n_receivers: int, n_senders: int) -> None:
-            ports.append(Port(role, activation, layer, n_receivers, n_senders, ports[-1].edges.stop if ports else 0))
+            if n_receivers:
+                first_edge = ports[-1].edges.stop if ports else 0
+                ports.append(Port(role, activation, layer, n_receivers, n_senders, first_edge))
 
         query, key, value = HEAD_INPUTS
         for layer in range(self.n_layers):
             earlier = self.first_sender(layer)
-            add(Role.QUERY, query, layer, self.n_heads, earlier)
-            add(Role.KEY, key, layer, self.n_key_value_heads, earlier)
-            add(Role.VALUE, value, layer, self.n_key_value_heads, earlier)
-            add(Role.MLP, MLP_INPUT, layer, 1, earlier + self.n_heads)
+            if layer in (self.linear_layers or ()):
+                add(Role.LINEAR_ATTENTION, MIXER_INPUT, layer, 1, earlier)
+            else:
+                add(Role.QUERY, query, layer, self.heads[layer], earlier)
+                add(Role.KEY, key, layer, self.key_value_heads[layer], earlier)
+                add(Role.VALUE, value, layer, self.key_value_heads[layer], earlier)
+            add(Role.MLP, MLP_INPUT, layer, 1, earlier + self.heads[layer])
         add(Role.LOGITS, RESID_POST, self.n_layers - 1, 1, self.n_senders)
         return ports
 
     def count(self, kind: UnitKind) -> int:
-        if kind == UnitKind.EDGES:
-            return self.ports[-1].edges.stop
-        return self.n_layers * (self.n_heads if kind == UnitKind.HEADS else self.d_mlp)
+        return self.ports[-1].edges.stop if kind == UnitKind.EDGES else sum(self.counts_by_layer(kind))
 
     def unit(self, kind: UnitKind, number: int) -> Any:
         """A `(layer, head)` pair, a `Neuron` or an `Edge`."""
         if kind == UnitKind.HEADS:
-            return divmod(number, self.n_heads)
+            return _layer_and_place(number, self.heads)
         if kind == UnitKind.NEURONS:
-            return Neuron(*divmod(number, self.d_mlp))
+            return Neuron(*_layer_and_place(number, self.counts_by_layer(kind)))
         port = next(port for port in self.ports if number < port.edges.stop)
         receiver, sender = divmod(number - port.first_edge, port.n_senders)
         return Edge(self._sender(sender), port.receiver(receiver))
@@ -153,5 +204,11 @@ class Wiring:
     def _sender(self, number: int) -> Node:
         if number == 0:
             return Node(Role.INPUT)
-        layer, head = divmod(number - 1, self.n_heads + 1)
-        return Node(Role.MLP, layer) if head == self.n_heads else Node(Role.HEAD, layer, head)
+        layer, head = _layer_and_place(number - 1, [count + 1 for count in self.heads])
+        return Node(Role.MLP, layer) if head == self.heads[layer] else Node(Role.HEAD, layer, head)
+
+
+def _layer_and_place(number: int, counts: list[int]) -> tuple[int, int]:
+    firsts = list(accumulate(counts, initial=0))
+    layer = bisect_right(firsts, number) - 1
+    return layer, number - firsts[layer]

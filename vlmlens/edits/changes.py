@@ -7,6 +7,7 @@ from typing import Protocol, Self
 import torch
 from jaxtyping import Bool
 from torch import Tensor
+from vlmlens_adapters.parts import Sight
 
 from vlmlens.activations.sites import Site
 from vlmlens.conversion import default_device_set_aside
@@ -15,7 +16,7 @@ from vlmlens.edits.rules import Apply, Rule
 from vlmlens.edits.target import Target
 from vlmlens.inputs.batch import Inputs
 from vlmlens.inputs.selectors import Selector
-from vlmlens.model.decoder.visibility import Cut
+from vlmlens.model.decoder.visibility import Cut, Visibility
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.hooks.board import Change, Rewriter
 
@@ -56,7 +57,7 @@ class Rewrite:
         by_layer = [operand.lined_up(target) for operand in self.operands]
         apply = self.rule.for_target(target)
         for layer, heads in self.site.heads_by_layer(model).items():
-            head_mask = None if heads is None else _head_mask(heads, self.site.n_heads(model))
+            head_mask = None if heads is None else _head_mask(heads, self.site.n_heads(model, layer=layer))
             step = AtTarget(target, apply, [values(layer) for values in by_layer], head_mask)
             yield Rewriter(self.site.hook_name(layer), step, calls_user_code=self.rule.calls_user_code)
 
@@ -120,13 +121,21 @@ class KnockOut:
     def compile(self, model: HookedVLM, inputs: Inputs) -> Iterator[Cut]:
         queries = self.site.select(inputs)
         keys = inputs.select(self.keys)
-        keys_left_so_far = (inputs.mask & ~keys).cumsum(1)
-        if (queries & (keys_left_so_far == 0)).any():
-            raise ValueError(f"Knocking out {self.keys} leaves a token of {self.site.where} nothing to attend to.")
-        if not (queries & (keys.cumsum(1) > 0)).any(1).all():
+        by_layer = self.site.heads_by_layer(model)
+        if linear := [layer for layer in by_layer if model.blocks[layer].is_linear]:
+            others = [layer for layer, block in enumerate(model.blocks) if not block.is_linear]
+            raise ValueError(
+                f"Layer {linear[0]} is linear attention, which has no pattern to cut. Pass layers={others}, and know "
+                "that the other layers still carry information between these tokens."
+            )
+        for sight in {model.blocks[layer].attn.outlook.sight for layer in by_layer}:
+            if (queries & (Visibility.of(inputs, sight).count_seen(inputs.mask & ~keys) == 0)).any():
+                raise ValueError(f"Knocking out {self.keys} leaves a token of {self.site.where} nothing to attend to.")
+        at_any_distance = Visibility.of(inputs, Sight(sees_ahead=True))
+        if not (queries & (at_any_distance.count_seen(keys) > 0)).any(1).all():
             raise ValueError(f"{self.keys} comes after {self.site.where}, so there is no attention to knock out.")
-        n_heads = model.cfg.n_heads
-        for layer, heads in self.site.heads_by_layer(model).items():
+        for layer, heads in by_layer.items():
+            n_heads = self.site.n_heads(model, layer=layer)
             yield Cut(layer, queries, keys, _head_mask(heads or range(n_heads), n_heads))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from vlmlens.conversion import integer, number, plain, quoted
+from vlmlens.conversion import indices, integer, number, plain, plain_slice, quoted
 from vlmlens.inputs.phrases import phrase_tokens
 from vlmlens.inputs.regions import Box, box_tokens, mask_tokens, picture_of, pixel_mask
 from vlmlens.inputs.rows import Row
@@ -17,13 +17,28 @@ from vlmlens.inputs.selectors import (
     Index,
     Mask,
     RowNumber,
+    SelectionError,
     Selector,
     Where,
     as_selector,
     generated_tokens,
 )
 
-__all__ = ["all", "box", "each", "end", "generated", "image", "index", "last", "mask", "prompt", "text"]
+__all__ = [
+    "all",
+    "box",
+    "each",
+    "end",
+    "frame",
+    "generated",
+    "image",
+    "index",
+    "last",
+    "mask",
+    "prompt",
+    "text",
+    "video",
+]
 
 
 def _every_token(row: Row, place: RowNumber) -> Mask:
@@ -40,6 +55,28 @@ def _last_given(row: Row, place: RowNumber) -> Mask:
 
 def _image_tokens(row: Row, place: RowNumber, image: int | None) -> Mask:
     return row.image_index >= 0 if image is None else picture_of(row, image)[1]
+
+
+def _clip_place(row: Row, video: int) -> int:
+    places = [place for place, picture in enumerate(row.pictures) if picture.footage]
+    if not -len(places) <= video < len(places):
+        raise SelectionError(f"the row has {len(places)} video(s), so there is no video {video}")
+    return places[video]
+
+
+def _video_tokens(row: Row, place: RowNumber, video: int) -> Mask:
+    return row.image_index == _clip_place(row, video)
+
+
+def _frame_tokens(row: Row, place: RowNumber, frames: Index, video: int) -> Mask:
+    picture = _clip_place(row, video)
+    footage = row.pictures[picture].footage
+    assert footage is not None
+    try:
+        numbers = torch.tensor(indices(frames, len(footage.clip), "sampled frames"), dtype=torch.long)
+    except IndexError as error:
+        raise SelectionError(str(error).replace("The", "the", 1).rstrip(".")) from None
+    return torch.isin(row.steps_of(picture), numbers // footage.frames_a_step)
 
 
 all = Selector("at.all", _every_token)
@@ -86,10 +123,28 @@ def image(image: int | None = None) -> Selector:
     return Selector(f"at.image({image})", partial(_image_tokens, image=image))
 
 
+def video(video: int = 0) -> Selector:
+    """The tokens of one video, counted among the row's videos alone. `at.image()` includes them too."""
+    video = integer(video, "A video's number")
+    return Selector(f"at.video({video})", partial(_video_tokens, video=video))
+
+
+def frame(frames: Index, *, video: int = 0) -> Selector:
+    """The tokens that show a sampled frame, or a list or slice of them. `at.frame(2) & at.box(...)` is a region of one.
+
+    Where a token shows two frames together, as in Qwen's models, either frame selects it.
+    """
+    frames = plain_slice(frames) if isinstance(frames, slice) else plain(frames)
+    video = integer(video, "A video's number")
+    label = f"at.frame({quoted(frames)}, video={video})" if video else f"at.frame({quoted(frames)})"
+    return Selector(label, partial(_frame_tokens, frames=frames, video=video))
+
+
 def box(x0: float, y0: float, x1: float, y1: float, *, image: int = 0, min_overlap: float = 0) -> Selector:
     """The tokens whose cells overlap a box, given by its corners in the upright image's own pixels.
 
-    `min_overlap` keeps only the tokens that have at least this share of their cell inside the box.
+    `min_overlap` keeps only the tokens that have at least this share of their cell inside the box. In a video
+    the box is in every frame. `image` counts images and videos together, in the order of the prompt.
     """
     corners = Box.of(x0, y0, x1, y1)
     image = integer(image, "An image's number")

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from vlmlens.conversion import default_device_set_aside, indices, integer, listed
@@ -23,12 +24,20 @@ from vlmlens.inputs.selectors import (
     parts_of,
     written_order,
 )
+from vlmlens.inputs.videos import Clip
 
 Axis = Literal["token", "patch", "image_token"]
 
 
 class RowCountError(ValueError):
     """Some values were given for another number of rows than the batch has."""
+
+
+class GroupBounds(NamedTuple):
+    """The first and last column of each token's group. A token that is in none has its own column for both."""
+
+    first: Int[Tensor, "batch pos"]
+    last: Int[Tensor, "batch pos"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,6 +97,32 @@ class Inputs:
     def pictures(self) -> list[Picture]:
         """Every row's pictures, in order."""
         return [picture for row in self.rows for picture in row.pictures]
+
+    @property
+    def clips(self) -> list[list[Clip]]:
+        """Each row's videos, with the frames and the times that were sampled."""
+        return [[picture.footage.clip for picture in row.pictures if picture.footage] for row in self.rows]
+
+    @cached_property
+    def group_bounds(self) -> GroupBounds | None:
+        """None unless some tokens see later ones."""
+        groups = left_padded(
+            [torch.full_like(row.ids, -1) if row.groups is None else row.groups for row in self.rows], -1
+        )
+        goes_on = (groups[:, 1:] == groups[:, :-1]) & (groups[:, 1:] >= 0)
+        if not goes_on.any():
+            return None
+        columns = torch.arange(groups.shape[1], device=groups.device).expand_as(groups)
+        first = columns.masked_fill(pad(goes_on, (1, 0)), 0).cummax(1).values
+        last = columns.masked_fill(pad(goes_on, (0, 1)), groups.shape[1]).flip(1).cummin(1).values.flip(1)
+        return GroupBounds(first, last)
+
+    def resumable_column(self, column: int) -> int:
+        """The latest column up to this one that no earlier token sees, so that a run can begin there."""
+        bounds = self.group_bounds
+        while bounds and column < self.shape[1] and (first := int(bounds.first[:, column].min())) < column:
+            column = first
+        return column
 
     @property
     def shape(self) -> torch.Size:

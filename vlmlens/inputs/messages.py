@@ -7,22 +7,39 @@ import numpy as np
 import torch
 
 from vlmlens.conversion import is_blank_cell, is_column, plain, quoted
+from vlmlens.inputs.videos import holds_frames
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages
 
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 _IMAGE_KEYS = ("image", "path", "url", "image_url", "base64", "source")
+_VIDEO_PARTS = ("video", "video_url", "input_video")
+_VIDEO_KEYS = ("video", "path", "url", "video_url")
+_SAMPLING = {"fps": "fps", "times": "times", "start": "start", "end": "end", "video_start": "start", "video_end": "end"}
+_SAMPLING |= dict.fromkeys(["n_frames", "num_frames", "nframes"], "n_frames")  # as other libraries spell it
+
+
+class Video(NamedTuple):
+    source: Any
+    sampling: dict[str, Any]  # options of `load_video`
+
+
+class _Unplaced(NamedTuple):
+    """What was given as arguments, for the parts that have no source of their own."""
+
+    images: list[Any]
+    videos: list[Any]
 
 
 class Conversation(NamedTuple):
     messages: list[dict[str, Any]]  # content always as lists: some templates drop plain strings
-    images: list[Any]
+    images: list[Any]  # with each `Video` in its place among them
     prefill: str  # the text of a closing assistant turn as it was typed, or ""
 
 
-def conversations(prompt: Any, images: Any, prefill: Any) -> list[Conversation]:
-    """One conversation a row. In a batch, an image or prefill that is not a list serves every row."""
+def conversations(prompt: Any, images: Any, prefill: Any, videos: Any = None) -> list[Conversation]:
+    """One conversation a row. In a batch, an image, video or prefill that is not a list serves every row."""
     prompts = list(prompt) if is_column(prompt) else prompt
     if not isinstance(prompts, str | list):
         raise TypeError(f"The prompt is a text, chat messages or a list of them, not {type(prompt).__name__}.")
@@ -31,9 +48,15 @@ def conversations(prompt: Any, images: Any, prefill: Any) -> list[Conversation]:
     if isinstance(prompts, str) or isinstance(prompts[0], Mapping):
         prompts = [prompts]
         images = [images]
+        videos = [videos]
     image_lists = _one_a_row(list(images) if _holds_several(images) else images, len(prompts), "images")
     prefills = _one_a_row(plain(prefill), len(prompts), "prefill")
-    return [_conversation(*row) for row in zip(prompts, image_lists, prefills, strict=True)]
+    video_lists = _one_a_row(list(videos), len(prompts), "videos") if _holds_videos(videos) else [videos] * len(prompts)
+    return [_conversation(*row) for row in zip(prompts, image_lists, prefills, video_lists, strict=True)]
+
+
+def _holds_videos(videos: Any) -> bool:
+    return is_column(videos) and not holds_frames(videos)
 
 
 def _holds_several(images: Any) -> bool:
@@ -51,10 +74,13 @@ def _one_a_row(value: Any, rows: int, name: str) -> Sequence[Any]:
     return value
 
 
-def _conversation(prompt: Any, images: Any, prefill: Any) -> Conversation:
-    unplaced = list(images) if _holds_several(images) else [] if _is_missing(images) else [images]
+def _conversation(prompt: Any, images: Any, prefill: Any, videos: Any) -> Conversation:
+    unplaced = _Unplaced(
+        images=list(images) if _holds_several(images) else [] if _is_missing(images) else [images],
+        videos=list(videos) if _holds_videos(videos) else [] if _is_missing(videos) else [videos],
+    )
     if isinstance(prompt, str):
-        parts = [{"type": "image"} for _ in unplaced]
+        parts = [{"type": "image"} for _ in unplaced.images] + [{"type": "video"} for _ in unplaced.videos]
         prompt = [{"role": "user", "content": [*parts, {"type": "text", "text": prompt}]}]
     messages = list(prompt) if is_column(prompt) else []
     if not messages or not all(_is_message(message) for message in messages):
@@ -73,8 +99,9 @@ def _conversation(prompt: Any, images: Any, prefill: Any) -> Conversation:
         {**message, "content": [_part(part, unplaced, placed) for part in _parts(message["content"])]}
         for message in messages
     ]
-    if unplaced:
-        raise ValueError(f"{len(unplaced)} of the images have no {{'type': 'image'}} part in the messages.")
+    for kind, left in zip(("image", "video"), unplaced, strict=True):
+        if left:
+            raise ValueError(f"{len(left)} of the {kind}s have no {{'type': '{kind}'}} part in the messages.")
     typed = ""
     last = messages[-1]["content"][-1]
     if messages[-1]["role"] == "assistant" and last["type"] == "text":
@@ -98,7 +125,7 @@ def _parts(content: Any) -> Messages:
     return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
 
 
-def _part(part: Mapping[str, Any], unplaced: list[Any], placed: list[Any]) -> dict[str, Any]:
+def _part(part: Mapping[str, Any], unplaced: _Unplaced, placed: list[Any]) -> dict[str, Any]:
     """A part as the chat template takes it. An image goes to `placed`, from the part itself or from `unplaced`."""
     fields = {key: value for key, value in part.items() if not _is_missing(value)}  # tables give each part all keys
     kind = fields.pop("type", None)
@@ -106,8 +133,11 @@ def _part(part: Mapping[str, Any], unplaced: list[Any], placed: list[Any]) -> di
         if not isinstance(fields.get("text"), str):
             raise TypeError(f"A text part needs a 'text', not {quoted(fields.get('text'))}.")
         return {"type": "text", "text": str(fields["text"])}
+    if kind in _VIDEO_PARTS:
+        placed.append(_video(fields, unplaced.videos))
+        return {"type": "video"}
     if kind not in _IMAGE_PARTS:
-        raise ValueError(f"Messages may hold 'text' and 'image' parts, not {quoted(kind)}.")
+        raise ValueError(f"Messages may hold 'text', 'image' and 'video' parts, not {quoted(kind)}.")
 
     sources = [fields.pop(key) for key in _IMAGE_KEYS if key in fields]
     if fields.pop("index", len(placed)) != len(placed):
@@ -119,7 +149,18 @@ def _part(part: Mapping[str, Any], unplaced: list[Any], placed: list[Any]) -> di
             f"An image part has the option {options[0]!r}, which vlmlens cannot apply to one image. Resize the "
             "image, or set it for all with from_pretrained(..., processor_kwargs={...})."
         )
-    if not sources and not unplaced:
+    if not sources and not unplaced.images:
         raise ValueError("A message has an image placeholder, but no image was given for it.")
-    placed.append(sources[0] if sources else unplaced.pop(0))
+    placed.append(sources[0] if sources else unplaced.images.pop(0))
     return {"type": "image"}
+
+
+def _video(fields: dict[str, Any], unplaced: list[Any]) -> Video:
+    sources = [fields.pop(key) for key in _VIDEO_KEYS if key in fields]
+    if unknown := [key for key in fields if key not in _SAMPLING]:
+        raise ValueError(f"A video part has the option {unknown[0]!r}. It may have {', '.join(_SAMPLING)}.")
+    if not sources and not unplaced:
+        raise ValueError("A message has a video placeholder, but no video was given for it.")
+    source = sources[0] if sources else unplaced.pop(0)
+    sampling = {_SAMPLING[key]: value for key, value in fields.items()}
+    return Video(source.get("url") if isinstance(source, Mapping) else source, sampling)

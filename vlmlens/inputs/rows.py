@@ -11,6 +11,7 @@ from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from vlmlens.conversion import default_device_set_aside
+from vlmlens.inputs.videos import Clip
 from vlmlens.inputs.vocabulary import Vocabulary
 
 
@@ -23,16 +24,27 @@ class Encoder(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Picture:
-    """An image after the model's preprocessing and, once it is encoded, after the vision tower."""
+class Footage:
+    """A clip, and the step in time that each of its tokens and patches shows; -1 for one that shows none."""
 
-    image: Image
+    clip: Clip
+    frames_a_step: int
+    token_steps: Int[Tensor, " token"]
+    patch_steps: Int[Tensor, " patch"]
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    """An image or a clip after the model's preprocessing and, once it is encoded, after the vision tower."""
+
+    image: Image  # a clip's first frame
     key: str  # a digest of `pixels`, so it is equal for pictures that the tower cannot tell apart
     pixels: dict[str, Tensor]
     token_boxes: Float[Tensor, "token 4"]
     patch_boxes: Float[Tensor, "patch 4"]
     features: Float[Tensor, "stream token d_model"] | None = None
     encoder: Encoder | None = None
+    footage: Footage | None = None
 
     def __repr__(self) -> str:
         state = "" if self.features is None else ", encoded"
@@ -68,6 +80,8 @@ class Row:
     placeless: str | None = None  # why image tokens have no boxes, if they have none
     n_appended: int = 0
     is_generating: bool = False  # the appended tokens are blank room
+    groups: Int[Tensor, " pos"] | None = None  # a number for each run of tokens that see one another, and -1 elsewhere
+    holds_patches: bool = False  # see `as_patches`
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -95,13 +109,14 @@ class Row:
     def extended(self, tokens: list[int]) -> Self:
         """This row with `tokens` given after it."""
         count = len(tokens)
-        following = self.positions.max() + 1 + torch.arange(count)
+        following = self.positions[:, -1].max() + 1 + torch.arange(count)
         return replace(
             self,
             ids=torch.cat([self.ids, torch.tensor(tokens, dtype=torch.long)]),
             positions=torch.cat([self.positions, following.expand(len(self.positions), -1)], dim=1),
             image_index=torch.cat([self.image_index, torch.full((count,), -1)]),
             boxes=torch.cat([self.boxes, torch.full((count, 4), torch.nan)]),
+            groups=None if self.groups is None else torch.cat([self.groups, torch.full((count,), -1)]),
         )
 
     def appended(self, tokens: list[int]) -> Self:
@@ -119,6 +134,7 @@ class Row:
             positions=self.positions[:, given],
             image_index=self.image_index[given],
             boxes=self.boxes[given],
+            groups=None if self.groups is None else self.groups[given],
             n_appended=0,
             is_generating=False,
         )
@@ -136,7 +152,15 @@ class Row:
             n_prompt=0,
             n_appended=0,
             placeless=None,
+            holds_patches=True,
         )
+
+    def steps_of(self, picture: int) -> Int[Tensor, " pos"]:
+        """The step in time that each entry shows of a clip, which is given by its place among the pictures; or -1."""
+        footage = self.pictures[picture].footage
+        assert footage is not None
+        steps = footage.patch_steps if self.holds_patches else footage.token_steps
+        return torch.full_like(self.ids, -1).masked_scatter(self.image_index == picture, steps)
 
 
 def shared_length(first: list[int], second: list[int]) -> int:

@@ -30,3 +30,14 @@ def rendered(processor: Any, conversation: Conversation) -> str:
         if _CLOSE_THOUGHT in prefill if is_thinking else prefill[:1].isspace():
             return opening + prefill
     return processor.apply_chat_template(conversation.messages, continue_final_message=True)
+
+
+def question_of(conversation: Conversation) -> str:
+    """For a model without chat turns, whose prompt is some pictures, one question and the start of an answer."""
+    roles = [message["role"] for message in conversation.messages]
+    parts = [part for message in conversation.messages for part in message["content"]]
+    is_text = [part["type"] == "text" for part in parts]
+    is_one_answer = roles == ["user", "assistant"] and len(conversation.messages[1]["content"]) == 1
+    if not (roles == ["user"] or is_one_answer) or is_text != sorted(is_text):
+        raise ValueError("This model has no chat turns. A prompt is its pictures, then one question, then any prefill.")
+    return "".join(part.get("text", "") for part in conversation.messages[0]["content"])

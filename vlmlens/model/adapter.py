@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
+from vlmlens_adapters import ADAPTERS, BaseAdapter
+from vlmlens_adapters.parts import Ends, Layer
 
-from vlmlens.inputs.prompts import ImageLayout, Pixels
+from vlmlens.inputs.layout import ImageLayout, Pixels
 
 
 class UnsupportedModelError(ValueError):
@@ -20,13 +22,29 @@ class Adapter(ImageLayout, Protocol):
     hf: Any
     """The transformers model."""
     decoder_types: tuple[str, ...]
-    """The `text_config.model_type`s known to be pre-norm, SiLU-gated, rotate-half decoders."""
+    """The `text_config.model_type`s that `decoder_layer` and `decoder_ends` describe rightly."""
+    tower_types: tuple[str, ...]
+    """The `vision_config.model_type`s that it knows, or none if there is only one kind."""
+    config_features: tuple[str, ...]
+    """Config entries that it takes care of, and that would otherwise be refused."""
+    one_tile_settings: ClassVar[dict[str, Any]]
+    """The image processor's settings under which an image is one tile."""
     extra: tuple[str, str] | None
     """A package that the processor imports, and the vlmlens extra that installs it."""
     n_deepstack: int
     """How many of the first decoder layers have further image features added after them."""
 
     def __init__(self, hf: Any, processor: Any) -> None: ...
+
+    @classmethod
+    def for_config(cls, config: Any) -> type[Any]:
+        """The adapter for this checkpoint, if its model type is shipped with several towers."""
+
+    def decoder_layer(self, index: int) -> Layer:
+        """The parts of one decoder layer."""
+
+    def decoder_ends(self) -> Ends:
+        """What the decoder does outside its layers."""
 
     def tower_blocks(self) -> list[tuple[nn.Module, nn.Module]]:
         """Each tower block that reaches the decoder, with its attention's output projection."""
@@ -49,7 +67,8 @@ _registered: dict[str, type[Adapter]] = {}
 
 def register_adapter(model_type: str, adapter: type[Adapter]) -> None:
     """Load checkpoints whose `config.json` has this `model_type` through `adapter`."""
-    _registered[model_type] = adapter
+    has_defaults = issubclass(adapter, BaseAdapter)
+    _registered[model_type] = adapter if has_defaults else type(adapter.__name__, (adapter, BaseAdapter), {})
 
 
 def one_tile_processor(adapter: Adapter) -> Any:
@@ -58,19 +77,22 @@ def one_tile_processor(adapter: Adapter) -> Any:
     if hasattr(adapter, "one_tile_image_processor"):
         processor.image_processor = adapter.one_tile_image_processor()
         return processor
-    if not getattr(processor.image_processor, "do_image_splitting", False):
+    settings = adapter.one_tile_settings
+    if all((getattr(processor.image_processor, name, None) or value) == value for name, value in settings.items()):
         return adapter.processor
     processor.image_processor = copy.copy(processor.image_processor)
-    processor.image_processor.do_image_splitting = False
+    vars(processor.image_processor).update(settings)
     # transformers also files loading options with the tokenizer, and lets those win.
     processor.tokenizer = copy.copy(processor.tokenizer)
-    processor.tokenizer.init_kwargs = processor.tokenizer.init_kwargs | {"do_image_splitting": False}
+    processor.tokenizer.init_kwargs = processor.tokenizer.init_kwargs | settings
     return processor
 
 
-def adapter_for(model_type: str | None) -> type[Adapter]:
-    from vlmlens_adapters import ADAPTERS  # here, because adapters import transformers' model code
+def adapter_of(config: Any) -> type[Adapter]:
+    return adapter_for(config.model_type).for_config(config)
 
+
+def adapter_for(model_type: str | None) -> type[Adapter]:
     known: dict[str, type[Adapter]] = {**ADAPTERS, **_registered}
     if model_type not in known:
         raise UnsupportedModelError(

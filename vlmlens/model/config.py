@@ -1,16 +1,45 @@
 """The decoder's shape, and the config features that it refuses."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import astuple, dataclass, field
+from typing import Any, NamedTuple
 
 import torch
+from vlmlens_adapters.parts import ACTIVATIONS, activation_name
 
-from vlmlens.model.adapter import UnsupportedModelError, adapter_for
+from vlmlens.model.adapter import UnsupportedModelError, adapter_of
+
+# The other kinds rescale with the sequence's length, so a row would depend on its batch.
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
+_LAYER_TYPES = ("full_attention", "sliding_attention", "linear_attention")
+_SEEING_AHEAD = (None, False, "vision")
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """One layer's sizes. That of a part which the layer lacks is 0."""
+
+    n_heads: int
+    d_head: int
+    n_key_value_heads: int
+    d_mlp: int
+    n_experts: int
+    n_linear_key_heads: int
+    d_linear_key: int
+    d_per_layer: int
+
+    @classmethod
+    def largest_of(cls, layers: tuple["Sizes", ...]) -> "Sizes":
+        return cls(*map(max, zip(*map(astuple, set(layers)), strict=True)))
+
+    @property
+    def n_convolved(self) -> int:
+        """The width of linear attention's queries, keys and values together."""
+        return 2 * self.n_linear_key_heads * self.d_linear_key + self.n_heads * self.d_head
 
 
 @dataclass(frozen=True)
 class Config:
-    """Sizes read from the loaded modules, under TransformerLens's names."""
+    """Sizes read from the loaded modules, under TransformerLens's names. Where layers differ, each is the largest."""
 
     model_name: str
     family: str
@@ -28,26 +57,37 @@ class Config:
     dtype: torch.dtype
     attn_only: bool = False
     normalization_type: str = "RMS"
+    layers: tuple[Sizes, ...] = field(default=(), repr=False, kw_only=True)
+
+
+class _Feature(NamedTuple):
+    name: str
+    value: Any
+    supported: tuple[Any, ...]
 
 
 def check_supported(config: Any) -> None:
     """Refuse, by name, whatever in a transformers config the decoder does not implement."""
     text = config.get_text_config()
+    adapter = adapter_of(config)
     rope = getattr(text, "rope_parameters", None) or {}
-    features: dict[str, tuple[Any, tuple[Any, ...]]] = {
-        "text_config.model_type": (text.model_type, adapter_for(config.model_type).decoder_types),
-        "hidden_act": (getattr(text, "hidden_act", None), ("silu", "swish")),
-        # The other kinds rescale with the sequence's length, so a row would depend on its batch.
-        "rope_type": (rope.get("rope_type", "default"), ("default", "linear", "llama3", "yarn")),
-        "partial_rotary_factor": (rope.get("partial_rotary_factor", 1), (1,)),
-        "attn_logit_softcapping": (getattr(text, "attn_logit_softcapping", None), (None,)),
-        "final_logit_softcapping": (getattr(text, "final_logit_softcapping", None), (None,)),
-        "is_causal": (getattr(text, "is_causal", True), (True,)),
-    }
-    if towers := getattr(adapter_for(config.model_type), "tower_types", None):
-        features["vision_config.model_type"] = config.vision_config.model_type, towers
-    for name, (value, supported) in features.items():
-        if value not in supported:
+    ropes = [kind for kind in rope.values() if isinstance(kind, dict)] or [rope]  # some have one for each kind of layer
+    features = [
+        _Feature("text_config.model_type", text.model_type, adapter.decoder_types),
+        _Feature("hidden_act", activation_name(text), tuple(ACTIVATIONS)),
+        *(_Feature("rope_type", kind.get("rope_type", "default"), _ROPE_TYPES) for kind in ropes),
+        *(_Feature("partial_rotary_factor", kind.get("partial_rotary_factor", 1), (1,)) for kind in ropes),
+        _Feature("attn_logit_softcapping", getattr(text, "attn_logit_softcapping", None), (None,)),
+        _Feature("final_logit_softcapping", getattr(text, "final_logit_softcapping", None), (None,)),
+        _Feature("use_bidirectional_attention", getattr(text, "use_bidirectional_attention", None), _SEEING_AHEAD),
+        _Feature("is_causal", getattr(text, "is_causal", True), (True,)),
+        *(_Feature("layer_types", kind, _LAYER_TYPES) for kind in getattr(text, "layer_types", None) or ()),
+    ]
+    if adapter.tower_types:
+        tower = config.vision_config and config.vision_config.model_type
+        features.append(_Feature("vision_config.model_type", tower, adapter.tower_types))
+    for name, value, supported in features:
+        if value not in supported and name not in adapter.config_features:
             raise UnsupportedModelError(
                 f"This {config.model_type} checkpoint has {name}={value!r}, which vlmlens does not "
                 f"implement. Supported: {', '.join(map(repr, supported))}."

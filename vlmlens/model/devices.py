@@ -1,6 +1,7 @@
 """Choosing the device and dtype that a model is loaded with."""
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -49,6 +50,10 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """The dtype that `torch.autocast` now imposes on this device, if any."""
     is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else nullcontext()
 
 
 def _checked(device: Any) -> str:

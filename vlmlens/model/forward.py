@@ -10,7 +10,7 @@ that generation and sweeps need.
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -20,7 +20,7 @@ from torch import Tensor
 
 from vlmlens.inputs.batch import Inputs
 from vlmlens.model.decoder.decoder import Decoder
-from vlmlens.model.decoder.span import DEFAULT_BLOCK_ENTRIES, Embedded, Past, Residual, Span
+from vlmlens.model.decoder.span import DEFAULT_BLOCK_ENTRIES, Embedded, Outlook, Past, Residual, Span
 from vlmlens.model.decoder.visibility import Cut
 from vlmlens.model.decoder.weights import device_of
 from vlmlens.model.hooks.board import Change, HookBoard, Rewriter
@@ -51,6 +51,7 @@ class Segment:
 
     columns: slice = field(default_factory=lambda: slice(None))
     embeddings: Residual | None = None  # of those columns, in place of the batch's own
+    tokens: Int[Tensor, "batch pos"] | None = None  # the ids that go with those embeddings
     residual: Residual | None = None  # what enters `first_layer`, for a run that resumes there
     first_layer: int = 0
     stop_layer: int | None = None
@@ -119,41 +120,61 @@ class Pass:
     def through_blocks(self, embedded: Embedded, segment: Segment | None = None) -> Stream:
         decoder = self.model.decoder
         segment = segment or Segment()
-        span = self._span(embedded, segment)
-        self.model.board.cursor.columns = span.columns
-
-        x = segment.residual
-        if x is None:
-            x = embedded.embeddings[:, span.columns] if segment.embeddings is None else segment.embeddings
-            if self.needs_graph and not x.requires_grad:  # frozen weights would leave no graph
-                x = x.detach().requires_grad_()
-            x = decoder.hook_embed(x.clone())  # a copy, so that an in-place hook cannot edit what is used again
+        self.model.board.cursor.columns = slice(*segment.columns.indices(embedded.width)[:2])
+        x = self._first_stream(embedded, segment) if segment.residual is None else segment.residual
+        per_layer_inputs = self._per_layer_inputs(embedded, segment, x)
+        spans = {outlook: self._span(embedded, segment, outlook, per_layer_inputs) for outlook in decoder.outlooks}
 
         sums = [_row_sums(x)]
+        lent: dict[int, Past] = {}
         for layer in range(len(decoder.blocks))[segment.first_layer : segment.stop_layer]:
             block = decoder.blocks[layer]
             device = device_of(block.ln1.hf)
+            span = spans[block.attn.outlook]
             if span.cos.device != device:
-                span = span.to(device)
+                span = spans[block.attn.outlook] = span.to(device)
             x = x.to(device)
             if copies := segment.joining.get(layer):
                 x = torch.cat([x, x[: span.rows].repeat(copies, 1, 1)])
             past = segment.pasts[layer] if segment.pasts else Past()
-            x = block(x, span, past if segment.keep_keys else Past(past.shared))
+            if block.keys_from is not None:
+                past = lent[block.keys_from].to(device)
+            elif not segment.keep_keys:
+                past = replace(past)
+            if layer in decoder.lending_layers:
+                lent[layer] = past
+            x = block(x, span, past)
             sums.append(_row_sums(x))
         return Stream(x, Trace(self.inputs, x.dtype, segment.first_layer, sums))
 
-    def _span(self, embedded: Embedded, segment: Segment) -> Span:
-        start, stop, _ = segment.columns.indices(embedded.cos.shape[1])
+    def _first_stream(self, embedded: Embedded, segment: Segment) -> Residual:
+        x = embedded.embeddings[:, segment.columns] if segment.embeddings is None else segment.embeddings
+        if self.needs_graph and not x.requires_grad:  # frozen weights would leave no graph
+            x = x.detach().requires_grad_()
+        return self.model.decoder.hook_embed(x.clone())  # a copy, so that an in-place hook cannot edit what is reused
+
+    def _per_layer_inputs(self, embedded: Embedded, segment: Segment, x: Residual) -> Tensor | None:
+        decoder = self.model.decoder
+        if decoder.ends.per_layer_inputs is None:
+            return None
+        embeddings = x if segment.residual is None else self._first_stream(embedded, segment)
+        tokens = embedded.tokens[:, segment.columns] if segment.tokens is None else segment.tokens
+        return decoder.ends.per_layer_inputs(decoder.language, tokens, embeddings)
+
+    def _span(self, embedded: Embedded, segment: Segment, outlook: Outlook, per_layer_inputs: Tensor | None) -> Span:
+        columns = self.model.board.cursor.columns
+        cos, sin = embedded.rotations[outlook.rotary_kind]
         watched = segment.watched_queries
         return Span(
-            columns=slice(start, stop),
-            cos=embedded.cos[:, start:stop],
-            sin=embedded.sin[:, start:stop],
-            deepstack=embedded.deepstack[:, :, start:stop],
-            visibility=embedded.visibility,
+            columns=columns,
+            cos=cos[:, columns],
+            sin=sin[:, columns],
+            query_scales=None if embedded.query_scales is None else embedded.query_scales[:, columns],
+            deepstack=embedded.deepstack[:, :, columns],
+            visibility=embedded.visibilities[outlook.sight],
+            per_layer_inputs=per_layer_inputs,
             cuts=self.cuts,
-            watched_queries=None if watched is None else watched.to(embedded.cos.device),
+            watched_queries=None if watched is None else watched.to(cos.device),
             block_entries=segment.block_entries,
         )
 

@@ -13,7 +13,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 from vlmlens.conversion import integer, listed, number
 from vlmlens.inputs.batch import Inputs, left_padded
 from vlmlens.inputs.vocabulary import Vocabulary
-from vlmlens.model.decoder.span import Embedded
+from vlmlens.model.decoder.span import Embedded, Past
 from vlmlens.model.forward import Pass, Segment
 from vlmlens.model.overflow import NonFiniteError
 
@@ -92,20 +92,26 @@ def with_room(model: Any, inputs: Inputs, max_new_tokens: int) -> Inputs:
     return inputs.with_rows([replace(row.appended([0] * (count - 1)), is_generating=True) for row in inputs.rows])
 
 
+def first_step(embedded: Embedded, columns: slice, pasts: Sequence[Past] | None, *, variants: int = 1) -> Segment:
+    """The step that reads the prompt's `columns`, for each of some variants."""
+    embeddings = embedded.embeddings[:, columns].repeat(variants, 1, 1)
+    tokens = embedded.tokens[:, columns].repeat(variants, 1)
+    return Segment(columns, embeddings, tokens, pasts=pasts, keep_keys=pasts is not None)
+
+
 @torch.no_grad()
 def generate_tokens(
-    run: Pass, embedded: Embedded, first_step: Segment, ending: Ending, *, choose: Choose, progress: bool = False
+    run: Pass, embedded: Embedded, step: Segment, ending: Ending, *, choose: Choose, progress: bool = False
 ) -> list[list[int]]:
     """Each row's new tokens, until the room in `embedded` is full or every row has ended.
 
-    `first_step` covers the prompt, or the part of it that is not yet in its pasts. Each later step covers the one
+    `step` covers the prompt, or the part of it that is not yet in its pasts. Each later step covers the one
     new column. Without pasts, each step reruns the whole sequence. A row that has ended runs on unheard.
     """
-    assert first_step.embeddings is not None
+    assert step.embeddings is not None
     decoder = run.model.decoder
-    step = first_step
-    rows = [Written() for _ in first_step.embeddings]
-    new_columns = range(first_step.columns.stop, embedded.cos.shape[1] + 1)
+    rows = [Written() for _ in step.embeddings]
+    new_columns = range(step.columns.stop, embedded.width + 1)
     for column in tqdm(new_columns, "Generating", disable=not progress, delay=5, leave=False):
         stream = run.through_blocks(embedded, step)
         logits = decoder.logits(decoder.ln_final(stream.residual)[:, -1])
@@ -120,12 +126,15 @@ def generate_tokens(
             rows[entry].has_ended = ending.is_reached(rows[entry].tokens)
         if all(row.has_ended for row in rows):
             break
-        new = decoder.embed(chosen[:, None].to(decoder.device))
-        if step.pasts:
-            step = replace(step, columns=slice(column, column + 1), embeddings=new)
-        else:
-            assert step.embeddings is not None
-            step = replace(step, columns=slice(0, column + 1), embeddings=torch.cat([step.embeddings, new], dim=1))
+        tokens = decoder.text_ids(chosen[:, None].to(decoder.device))
+        embeddings = decoder.embed(tokens)
+        if not step.pasts:
+            assert step.embeddings is not None and step.tokens is not None
+            tokens = torch.cat([step.tokens, tokens], dim=1)
+            embeddings = torch.cat([step.embeddings, embeddings], dim=1)
+        step = replace(
+            step, columns=slice(column if step.pasts else 0, column + 1), embeddings=embeddings, tokens=tokens
+        )
     return [row.tokens for row in rows]
 
 

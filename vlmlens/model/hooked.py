@@ -17,8 +17,9 @@ from vlmlens.inputs.images import ImageLike
 from vlmlens.inputs.messages import Prompt, conversations
 from vlmlens.inputs.prompts import Prompter
 from vlmlens.inputs.selectors import Where
+from vlmlens.inputs.videos import VideoLike
 from vlmlens.inputs.vocabulary import Vocabulary
-from vlmlens.model.adapter import adapter_for, one_tile_processor
+from vlmlens.model.adapter import adapter_of, one_tile_processor
 from vlmlens.model.checksums import config_settings, digest
 from vlmlens.model.config import Config, check_supported
 from vlmlens.model.decoder.decoder import Decoder
@@ -44,9 +45,9 @@ class HookedVLM(HookedRootModule):
         super().__init__()
         check_supported(hf.config)
         decompress(hf)
-        self.adapter = adapter_for(hf.config.model_type)(hf, processor)
+        self.adapter = adapter_of(hf.config)(hf, processor)
         self.vision = Tower(self.adapter)
-        self.decoder = Decoder(hf, self.adapter.n_deepstack)
+        self.decoder = Decoder(self.adapter)
         # Registered here too, so that hooks and weights have TransformerLens's names.
         self.embed = self.decoder.embed
         self.hook_embed = self.decoder.hook_embed
@@ -101,23 +102,24 @@ class HookedVLM(HookedRootModule):
     @property
     def cfg(self) -> Config:
         """The model's sizes, and its present device and dtype."""
-        attention = self.blocks[0].attn
+        largest = self.decoder.largest_sizes
         n_vision_heads, d_vision = self.adapter.tower_shape()
         return Config(
             model_name=self.original_model.config.name_or_path,
             family=self.original_model.config.model_type,
             n_layers=len(self.blocks),
-            n_heads=attention.n_heads,
-            n_key_value_heads=attention.n_kv_heads,
-            d_head=attention.d_head,
-            d_model=attention.q_proj.in_features,
-            d_mlp=self.blocks[0].mlp.down_proj.in_features,
+            n_heads=largest.n_heads,
+            n_key_value_heads=largest.n_key_value_heads,
+            d_head=largest.d_head,
+            d_model=self.unembed.in_features,
+            d_mlp=largest.d_mlp,
             d_vocab=self.unembed.out_features,
             n_vision_layers=len(self.vision.blocks),
             n_vision_heads=n_vision_heads,
             d_vision=d_vision,
             device=self.decoder.device,
             dtype=self.decoder.dtype,
+            layers=self.decoder.sizes,
         )
 
     @property
@@ -148,8 +150,8 @@ class HookedVLM(HookedRootModule):
         vocabulary = self._vocabularies[size]
         config = self.original_model.config
         signature = digest(config.model_type, self._layout_settings, vocabulary.digest)
-        window = getattr(config.get_text_config(), "sliding_window", None)
-        return Prompter(self.adapter, vocabulary, signature, config.image_token_id, window)
+        video_token_id = getattr(config, "video_token_id", None) if self.adapter.takes_video else None
+        return Prompter(self.adapter, vocabulary, signature, config.image_token_id, video_token_id)
 
     def without_splitting(self) -> Self:
         """The same model, hooks and weights, preparing each image as one tile where the processor can."""
@@ -164,8 +166,9 @@ class HookedVLM(HookedRootModule):
         images: Images = None,
         *,
         prefill: str | Sequence[str | None] | None = None,
+        videos: VideoLike | Sequence[Any] | None = None,
     ) -> Inputs:
-        """Put images and text into the model's own chat template.
+        """Put images, videos and text into the model's own chat template.
 
         Args:
             text: The user's turn, or transformers chat messages; a list or column of either makes a batch.
@@ -173,8 +176,10 @@ class HookedVLM(HookedRootModule):
                 one such entry a row, or a single image for all rows.
             prefill: The opening of the model's own turn; one, or one a row. A trailing space is left for the
                 answer's first token.
+            videos: Anything that `load_video` reads or returns, or a list of such, placed after the images. For
+                a batch: one such entry a row, or a single video for all rows.
         """
-        return self.prompter.prepare(conversations(text, images, prefill))
+        return self.prompter.prepare(conversations(text, images, prefill, videos))
 
     @default_device_set_aside
     def encode(self, inputs: Inputs, *, store: FeatureStore | None = None) -> Inputs:
@@ -379,6 +384,10 @@ class HookedVLM(HookedRootModule):
             biases += [block.mlp.b_out for block in self.blocks[:layer]]
         zero = torch.zeros_like(self.ln_final.w)
         return sum((term.to(zero.device) for term in biases), zero)
+
+    def _get_block_variant_bias(self, block: Any) -> Float[Tensor, " d_model"]:
+        """TransformerLens asks for this where a norm follows attention."""
+        return block.attn.b_O
 
     def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """torch's `to`, `half`, `cuda` and the like all come here."""

@@ -11,7 +11,7 @@ from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import find_adapter_config_file
 
 from vlmlens.extras import require
-from vlmlens.model.adapter import UnsupportedModelError, adapter_for
+from vlmlens.model.adapter import UnsupportedModelError, adapter_for, adapter_of
 from vlmlens.model.config import check_supported
 from vlmlens.model.devices import Placement
 
@@ -90,7 +90,7 @@ def _load_processor(name: str, config: Any, hub: Mapping[str, Any], options: Map
         raise FileNotFoundError(f"{name} has no processor_config.json or preprocessor_config.json. {advice}")
     processor = AutoProcessor.from_pretrained(name, **hub, **options)
     _check_options(processor, options)
-    if not getattr(processor, "chat_template", None):
+    if adapter_of(config).has_chat_turns and not getattr(processor, "chat_template", None):
         raise ValueError(f"{name} has no chat template. Pass one as processor_kwargs={{'chat_template': ...}}.")
     if getattr(processor, "patch_size", 0) is None:
         raise ValueError(

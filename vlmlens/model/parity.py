@@ -63,23 +63,29 @@ def check_parity(model: HookedVLM) -> list[Comparison]:
 
 def _plain_run(model: HookedVLM, text: str, images: list[Image.Image]) -> tuple[Tensor, list[Tensor], Tensor]:
     hf = model.original_model
-    content: list[Any] = [
-        *({"type": "image", "image": image} for image in images),
-        {"type": "text", "text": text},
-    ]
-    encoding = model.processor.apply_chat_template(
-        [{"role": "user", "content": content}],
-        add_generation_prompt=True,
-        tokenize=True,
-        return_dict=True,
-        return_tensors="pt",
-    )
+    encoding = _plain_encoding(model, text, images)
     residuals: list[Tensor] = []
     with ExitStack() as stack:
         for layer in hf.get_decoder().layers:
             stack.enter_context(layer.register_forward_hook(lambda _, args, x: residuals.append(x.clone())))
         logits = hf(**encoding.to(model.cfg.device), use_cache=False).logits
     return encoding["input_ids"].cpu(), residuals, logits
+
+
+def _plain_encoding(model: HookedVLM, text: str, images: list[Image.Image]) -> Any:
+    if not model.adapter.has_chat_turns:
+        return model.adapter.prefix(model.processor, text, images)
+    content: list[Any] = [
+        *({"type": "image", "image": image} for image in images),
+        {"type": "text", "text": text},
+    ]
+    return model.processor.apply_chat_template(
+        [{"role": "user", "content": content}],
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+    )
 
 
 def _error(ours: Tensor, theirs: Tensor) -> float:

@@ -11,7 +11,7 @@ from vlmlens.inputs.batch import Inputs
 from vlmlens.inputs.selectors import Where
 from vlmlens.model.decoder.span import Past, Residual
 from vlmlens.model.forward import Pass, Segment, Watcher
-from vlmlens.model.generation import Choose, Ending, fed_columns, generate_tokens, with_room
+from vlmlens.model.generation import Choose, Ending, fed_columns, first_step, generate_tokens, with_room
 from vlmlens.model.hooks.cache import Cache, Keeper, check_cache_fits, names_to_cache, sliced_columns
 from vlmlens.model.hooks.points import Names
 from vlmlens.model.memory import check_fits
@@ -86,8 +86,7 @@ def generated_tokens(
     with Pass(model, with_room(model, inputs, max_new_tokens), watchers=watchers) as run:
         embedded = run.embed()
         pasts = [Past() for _ in model.blocks] if use_cache else None
-        first_step = Segment(prompt, embedded.embeddings[:, prompt], pasts=pasts, keep_keys=use_cache)
-        return generate_tokens(run, embedded, first_step, ending, choose=choose, progress=True)
+        return generate_tokens(run, embedded, first_step(embedded, prompt, pasts), ending, choose=choose, progress=True)
 
 
 def cached_generation(

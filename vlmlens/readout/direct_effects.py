@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from einops import einsum
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from vlmlens.activations.collecting import collect
@@ -14,12 +14,21 @@ from vlmlens.conversion import default_device_set_aside
 from vlmlens.inputs import at
 from vlmlens.inputs.batch import Inputs
 from vlmlens.model.hooked import HookedVLM
-from vlmlens.model.hooks.register import EMBED, HEAD_OUTPUTS, MLP_OUT, RESID_POST
+from vlmlens.model.hooks.register import (
+    ATTENTION_SCALE,
+    EMBED,
+    HEAD_OUTPUTS,
+    MLP_OUT,
+    PER_LAYER_OUT,
+    RESID_POST,
+    Activation,
+)
 from vlmlens.readout.metrics import token_ids
 from vlmlens.readout.scored import Answers, first_tokens, rival_tokens
 from vlmlens.storage import read_kind, write_tensors
 
 _FINAL_TOKEN = at.end | at.generated  # its last token is the row's last, with any tokens that the answers share
+_BESIDE_HEADS = (MLP_OUT, PER_LAYER_OUT)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,7 +36,9 @@ class DirectEffects:
     """What each part writes straight to a logit. `heads`, `mlps`, `embedding` and `biases` sum to `logit`."""
 
     heads: Float[Tensor, "row layer head"]
+    """A layer with fewer heads than others ends in zeros, so that the sum holds."""
     mlps: Float[Tensor, "row layer"]
+    """With what a layer writes from its per-layer input, if it has one."""
     embedding: Float[Tensor, " row"]
     biases: Float[Tensor, " row"]
     logit: Float[Tensor, " row"]
@@ -55,7 +66,8 @@ def logit_attribution(
     """Split the logit of `answer` at the end of each row, or its lead over `minus`, among heads and MLPs.
 
     The final residual is a sum of what each part wrote. With the final norm's scale held at its value in this run,
-    the logit is linear in that sum, so each part's share is its dot product with one direction.
+    the logit is linear in that sum, so each part's share is its dot product with one direction. A norm after
+    attention and a cap on the logits are held at their values too.
     """
     model.check_inputs(inputs)
     _check_parts_will_sum(model)
@@ -63,27 +75,43 @@ def logit_attribution(
     ids = token_ids(model, scored)
     signs = torch.tensor([1.0, -1.0])[: ids.shape[1]]
 
-    sites = [Site(kind.name, where=_FINAL_TOKEN[-1]) for kind in (HEAD_OUTPUTS, MLP_OUT, EMBED, RESID_POST)]
-    found = collect(model, inputs.appended([row.after_ids for row in scored]), sites)
-    z, mlp_outputs, embeddings, residuals = (activations.values[:, :, 0].float() for activations in found)
-    final = residuals[:, -1]
+    kinds = [HEAD_OUTPUTS, MLP_OUT, EMBED, RESID_POST]
+    kinds += [kind for kind in (ATTENTION_SCALE, PER_LAYER_OUT) if kind.hook_name(0) in model.hook_dict]
+    sites = [Site(kind.name, where=_FINAL_TOKEN[-1]) for kind in kinds]
+    found = dict(zip(kinds, collect(model, inputs.appended([row.after_ids for row in scored]), sites), strict=True))
 
-    unembedding = model.W_U.T[ids].float().cpu() * model.ln_final.w.float().cpu()
-    direction = einsum(unembedding, signs, "row token m, token -> row m") / model.ln_final.scale_of(final)
-    unembedding_bias = model.b_U.float().cpu()[ids] @ signs
-    attention_biases = model.accumulated_bias(len(model.blocks), include_mlp_biases=False).float().cpu()
-    heads = []
-    for layer, block in enumerate(model.blocks):
+    def written(kind: Activation, layer: int) -> Tensor:
+        return found[kind].in_layer(layer)[:, 0].float()
+
+    final = written(RESID_POST, len(model.blocks) - 1)
+    direction, unembedding_bias = _readout(model, final, ids, signs)
+    logit = (final * direction).sum(-1) + unembedding_bias
+    heads = torch.zeros(len(final), len(model.blocks), model.cfg.n_heads)
+    mlps = torch.zeros(len(final), len(model.blocks))
+    biases = unembedding_bias
+    for layer, block in reversed(list(enumerate(model.blocks))):
+        direction = direction * float(block.stream_scale)
+        mlps[:, layer] = sum((written(kind, layer) * direction).sum(-1) for kind in _BESIDE_HEADS if kind in found)
+        before_norm = direction
+        if block.ln1_post:
+            before_norm = direction * block.ln1_post.weight.float().cpu() / written(ATTENTION_SCALE, layer)
         W_O = block.attn.W_O
-        readers = einsum(W_O.float(), direction.to(W_O.device), "head d m, row m -> row head d")
-        heads.append((z[:, layer] * readers.cpu()).sum(-1))
-    return DirectEffects(
-        heads=torch.stack(heads, dim=1),
-        mlps=(mlp_outputs * direction[:, None]).sum(-1),
-        embedding=(embeddings[:, 0] * direction).sum(-1),
-        biases=direction @ attention_biases + unembedding_bias,
-        logit=(final * direction).sum(-1) + unembedding_bias,
-    )
+        readers = einsum(W_O.float(), before_norm.to(W_O.device), "head d m, row m -> row head d")
+        heads[:, layer, : len(W_O)] = (written(HEAD_OUTPUTS, layer) * readers.cpu()).sum(-1)
+        biases = biases + before_norm @ block.attn.b_O.float().cpu()
+    return DirectEffects(heads, mlps, (written(EMBED, 0) * direction).sum(-1), biases, logit)
+
+
+def _readout(
+    model: HookedVLM, final: Float[Tensor, "row d_model"], ids: Int[Tensor, "row token"], signs: Float[Tensor, " token"]
+) -> tuple[Float[Tensor, "row d_model"], Float[Tensor, " row"]]:
+    """The direction and the bias that turn each row's final stream into its logit."""
+    gain = model.ln_final.weight.float().cpu()
+    directions = model.W_U.T[ids].float().cpu() * gain / model.ln_final.scale_of(final)[:, None]
+    biases = model.b_U.float().cpu()[ids]
+    uncapped = (directions * final[:, None]).sum(-1) + biases
+    weights = signs * torch.where(uncapped == 0, 1, model.decoder.capped(uncapped) / uncapped)
+    return einsum(directions, weights, "row token m, row token -> row m"), (biases * weights).sum(-1)
 
 
 def _check_parts_will_sum(model: HookedVLM) -> None:

@@ -57,6 +57,10 @@ def attribution_sweep(
     request = Request(model, base, source, as_metric(metric), memory, cells.kind.in_tower)
     if request.metric.relative:
         raise ValueError(f"{request.metric} is flat at the base run, so its gradient says nothing; use patch_sweep.")
+    if cells.kind.no_gradient:
+        raise ValueError(
+            f"The gradient at {activation!r} would mislead, since {cells.kind.no_gradient}; use patch_sweep."
+        )
     steps = None if steps is None else integer(steps, "`steps`", minimum=1)
     if steps and cells.kind.in_tower:
         raise ValueError("`steps` mixes embeddings, so it serves the decoder only.")
@@ -74,7 +78,7 @@ def attribution_sweep(
 
 
 class _Estimate(NamedTuple):
-    scores: Float[Tensor, "row layer head part"]
+    scores: Float[Tensor, "row cell"]
     baseline: Float[Tensor, " row"]
 
 
@@ -155,11 +159,11 @@ def _estimate(chunk: _Rows, cells: Cells, steps: int | None) -> _Estimate:
     for site, theirs in zip(cells.sites, source_values, strict=True):
         mask = site.select(chunk.base)
         columns = selected_columns(mask)
-        by_layer = []
+        by_layer = []  # with an entry for each head
         for layer, values, gradient in zip(cells.layers, at_base.values, gradients, strict=True):
             change = theirs.in_layer(layer).to(values.device).float() - values[rows, columns].float()
-            by_layer.append((change * gradient[rows, columns]).sum(-1).cpu())
-        effects = torch.stack(by_layer, dim=2).reshape(*columns.shape, len(cells.layers), cells.n_heads)
+            by_layer.append((change * gradient[rows, columns]).sum(-1).cpu().view(*columns.shape, -1))
+        effects = torch.cat(by_layer, dim=2)
         effects[~mask.gather(1, columns)] = 0
         by_region.append(effects)
 
@@ -167,7 +171,7 @@ def _estimate(chunk: _Rows, cells: Cells, steps: int | None) -> _Estimate:
         by_region[part.region].sum(1) if part.rank is None else by_region[part.region][:, part.rank]
         for part in cells.parts
     ]
-    scores = torch.stack(by_part, dim=-1).where(at_base.scores.isfinite()[:, None, None, None], torch.nan)
+    scores = torch.stack(by_part, dim=-1).flatten(1).where(at_base.scores.isfinite()[:, None], torch.nan)
     return _Estimate(scores, at_base.scores)
 
 
@@ -203,9 +207,8 @@ def _backward(chunk: _Rows, cells: Cells, share: float) -> _Slopes:
 
 def _rescored(request: Request, cells: Cells, estimate: Sweep, count: int) -> Sweep:
     """The strongest cells, patched by the exact sweep's own code."""
-    every_cell = cells.all
-    top = estimate.top(min(count, len(every_cell)), by="absolute")
+    top = estimate.top(min(count, len(cells.all)), by="absolute")
     labels = [label if len(cells.axes) > 1 else label[0] for label in product(*cells.axes.values())]
-    cell_of = dict(zip(labels, every_cell, strict=True))
+    cell_of = {label: cell for label, cell in zip(labels, cells.places, strict=True) if cell is not None}
     table = patch_cells(request, cells, [cell_of[label] for label in top])
     return Sweep(table.scores, {"edit": top}, table.baseline, f"change in {request.metric}", scored=estimate.scored)

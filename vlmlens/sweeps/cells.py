@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from vlmlens.activations.sites import Site
@@ -35,12 +36,13 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class Cells:
-    """What a sweep varies. `all` lists the cells in the order of the result's axes."""
+    """What a sweep varies. `all` lists the cells that exist, in the order of the result's axes."""
 
     sites: list[Site]  # one for each region
     source_sites: list[Site]  # where each region is read in the source
     parts: list[Part]
     axes: dict[str, list[Any]]
+    heads_in: dict[int, int]  # for each layer that has the activation: its number of heads, or 1
 
     @classmethod
     def of(
@@ -56,7 +58,9 @@ class Cells:
     ) -> Self:
         if isinstance(where, Mapping) and (by_position or not where):
             raise ValueError("Give at least one named region, or one selector with by_position; not both.")
-        chosen = list(Site(activation, layers=layers).heads_by_layer(model))
+        whole = Site(activation, layers=layers)
+        named = whole.named_layers(model)
+        chosen = sorted(set(named) & set(whole.layers_with_it(model))) or list(whole.heads_by_layer(model))
         regions = dict(where) if isinstance(where, Mapping) else {None: where}
         sites = {name: Site(activation, layers=chosen, where=selector) for name, selector in regions.items()}
         source_sites = sites | {
@@ -67,10 +71,11 @@ class Cells:
         warn_if_last_is_not_read(inputs, sites.values())
 
         first = next(iter(sites.values()))
-        axes: dict[str, list[Any]] = {"layer": chosen}
+        axes: dict[str, list[Any]] = {"layer": named}
         parts = [Part(region, None) for region in range(len(sites))]
+        heads_in = {layer: first.n_heads(model, layer=layer) if first.has_heads else 1 for layer in chosen}
         if first.has_heads:
-            axes["head"] = list(range(first.n_heads(model)))
+            axes[first.kind.head_axis] = list(range(max(heads_in.values())))
         if isinstance(where, Mapping):
             axes["region"] = labels(list(where))
         if by_position:
@@ -81,7 +86,7 @@ class Cells:
                 )
             axes["position"] = selected_columns(first.select(inputs.chunk([0])))[0].tolist()  # without padding
             parts = [Part(0, rank) for rank in range(len(axes["position"]))]
-        return cls(list(sites.values()), list(source_sites.values()), parts, axes)
+        return cls(list(sites.values()), list(source_sites.values()), parts, axes, heads_in)
 
     @property
     def kind(self) -> Activation:
@@ -89,15 +94,21 @@ class Cells:
 
     @property
     def layers(self) -> list[int]:
-        return self.axes["layer"]
+        return list(self.heads_in)
 
     @property
     def n_heads(self) -> int:
-        return len(self.axes.get("head", [0]))
+        return max(self.heads_in.values())
 
     @property
     def all(self) -> list[Cell]:
-        return [Cell(*cell) for cell in product(self.layers, range(self.n_heads), self.parts)]
+        return [cell for cell in self.places if cell is not None]
+
+    @property
+    def places(self) -> list[Cell | None]:
+        """Every place of the result, with None where the model has no such layer or head."""
+        cells = map(Cell._make, product(self.axes["layer"], range(self.n_heads), self.parts))
+        return [cell if cell.head < self.heads_in.get(cell.layer, 0) else None for cell in cells]
 
     def check_pairs(self, model: HookedVLM, base: Inputs, source: Inputs) -> None:
         for site, source_site in zip(self.sites, self.source_sites, strict=True):
@@ -105,8 +116,19 @@ class Cells:
 
     def as_sweep(self, scores: Tensor, baseline: Tensor, title: str, metric: Metric, base: Inputs) -> Sweep:
         """A result from `[row, cell]` scores."""
-        shaped = scores.reshape(len(scores), *map(len, self.axes.values()))
-        return Sweep(shaped, self.axes, baseline, title, scored=metric.tokens(base), position_axis=self.kind.axis)
+        shape = [len(labels) for labels in self.axes.values()]
+        absent = torch.tensor([cell is None for cell in self.places]).view(shape)
+        shaped = scores.new_full((len(scores), *shape), torch.nan)
+        shaped[:, ~absent] = scores
+        return Sweep(
+            shaped,
+            self.axes,
+            baseline,
+            title,
+            scored=metric.tokens(base),
+            position_axis=self.kind.axis,
+            absent=absent if absent.any() else None,
+        )
 
 
 def _by_region(where: Regions, source_where: Regions | None) -> Mapping[Any, Where]:

@@ -49,7 +49,7 @@ def run_sweep(request: Request, planner: Planner, n_cells: int) -> ScoreTable:
             """Half of the budget goes to the unedited runs of a base and its source, and half to variants."""
             tapped = 3 * budget.cfg.n_layers * budget.stream  # the base's and source's values, and the base's stream
             a_token = budget.past + 2 * budget.working + tapped
-            a_row = (both.shape[1] + longest_answer) * a_token + 2 * budget.tower(both)
+            a_row = (both.shape[1] + longest_answer) * a_token + 2 * budget.tower(both) + budget.states
             return budget.count(a_row + 2 * logit_bytes(model, metric, longest_answer), share=0.5)
 
         def sweep_rows(rows: range, budget: Budget) -> None:

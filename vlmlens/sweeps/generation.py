@@ -14,10 +14,11 @@ from vlmlens.conversion import default_device_set_aside
 from vlmlens.edits.changes import Edit
 from vlmlens.inputs.batch import Inputs
 from vlmlens.model.decoder.span import Past
-from vlmlens.model.forward import Pass, Segment
-from vlmlens.model.generation import Ending, generate_tokens, greedy, with_room
+from vlmlens.model.forward import Pass
+from vlmlens.model.generation import Ending, first_step, generate_tokens, greedy, with_room
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.sweeps.grids import can_resume, first_changed_column
+from vlmlens.sweeps.plan import resumable_column
 from vlmlens.sweeps.run import SharedPast, check_sweepable
 
 Label = TypeVar("Label", bound=Hashable)
@@ -77,13 +78,12 @@ def _write(model: HookedVLM, whole: Inputs, edits: Sequence[Edit], ending: Endin
             embedded = run.embed()
             prompt = slice(0, prompt_width)
             pasts = [Past() for _ in model.blocks]
-            step = Segment(prompt, embedded.embeddings[:, prompt], pasts=pasts, keep_keys=True)
-            tokens = generate_tokens(
-                run, embedded, replace(step, block_entries=budget.block_entries), ending, choose=greedy
-            )
+            step = replace(first_step(embedded, prompt, pasts), block_entries=budget.block_entries)
+            tokens = generate_tokens(run, embedded, step, ending, choose=greedy)
         return [[ending.text(row) for row in tokens]]
 
-    start = min(prompt_width - 1, *(first_changed_column(edit, whole) for edit in edits))
+    first_changed = min(prompt_width - 1, *(first_changed_column(edit, whole) for edit in edits))
+    start = resumable_column(model, whole, first_changed)
     with Pass(model, whole) as run:
         embedded = run.embed()
     past = SharedPast(model, torch.arange(start).expand(len(whole), -1))
@@ -91,9 +91,9 @@ def _write(model: HookedVLM, whole: Inputs, edits: Sequence[Edit], ending: Endin
     recorded = whole.with_rows([row.as_given() for row in whole.rows]) if can_pack(model, []) else whole
     past.take(record(model, recorded, past.taps, budget), embedded)
 
-    first_step = (prompt_width - start) * budget.working + budget.attention(prompt_width - start, whole.shape[1])
-    later_steps = 2 * (whole.shape[1] - start) * budget.past + budget.attention(1, whole.shape[1])
-    size = budget.count(len(whole) * (first_step + later_steps + 8 * budget.cfg.d_vocab), share=0.5)
+    opening = (prompt_width - start) * budget.working + budget.attention(prompt_width - start, whole.shape[1])
+    later_steps = 2 * (whole.shape[1] - start) * budget.past + budget.attention(1, whole.shape[1]) + budget.states
+    size = budget.count(len(whole) * (opening + later_steps + 8 * budget.cfg.d_vocab), share=0.5)
     texts: Texts = []
     for first in range(0, len(edits), size):
         batch = edits[first : first + size]
@@ -102,13 +102,8 @@ def _write(model: HookedVLM, whole: Inputs, edits: Sequence[Edit], ending: Endin
             for variant, edit in enumerate(batch)
             for change in edit.compile(model, whole)
         ]
-        step = Segment(
-            columns=slice(start, prompt_width),
-            embeddings=embedded.embeddings[:, start:prompt_width].repeat(len(batch), 1, 1),
-            pasts=past.before(start),
-            keep_keys=True,
-            block_entries=budget.block_entries,
-        )
+        step = first_step(embedded, slice(start, prompt_width), past.before(start), variants=len(batch))
+        step = replace(step, block_entries=budget.block_entries)
         with Pass(model, whole, changes=changes) as run:
             written = [ending.text(row) for row in generate_tokens(run, embedded, step, ending, choose=greedy)]
         texts += [written[variant * len(whole) : (variant + 1) * len(whole)] for variant in range(len(batch))]

@@ -17,7 +17,7 @@ from vlmlens.inputs.batch import Inputs
 from vlmlens.model.checksums import adapter_states, digest, users_hooks, weights_stamp
 from vlmlens.model.devices import autocast_dtype
 from vlmlens.model.hooked import HookedVLM
-from vlmlens.model.hooks.register import RESID_PRE, ROTATED_KEYS, VALUES
+from vlmlens.model.hooks.register import RESID_PRE
 from vlmlens.model.identity import config_digest, weights_checksum
 from vlmlens.model.memory import check_fits
 from vlmlens.sweeps.plan import side_by_side
@@ -114,7 +114,8 @@ def keep_runs(
     """
     check_sweepable(model, base, *([source] if source else []))
     _check_is_plain(model)
-    names = dict.fromkeys([RESID_PRE.name, ROTATED_KEYS.name, VALUES.name, *listed(activations)])
+    remembered = [kind.name for block in model.blocks for kind in block.attn.remembered]
+    names = dict.fromkeys([RESID_PRE.name, *remembered, *listed(activations)])
     sites = [Site(name) for name in names]
     if in_tower := [site for site in sites if site.kind.in_tower]:
         raise ValueError(f"A sweep of {in_tower[0].activation!r} reruns the tower, so there is nothing to keep for it.")

@@ -1,7 +1,9 @@
 """Exact sweeps: the effect of patching or ablating each head, layer, region or position by itself."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from vlmlens.activations.recording import Recording
@@ -22,6 +24,8 @@ from vlmlens.sweeps.replacements import Ablations, Patches, Replacements, one_he
 from vlmlens.sweeps.results import Sweep
 from vlmlens.sweeps.run import check_sweepable
 from vlmlens.sweeps.score import ScoreTable
+
+_BYTES_A_SHOWN_ENTRY = 12  # the activation, its copy for the hook, and the edit's result
 
 
 @default_device_set_aside
@@ -58,6 +62,7 @@ def patch_sweep(
 
     Returns:
         Scores of shape `[row, layer]`, then `head` if the activation has heads, then `region` or `position`.
+        A layer or head that the model lacks is NaN, and is marked in `absent`.
     """
     check_sweepable(model, base, source)
     cells = Cells.of(model, base, activation, where, layers=layers, by_position=by_position, source_where=source_where)
@@ -104,6 +109,8 @@ def _plan(
     cells: Cells, wanted: Sequence[Cell], replacements_for: Callable[[Chunk], Replacements], chunk: Chunk
 ) -> list[Plan]:
     """One branch for each layer and part, holding one variant for each head, or as many heads as fit."""
+    if cells.kind.on_request:
+        chunk = replace(chunk, shown_bytes=_BYTES_A_SHOWN_ENTRY * math.prod(cells.kind.shape(chunk.budget.cfg)))
     replacements = replacements_for(chunk)
     targets = [Target.of(chunk.model, site, chunk.base) for site in cells.sites]
     first_columns = [selected_columns(target.mask) for target in targets]

@@ -115,13 +115,14 @@ def _plan(senders: Cells, receiver: Site, chunk: Chunk) -> list[Plan]:
         ]
         return [sending, *freezing, *receiving]
 
+    number_of = {(cell.layer, cell.head): number for number, cell in enumerate(senders.all)}
     plans = []
     for band in chunk.layer_bands(senders.layers, HEAD_OUTPUTS, 2 * int(target.counts.max()), start):
         branches = []
         for layer in band:
-            for first in range(0, senders.n_heads, size):
-                heads = range(senders.n_heads)[first : first + size]
-                cells = [layer * senders.n_heads + head for head in heads]
+            for first in range(0, senders.heads_in[layer], size):
+                heads = range(senders.heads_in[layer])[first : first + size]
+                cells = [number_of[layer, head] for head in heads]
                 branches.append(Branch(layer, start, 1 + 2 * len(heads), cells, partial(changes, layer, heads)))
         plans.append(Plan.of(chunk, branches, [tap for layer in band for tap in patches.taps(0, layer)]))
     return plans
@@ -129,9 +130,9 @@ def _plan(senders: Cells, receiver: Site, chunk: Chunk) -> list[Plan]:
 
 def _receiving_places(chunk: Chunk, receiver: Site) -> dict[int, Bool[Tensor, "row pos head 1"]]:
     tokens = receiver.select(chunk.base)[:, :, None]
-    every_head = torch.arange(receiver.n_heads(chunk.model))
     places = {}
     for layer, heads in receiver.heads_by_layer(chunk.model).items():
+        every_head = torch.arange(receiver.n_heads(chunk.model, layer=layer))
         is_receiver = torch.isin(every_head, every_head if heads is None else torch.tensor(heads))
         places[layer] = (tokens & is_receiver)[..., None].to(chunk.model.device)
     return places

@@ -1,7 +1,8 @@
 """Step 1 of a sweep: which variants to run, from where, and in which batches.
 
-A change in layer 20 at column 80 cannot affect an earlier layer or an earlier column. So a variant is described by
-that layer and column, and variants that begin at the same column can share one batch, each joining at its layer.
+A change in layer 20 at column 80 cannot affect an earlier layer, or an earlier column that does not see it. So a
+variant is described by a layer and a column, and those that begin at the same column can share one batch, each
+joining at its layer.
 Variants of many tokens gain nothing from running together, so they take turns.
 
 A *column* is a token's position in the padded rows. The *trunk* is the unedited run of base and source, and a *tap*
@@ -11,7 +12,7 @@ asks it to keep some columns of one activation, such as the values that a patch 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vlmlens.activations.budget import Budget
 from vlmlens.activations.recording import Recording, Tap
@@ -34,15 +35,20 @@ class Chunk:
     budget: Budget
     read_width: int  # how many of the last columns the metric reads
     logit_bytes: int  # what scoring one row of one variant needs
+    shown_bytes: int = 0  # what one token needs for a swept activation that is made only on request
 
     def start_for(self, first_changed: int) -> int:
-        """The column at which a variant must begin: where it is first changed, or where the metric first reads."""
-        return min(first_changed, self.base.shape[1] - self.read_width)
+        """The column at which a variant must begin: where it is first changed, or where the metric first reads.
+
+        If earlier tokens see that one, it begins with them.
+        """
+        return resumable_column(self.model, self.base, min(first_changed, self.base.shape[1] - self.read_width))
 
     def capacity(self, start: int) -> int:
         """How many edited variants from `start` fit in half the budget, beside the unedited one."""
         width = self.base.shape[1]
-        a_row = (width - start) * self.budget.working + self.budget.attention(width - start, width) + self.logit_bytes
+        a_token = self.budget.working + self.shown_bytes
+        a_row = (width - start) * a_token + self.budget.attention(width - start, width) + self.logit_bytes
         return max(1, self.budget.count(len(self.base) * a_row, share=0.5) - 1)
 
     def takes_turns(self, start: int) -> bool:
@@ -107,7 +113,7 @@ class Plan:
             if branch.layer is None:
                 batches.append(Batch([branch]))
             else:
-                by_start[branch.start].append(branch)
+                by_start[branch.start].append(replace(branch, layer=chunk.model.decoder.resumable_layer(branch.layer)))
         for start, group in by_start.items():
             group.sort(key=lambda branch: branch.layer or 0)
             if chunk.takes_turns(start) and all(branch.n_variants == 1 for branch in group):
@@ -118,6 +124,12 @@ class Plan:
 
 
 Planner = Callable[[Chunk], Sequence[Plan]]
+
+
+def resumable_column(model: HookedVLM, inputs: Inputs, column: int) -> int:
+    """A state is rebuilt from the earlier tokens' activations, which do not show an open edit of the state itself."""
+    edits_a_state = any(site.kind.is_recurrent for edit in model.edits for site in edit.sites)
+    return 0 if edits_a_state else inputs.resumable_column(column)
 
 
 def side_by_side(base: Inputs, source: Inputs | None) -> Inputs:

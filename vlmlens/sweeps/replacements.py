@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vlmlens.activations.recording import Recording, Tap
 from vlmlens.edits.changes import AtTarget, Edit
-from vlmlens.edits.rules import Formula
+from vlmlens.edits.rules import Formula, replaced
 from vlmlens.edits.target import Target
 from vlmlens.inputs.batch import left_padded, selected_columns
 from vlmlens.model.hooks.board import Rewriter
@@ -52,6 +52,8 @@ class Patches:
         base_tap, source_tap = self._taps[region, layer]
 
         def patch(x: Tensor, columns: slice) -> Tensor:
+            if target.site.kind.is_recurrent:  # it already carries the patch of the token before, so it is replaced
+                return AtTarget(target, Formula(replaced).for_target(target), [recording[source_tap]])(x, columns)
             difference = recording[source_tap].float() - recording[base_tap].float()
             return AtTarget(target, Formula(torch.add).for_target(target), [difference])(x, columns)
 

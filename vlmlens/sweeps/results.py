@@ -7,7 +7,8 @@ from dataclasses import KW_ONLY, dataclass
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
-from jaxtyping import Float
+import torch
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from vlmlens.analysis.intervals import Interval, bootstrap
@@ -40,6 +41,8 @@ class Sweep:
     """The tokens that the metric scored in each row, if it scores particular ones."""
     position_axis: Axis = "token"
     """What the labels of a `position` axis count: "token"s of the prompt, "patch"es of the tower, or "image_token"s."""
+    absent: Bool[Tensor, "..."] | None = None
+    """True for each cell that the model lacks, such as a key in linear attention. Its score is NaN. May be None."""
 
     @property
     def mean(self) -> Float[Tensor, "..."]:
@@ -54,23 +57,27 @@ class Sweep:
         """The labels of the `k` "largest", "smallest" or "absolute" means, such as `(layer, head)` pairs."""
         k = integer(k, "k")
         ranked = {"largest": self.mean, "smallest": -self.mean, "absolute": self.mean.abs()}
-        if by not in ranked or not 0 < k <= self.mean.numel():
-            raise ValueError(f"`by` is one of {list(ranked)}, and k from 1 to {self.mean.numel()}; not {by!r}, {k}.")
-        if undefined := int((~self.mean.isfinite()).sum()):
+        present = self._present_cells()
+        if by not in ranked or not 0 < k <= len(present):
+            raise ValueError(f"`by` is one of {list(ranked)}, and k from 1 to {len(present)}; not {by!r}, {k}.")
+        if undefined := int((~self.mean.flatten()[present].isfinite()).sum()):
             raise ValueError(
                 f"{undefined} of the means are NaN or infinite, so there is no ranking. Did the run overflow?"
             )
         cells = list(product(*self.axes.values()))
-        order = ranked[by].flatten().argsort(descending=True, stable=True)[:k].tolist()
+        order = present[ranked[by].flatten()[present].argsort(descending=True, stable=True)[:k]].tolist()
         return [cells[index] if len(self.axes) > 1 else cells[index][0] for index in order]
 
     def frame(self) -> "pandas.DataFrame":
-        """One line for each row and label, with its `score` (or `estimate`)."""
+        """One line for each row and label, with its `score` (or `estimate`). Absent cells have no line."""
         import pandas
 
         lines = product(range(len(self.scores)), *self.axes.values())
         table = pandas.DataFrame(lines, columns=["row", *self.axes])
-        return table.assign(**{"estimate" if self.estimate else "score": self.scores.flatten().numpy()})
+        table = table.assign(**{"estimate" if self.estimate else "score": self.scores.flatten().numpy()})
+        if self.absent is None:
+            return table
+        return table[~self.absent.expand_as(self.scores).flatten().numpy()].reset_index(drop=True)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, `exact` included. Labels are texts, numbers, None or tuples of them."""
@@ -78,6 +85,8 @@ class Sweep:
         notes = []
         for depth, sweep in enumerate([self, self.exact] if self.exact else [self]):
             tensors |= {f"scores {depth}": sweep.scores, f"baseline {depth}": sweep.baseline}
+            if sweep.absent is not None:
+                tensors[f"absent {depth}"] = sweep.absent
             plain_fields = {name: getattr(sweep, name) for name in ("title", "estimate", "scored", "position_axis")}
             notes.append({"axes": list(sweep.axes.items()), **plain_fields})
         write_tensors(path, tensors, {"sweep": json.dumps(notes, default=_refuse_label)})
@@ -98,13 +107,21 @@ class Sweep:
                 exact=at_depth(depth + 1) if depth + 1 < len(notes) else None,
                 scored=about["scored"] and [ScoredTokens(*row) for row in about["scored"]],
                 position_axis=about["position_axis"],
+                absent=tensors.get(f"absent {depth}"),
             )
 
         return at_depth(0)
 
+    def _present_cells(self) -> Int[Tensor, " cell"]:
+        cells = torch.arange(self.mean.numel(), device="cpu")
+        return cells if self.absent is None else cells[~self.absent.flatten()]
+
     def __repr__(self) -> str:
         shape = " × ".join(f"{len(entries)} {name}" for name, entries in self.axes.items())
-        value = self.mean.flatten()[self.mean.abs().argmax()]
+        means = self.mean.flatten()[self._present_cells()]
+        value = means[means.abs().argmax()]
+        if self.absent is not None:
+            shape += f", {int(self.absent.sum())} absent"
         best = (
             "has NaN or infinity"
             if not value.isfinite()

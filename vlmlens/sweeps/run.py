@@ -19,11 +19,12 @@ from torch import Tensor
 
 from vlmlens.activations.recording import Recording, Tap
 from vlmlens.inputs.batch import Inputs
-from vlmlens.model.decoder.span import Embedded, KeysAndValues, Past
+from vlmlens.model.decoder.span import Embedded, Past
+from vlmlens.model.decoder.visibility import Visibility
 from vlmlens.model.forward import Pass, Segment, Stream
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.hooks.board import Change
-from vlmlens.model.hooks.register import RESID_PRE, ROTATED_KEYS, VALUES
+from vlmlens.model.hooks.register import RESID_PRE
 from vlmlens.model.overflow import Trace
 from vlmlens.sweeps.plan import Batch, Branch, Chunk, Plan, side_by_side
 
@@ -41,28 +42,37 @@ class Outcome:
 
 
 class SharedPast:
-    """Every layer's keys and values in the unedited run, for the columns before the variants."""
+    """What every layer remembers of the columns before the variants, in the unedited run."""
 
     def __init__(self, model: HookedVLM, columns: Int[Tensor, "row column"]) -> None:
-        self.n_layers = len(model.blocks)
-        self.taps = [Tap(kind, layer, columns) for layer in range(self.n_layers) for kind in (ROTATED_KEYS, VALUES)]
-        self._kept: list[KeysAndValues] = []
-        if not columns.shape[1]:
-            self.taps = []
+        self.mixers = [block.attn for block in model.blocks]
+        self._taps_by_layer = [
+            [Tap(kind, layer, columns) for kind in mixer.remembered if columns.shape[1]]
+            for layer, mixer in enumerate(self.mixers)
+        ]
+        self._kept: list[list[Tensor]] = []
+        self._latest: dict[int, list[Past]] = {}  # by its start. Rebuilding a state takes time
+
+    @property
+    def taps(self) -> list[Tap]:
+        return [tap for taps in self._taps_by_layer for tap in taps]
 
     def take(self, recording: Recording, embedded: Embedded) -> None:
         """Move this past's values out of a recording. It has no taps afterwards."""
-        for key_tap, value_tap in zip(self.taps[::2], self.taps[1::2], strict=True):
-            pair = recording.pop(key_tap), recording.pop(value_tap)
-            visibility = embedded.visibility.to(pair[0].device)
-            real = (visibility.without_padding(x, slice(x.shape[1])) for x in pair)
-            self._kept.append(KeysAndValues(*(x.transpose(1, 2).contiguous() for x in real)))
-        self.taps = []
+        padding = Visibility(next(iter(embedded.visibilities.values())).is_real)
+        for taps in self._taps_by_layer:
+            by_head = [x if x.ndim == 4 else x[:, :, None] for x in map(recording.pop, taps)]
+            real = (padding.to(x.device).without_padding(x, slice(x.shape[1])) for x in by_head)
+            self._kept.append([x.transpose(1, 2).contiguous() for x in real])
+        self._taps_by_layer = []
 
     def before(self, start: int) -> list[Past]:
         if not start:
-            return [Past() for _ in range(self.n_layers)]
-        return [Past(KeysAndValues(keys[:, :, :start], values[:, :, :start])) for keys, values in self._kept]
+            return [Past() for _ in self.mixers]
+        if start not in self._latest:
+            pairs = zip(self.mixers, self._kept, strict=True)
+            self._latest = {start: [mixer.past_from(kept, start) for mixer, kept in pairs]}
+        return [replace(past) for past in self._latest[start]]
 
 
 class Trunk:

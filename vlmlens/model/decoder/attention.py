@@ -1,19 +1,22 @@
 """Grouped-query attention with rotary positions, and its hook points."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from einops import einsum, rearrange
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformer_lens import FactoredMatrix
+from vlmlens_adapters.parts import AttentionPart, Layer
 
-from vlmlens.model.decoder.mixing import Scores, at_queries, attend, mixed, scores_of
-from vlmlens.model.decoder.span import Heads, Past, Residual, Span
+from vlmlens.model.decoder.heads import Mixer
+from vlmlens.model.decoder.mixing import Scores, Scoring, at_queries, attend, mixed, scores_of
+from vlmlens.model.decoder.span import Heads, KeysAndValues, Outlook, Past, Residual, Span
 from vlmlens.model.decoder.visibility import Cut, apply_cuts
-from vlmlens.model.decoder.weights import ComputeType, bias, matrix
+from vlmlens.model.decoder.weights import ComputeType, matrix
 from vlmlens.model.hooks.points import HookPoint, unless_changed
+from vlmlens.model.hooks.register import ROTATED_KEYS, VALUES
 from vlmlens.model.kernels import projected
 
 Shift = Float[Tensor, "batch pos head d_model"]  # how each head's own input differs from the one that all share
@@ -27,72 +30,92 @@ class Projection(NamedTuple):
     n_heads: int
 
 
-class Attention(nn.Module):
-    def __init__(self, layer: Any, index: int) -> None:
+class Projected(NamedTuple):
+    heads: Heads
+    gate_logits: Heads | None  # only the queries of gated attention have these
+
+
+class Attention(Mixer):
+    def __init__(self, layer: Layer, index: int) -> None:
         super().__init__()
-        hf = layer.self_attn
+        part = layer.mixer
+        assert isinstance(part, AttentionPart)
+        hf = part.module
         self.index = index
+        self.outlook = Outlook(part.sight, part.rotary_kind)
+        self.keys_from = part.keys_from
+        self.remembered = (ROTATED_KEYS, VALUES) if part.keys_from is None else ()
         self.q_proj = hf.q_proj
-        self.k_proj = hf.k_proj
-        self.v_proj = hf.v_proj
+        self.k_proj = getattr(hf, "k_proj", None)
+        self.v_proj = getattr(hf, "v_proj", None) or self.k_proj  # some layers make both from one projection
         self.o_proj = hf.o_proj
         self.q_norm = getattr(hf, "q_norm", None)
         self.k_norm = getattr(hf, "k_norm", None)
-        self.d_head: int = hf.head_dim
-        self.n_heads: int = hf.q_proj.out_features // self.d_head
-        self.n_kv_heads: int = hf.k_proj.out_features // self.d_head
-        self._compute_type = ComputeType(layer.input_layernorm)
+        self.v_norm = getattr(hf, "v_norm", None)
+        self.d_head = hf.head_dim
+        self.n_heads = hf.o_proj.in_features // self.d_head
+        self.n_kv_heads: int = self.k_proj.out_features // self.d_head if self.k_proj else 0
+        self.scoring = Scoring(getattr(hf, "scaling", self.d_head**-0.5), part.score_cap)
+        self._compute_type = ComputeType(layer.ln1)
         self.hook_q = HookPoint()
-        self.hook_k = HookPoint()
-        self.hook_v = HookPoint()
+        if part.keys_from is None:
+            self.hook_k = HookPoint()
+            self.hook_v = HookPoint()
         self.hook_rot_q = HookPoint()
-        self.hook_rot_k = HookPoint()
+        if part.keys_from is None:
+            self.hook_rot_k = HookPoint()
         self.hook_attn_scores = HookPoint()
         self.hook_pattern = HookPoint()
+        if part.is_gated:
+            self.hook_gate = HookPoint()
         self.hook_z = HookPoint()
         self.hook_result = HookPoint()
 
     @property
-    def projections(self) -> tuple[Projection, Projection, Projection]:
-        return (
-            Projection(self.q_proj, self.q_norm, self.n_heads),
-            Projection(self.k_proj, self.k_norm, self.n_kv_heads),
-            Projection(self.v_proj, None, self.n_kv_heads),
-        )
+    def projections(self) -> list[Projection]:
+        """Those of the queries and, if the layer has its own, of the keys and values."""
+        queries = Projection(self.q_proj, self.q_norm, self.n_heads)
+        if not (self.k_proj and self.v_proj):
+            return [queries]
+        keys = Projection(self.k_proj, self.k_norm, self.n_kv_heads)
+        return [queries, keys, Projection(self.v_proj, self.v_norm, self.n_kv_heads)]
 
     def forward(self, x: Residual, span: Span, past: Past, shifts: Sequence[Shift | None]) -> Residual:
-        """`shifts` has an entry for each of `projections`."""
-        q, k, v = (self.project(x, *pair) for pair in zip(self.projections, shifts, strict=True))
-        q = self.hook_rot_q(_rotate(self.hook_q(q), span))
-        k = self.hook_rot_k(_rotate(self.hook_k(k), span))
-        v = self.hook_v(v)
-        past.append(span.visibility.without_padding(k, span.columns), span.visibility.without_padding(v, span.columns))
+        """`shifts` has an entry for each of `projections`. A layer without keys gets a `past` that is complete."""
+        (q, gate_logits), *own = (self.project(x, *pair) for pair in zip(self.projections, shifts, strict=True))
+        q = self.hook_rot_q(_scaled(_rotate(self.hook_q(q), span), span))
+        if own:
+            k = self.hook_rot_k(_rotate(self.hook_k(own[0].heads), span))
+            v = self.hook_v(own[1].heads)
+            past.append(*(span.visibility.without_padding(heads, span.columns) for heads in (k, v)))
 
-        if q.requires_grad or k.requires_grad or v.requires_grad:  # overflow in padding would spread backwards too
+        assert past.private is not None
+        if any(heads.requires_grad for heads in (q, *past.private)):  # overflow in padding would spread backwards too
             q = span.visibility.without_padding(q, span.columns)
-            z = span.visibility.without_padding(attend(q, past, span), span.columns)
+            z = span.visibility.without_padding(attend(q, past, span, self.scoring), span.columns)
         else:
-            z = attend(q, past, span)
+            z = attend(q, past, span, self.scoring)
         cuts = [cut for cut in span.cuts if cut.layer == self.index]
         if cuts:
             z = self._with_cuts(z, q, past, span, cuts)
         if self.hook_attn_scores.active or self.hook_pattern.active:
             z = self._with_maps_shown(z, q, past, span, cuts)
-        z = self.hook_z(z)
-        output = projected(self.o_proj, z.flatten(2))
-        return self._with_results_shown(output, z) if self.hook_result.active else output
+        return self.output(z if gate_logits is None else z * self.hook_gate(gate_logits.sigmoid()))
 
-    def project(self, x: Residual, projection: Projection, shift: Shift | None) -> Heads:
+    def project(self, x: Residual, projection: Projection, shift: Shift | None) -> Projected:
         """The queries, keys or values, before rotation."""
-        heads = projected(projection.linear, x).unflatten(-1, (-1, self.d_head))
+        heads = projected(projection.linear, x).unflatten(-1, (projection.n_heads, -1))
         if shift is not None:
-            weights = self._by_head(projection.linear)
+            weights = self._by_head(projection)
             heads = heads + einsum(shift.to(weights), weights, "batch pos head m, head m d -> batch pos head d")
-        return heads if projection.norm is None else projection.norm(heads)
+        gate_logits = None
+        if heads.shape[-1] > self.d_head:
+            heads, gate_logits = heads.chunk(2, dim=-1)
+        return Projected(heads if projection.norm is None else projection.norm(heads), gate_logits)
 
-    def results(self, z: Heads) -> Float[Tensor, "batch pos head d_model"]:
-        """What each head writes to the stream, without the bias."""
-        return einsum(z, self.W_O, "batch pos head d, head d d_model -> batch pos head d_model")
+    def past_from(self, recorded: Sequence[Tensor], start: int) -> Past:
+        """From a run's `remembered` activations, with zeros for padding and their heads ahead of their tokens."""
+        return Past(KeysAndValues(*(x[:, :, :start] for x in recorded)) if recorded else None)
 
     def _with_cuts(self, z: Heads, q: Heads, past: Past, span: Span, cuts: Sequence[Cut]) -> Heads:
         """Spell out attention again for just the queries that lose a key, a block at a time."""
@@ -130,41 +153,32 @@ class Attention(nn.Module):
 
     def _masked_scores(self, q: Heads, past: Past, span: Span, places: Int[Tensor, "batch query"]) -> Scores:
         """The scores of the queries at these places in the span."""
-        scores = scores_of(q.gather(1, at_queries(q, places)), past, span.rows)
+        scores = scores_of(q.gather(1, at_queries(q, places)), past, span.rows, self.scoring)
         return scores.masked_fill_(~span.visibility.mask(places + span.columns.start, span.columns.stop), -torch.inf)
 
-    def _with_results_shown(self, output: Residual, z: Heads) -> Residual:
-        """Show the hooks what each head writes, and redo the output of each token for which they change it."""
-        results = self.results(z)
-        hooked = self.hook_result(results.clone())
-        changed = (hooked != results).flatten(2).any(-1, keepdim=True)
-        return unless_changed(output, hooked.sum(2) + self.b_O, changed)
-
-    def _by_head(self, projection: nn.Module) -> Float[Tensor, "head d_model d_head"]:
-        return rearrange(matrix(projection, self._compute_type.dtype), "m (head d) -> head m d", d=self.d_head)
+    def _by_head(self, projection: Projection) -> Float[Tensor, "head d_model d"]:
+        weights = matrix(projection.linear, self._compute_type.dtype)
+        return rearrange(weights, "m (head d) -> head m d", head=projection.n_heads)
 
     def _for_each_query_head(self, weights: Tensor) -> Tensor:
         return weights.repeat_interleave(self.n_heads // self.n_kv_heads, dim=0)
 
+    def _key_value_projections(self) -> list[Projection]:
+        if self.keys_from is not None:
+            raise ValueError(f"Layer {self.index} has no keys or values of its own; it uses layer {self.keys_from}'s.")
+        return self.projections[1:]
+
     @property
     def W_Q(self) -> Float[Tensor, "head d_model d_head"]:
-        return self._by_head(self.q_proj)
+        return self._by_head(self.projections[0])[..., : self.d_head]
 
     @property
     def W_K(self) -> Float[Tensor, "kv_head d_model d_head"]:
-        return self._by_head(self.k_proj)
+        return self._by_head(self._key_value_projections()[0])
 
     @property
     def W_V(self) -> Float[Tensor, "kv_head d_model d_head"]:
-        return self._by_head(self.v_proj)
-
-    @property
-    def W_O(self) -> Float[Tensor, "head d_head d_model"]:
-        return matrix(self.o_proj, self._compute_type.dtype).unflatten(0, (self.n_heads, self.d_head))
-
-    @property
-    def b_O(self) -> Float[Tensor, " d_model"]:
-        return bias(self.o_proj, self._compute_type.dtype)
+        return self._by_head(self._key_value_projections()[1])
 
     @property
     def QK(self) -> FactoredMatrix:
@@ -178,6 +192,9 @@ class Attention(nn.Module):
 
 
 def _rotate(x: Heads, span: Span) -> Heads:
+    n_rotated = span.cos.shape[-1]
+    if n_rotated < x.shape[-1]:
+        return torch.cat([_rotate(x[..., :n_rotated], span), x[..., n_rotated:]], dim=-1)
     if span.rows not in (1, len(x)):  # several variants of several rows
         return _rotate_rows(x.unflatten(0, (-1, span.rows)), span).flatten(0, 1)
     return _rotate_rows(x, span)
@@ -186,3 +203,9 @@ def _rotate(x: Heads, span: Span) -> Heads:
 def _rotate_rows(x: Tensor, span: Span) -> Tensor:
     halves_swapped = x.roll(x.shape[-1] // 2, dims=-1)
     return (x * span.cos).add_(halves_swapped * span.signed_sin)
+
+
+def _scaled(q: Heads, span: Span) -> Heads:
+    if span.query_scales is None:
+        return q
+    return (q.unflatten(0, (-1, span.rows)) * span.query_scales).flatten(0, 1)

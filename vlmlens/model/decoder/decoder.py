@@ -8,11 +8,13 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from vlmlens.inputs.batch import Inputs
+from vlmlens.model.adapter import Adapter
 from vlmlens.model.checksums import users_hooks
+from vlmlens.model.config import Sizes
 from vlmlens.model.decoder.block import Block
 from vlmlens.model.decoder.norm import Norm
 from vlmlens.model.decoder.rotary import Frequencies
-from vlmlens.model.decoder.span import Embedded
+from vlmlens.model.decoder.span import Embedded, Rotation
 from vlmlens.model.decoder.visibility import Visibility
 from vlmlens.model.decoder.weights import device_of, is_plain
 from vlmlens.model.hooks.points import HookPoint
@@ -24,21 +26,40 @@ _WEIGHTS_AT_ONCE = 2**24  # of the unembedding, when they are cast to float32
 class Decoder:
     """The language model's arithmetic. It copies no weight: each part calls the module that transformers loaded."""
 
-    def __init__(self, hf: Any, n_deepstack: int) -> None:
+    def __init__(self, adapter: Adapter) -> None:
         _settle_cpu_kernels()
-        language = hf.get_decoder()
-        self.n_deepstack = n_deepstack
+        hf = adapter.hf
+        self.language = language = hf.get_decoder()
+        self.ends = ends = adapter.decoder_ends()
+        self.n_deepstack = adapter.n_deepstack
         self.embed = language.embed_tokens
         self.hook_embed = HookPoint()
         self.rotary = language.rotary_emb
         self.blocks: Any = nn.ModuleList(
-            Block(layer, index, has_deepstack=index < n_deepstack) for index, layer in enumerate(language.layers)
+            Block(
+                adapter.decoder_layer(index),
+                index,
+                gain_offset=ends.gain_offset,
+                has_deepstack=index < self.n_deepstack,
+            )
+            for index in range(len(language.layers))
         )
-        self.ln_final = Norm(language.norm)
+        self.ln_final = Norm(language.norm, ends.gain_offset)
         self.unembed = hf.get_output_embeddings()
         self.frequencies = Frequencies(hf)
+        self.sizes = tuple(block.sizes for block in self.blocks)
+        self.largest_sizes = Sizes.largest_of(self.sizes)
+        self.outlooks = {block.attn.outlook for block in self.blocks}
+        self.has_linear_attention = any(block.is_linear for block in self.blocks)
+        self.lending_layers = {block.keys_from for block in self.blocks} - {None}  # their keys serve later layers
         self._adopted = [(parent, *named) for parent in (hf, *language.modules()) for named in parent.named_children()]
-        self._bypassed = [module for layer in language.layers for module in (layer, layer.self_attn, layer.mlp)]
+        layers = [block.layer for block in self.blocks]
+        self._bypassed = [
+            module
+            for layer in layers
+            for module in (layer.module, layer.mixer.module, layer.module.mlp, layer.experts and layer.experts.router)
+            if module is not None
+        ]
 
     @property
     def device(self) -> torch.device:
@@ -68,25 +89,43 @@ class Decoder:
     def embedded(self, inputs: Inputs, features: Float[Tensor, "stream token d_model"] | None) -> Embedded:
         """The tokens' embeddings, with the image features in place of their placeholders."""
         device = self.device
-        if (largest := int(inputs.tokens.max())) >= len(self.embed.weight):
+        tokens = self.text_ids(inputs.tokens)
+        if (largest := int(tokens.max())) >= len(self.embed.weight):
             raise ValueError(f"Token id {largest} is outside the vocabulary of {len(self.embed.weight)}.")
-        text = self.embed(inputs.tokens.to(device, copy=True))  # a copy, in case it was made in inference mode
+        tokens = tokens.to(device, copy=True)  # a copy, in case it was made in inference mode
+        text = self.embed(tokens)
         streams = torch.cat([text[None], text.new_zeros(self.n_deepstack, *text.shape)])
         if features is not None:
             image_columns = (inputs.image_index >= 0).flatten().nonzero()[:, 0].to(device)
             streams = streams.flatten(1, 2).index_copy_(1, image_columns, features.to(streams)).view_as(streams)
-        cos, sin = self.rotary(text, inputs.positions.squeeze(0).to(device))
+        positions = inputs.positions.squeeze(0).to(device)
+        query_scales = self.ends.query_scales
         return Embedded(
+            tokens=tokens,
             embeddings=streams[0],
             deepstack=streams[1:],
-            cos=cos.to(device)[:, :, None],
-            sin=sin.to(device)[:, :, None],
-            visibility=Visibility(None if inputs.mask.all() else inputs.mask.to(device, copy=True)),
+            rotations={kind: self._rotation(text, positions, kind) for _, kind in self.outlooks},
+            query_scales=query_scales(positions).to(text.dtype)[..., None, None] if query_scales else None,
+            visibilities={sight: Visibility.of(inputs, sight).to(device, copy=True) for sight, _ in self.outlooks},
         )
+
+    def text_ids(self, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
+        """The ids that are looked up in the embedding table."""
+        for token in self.ends.read_as_padding:
+            tokens = tokens.masked_fill(tokens == token, self.embed.padding_idx or 0)
+        return tokens
+
+    def resumable_layer(self, layer: int) -> int:
+        """The latest layer up to this one at which a run can begin, given only the stream and the earlier columns."""
+        return min([layer, *self.lending_layers])
 
     def logits(self, normed: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
         """Every logit, in the model's own dtype, as transformers computes them."""
-        return projected(self.unembed, normed.to(device_of(self.unembed)))
+        return self.capped(projected(self.unembed, normed.to(device_of(self.unembed))))
+
+    def capped(self, logits: Tensor) -> Tensor:
+        cap = self.ends.logit_cap
+        return logits if cap is None else (logits / cap).tanh() * cap
 
     def precise_logits(self, normed: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
         """Every logit, in float32. In bfloat16 a logit near 20 can only be a multiple of 0.125."""
@@ -95,7 +134,7 @@ class Decoder:
         normed = normed.to(device_of(self.unembed), torch.float32)
         parts = self.unembed.weight.split(max(1, _WEIGHTS_AT_ONCE // normed.shape[-1]))
         logits = torch.cat([normed @ part.float().T for part in parts], dim=-1)
-        return logits if self.unembed.bias is None else logits + self.unembed.bias
+        return self.capped(logits if self.unembed.bias is None else logits + self.unembed.bias)
 
     def logits_of(
         self, normed: Float[Tensor, "*variant batch d_model"], tokens: Int[Tensor, "batch token"]
@@ -108,7 +147,11 @@ class Decoder:
         tokens = tokens.to(normed.device)
         # Not a matrix product, which can round equal variants differently by their place in the batch.
         logits = (normed[..., None, :] * self.unembed.weight[tokens].float()).sum(-1)
-        return logits if self.unembed.bias is None else logits + self.unembed.bias[tokens]
+        return self.capped(logits if self.unembed.bias is None else logits + self.unembed.bias[tokens])
+
+    def _rotation(self, text: Tensor, positions: Tensor, kind: str | None) -> Rotation:
+        parts = self.rotary(text, positions) if kind is None else self.rotary(text, positions, kind)
+        return Rotation(*(part.to(text.device)[:, :, None] for part in parts))
 
     def _has_readable_weights(self) -> bool:
         return is_plain(self.unembed) and not users_hooks(self.unembed)

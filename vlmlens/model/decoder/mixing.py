@@ -6,6 +6,7 @@ of queries, so memory grows with the tokens and not with their square.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from einops import rearrange
@@ -22,11 +23,20 @@ _MASKED_QUERIES = {"cpu": 256}  # a masked kernel skips no hidden key, so narrow
 _MASKED_QUERIES_ELSEWHERE = 2048
 
 
-def attend(q: Heads, past: Past, span: Span) -> Heads:
+class Scoring(NamedTuple):
+    """How the product of a query and a key becomes a score."""
+
+    scale: float
+    cap: float | None
+
+
+def attend(q: Heads, past: Past, span: Span, scoring: Scoring) -> Heads:
     """Each head's output, when nothing looks at its scores. `past` already holds this span's keys."""
     n_queries = q.shape[1]
+    if scoring.cap is not None:  # no fused kernel caps its scores
+        return torch.cat(list(_spelled_out_blocks(q, past, span, scoring)), dim=1)
     if past.shared and n_queries <= FEW_QUERIES:
-        scores = scores_of(q, past, span.rows)
+        scores = scores_of(q, past, span.rows, scoring)
         if n_queries > 1 or not span.visibility.is_causal_only:
             scores.masked_fill_(~span.mask(slice(0, n_queries)), -torch.inf)
         return mixed(scores.softmax(-1), past).to(q.dtype)
@@ -34,9 +44,11 @@ def attend(q: Heads, past: Past, span: Span) -> Heads:
     keys, values = _joined(past)
     is_square = keys.shape[2] == n_queries
     if span.visibility.is_causal_only and (is_square or n_queries == 1):
-        z = scaled_dot_product_attention(q.transpose(1, 2), keys, values, is_causal=n_queries > 1, enable_gqa=True)
+        z = scaled_dot_product_attention(
+            q.transpose(1, 2), keys, values, is_causal=n_queries > 1, scale=scoring.scale, enable_gqa=True
+        )
     else:
-        z = torch.cat(list(_masked_blocks(q.transpose(1, 2), keys, values, span)), dim=2)
+        z = torch.cat(list(_masked_blocks(q.transpose(1, 2), keys, values, span, scoring.scale)), dim=2)
     z = z.transpose(1, 2)
     if q.is_cpu:  # this kernel answers 0 where all of a short row's scores are NaN, which would hide an overflow
         newest_keys = keys[:, :, -n_queries:].transpose(1, 2)
@@ -45,16 +57,18 @@ def attend(q: Heads, past: Past, span: Span) -> Heads:
     return z
 
 
-def scores_of(q: Heads, past: Past, rows: int) -> Scores:
+def scores_of(q: Heads, past: Past, rows: int, scoring: Scoring) -> Scores:
     """Unmasked scores in float32. All variants' queries meet the shared keys in one product, uncopied."""
     assert past.private is not None
     dtype = torch.promote_types(q.dtype, torch.float32)
-    _, n_queries, n_heads, d_head = q.shape
-    scaled = q.to(dtype) * d_head**-0.5
+    _, n_queries, n_heads, _ = q.shape
+    scaled = q.to(dtype) * scoring.scale
     queries = rearrange(scaled, "(n b) q (kv g) d -> n b kv (g q) d", b=rows, kv=past.private.keys.shape[1])
     scores = queries @ past.private.keys.to(dtype).unflatten(0, (-1, rows)).mT
     if past.shared:
         scores = torch.cat([_for_all_variants(queries, past.shared.keys.to(dtype).mT), scores], dim=-1)
+    if scoring.cap is not None:
+        scores = (scores / scoring.cap).tanh() * scoring.cap
     return scores.view(-1, rows, n_heads, n_queries, scores.shape[-1])
 
 
@@ -87,7 +101,16 @@ def _joined(past: Past) -> KeysAndValues:
     return KeysAndValues(*joined)
 
 
-def _masked_blocks(q: Tensor, keys: Tensor, values: Tensor, span: Span) -> Iterator[Tensor]:
+def _spelled_out_blocks(q: Heads, past: Past, span: Span, scoring: Scoring) -> Iterator[Heads]:
+    n_entries, n_queries, n_heads, _ = q.shape
+    size = max(FEW_QUERIES, span.block_entries // (n_entries * n_heads * span.columns.stop))
+    for queries in torch.arange(n_queries, device=q.device).split(size):
+        scores = scores_of(q[:, queries], past, span.rows, scoring)
+        is_hidden = ~span.visibility.mask(queries[None] + span.columns.start, span.columns.stop)
+        yield mixed(scores.masked_fill_(is_hidden, -torch.inf).softmax(-1), past).to(q.dtype)
+
+
+def _masked_blocks(q: Tensor, keys: Tensor, values: Tensor, span: Span, scale: float) -> Iterator[Tensor]:
     """The fused kernel under a mask, for one block of `[batch, head, query, d_head]` queries at a time."""
     if not q.is_cpu:  # CUDA's masked kernel takes no groups of heads
         group = q.shape[1] // keys.shape[1]
@@ -103,7 +126,7 @@ def _masked_blocks(q: Tensor, keys: Tensor, values: Tensor, span: Span) -> Itera
             mask = mask.repeat(mask_rows // len(mask), 1, 1, 1)
         seen = slice(mask.shape[-1])
         yield scaled_dot_product_attention(
-            q[:, :, block], keys[:, :, seen], values[:, :, seen], attn_mask=mask, enable_gqa=q.is_cpu
+            q[:, :, block], keys[:, :, seen], values[:, :, seen], attn_mask=mask, scale=scale, enable_gqa=q.is_cpu
         )
 
 

@@ -1,10 +1,8 @@
 """The gated MLP, and its hook points."""
 
-from typing import Any
-
 from jaxtyping import Float
 from torch import Tensor, nn
-from torch.nn.functional import silu
+from vlmlens_adapters.parts import Layer
 
 from vlmlens.model.decoder.span import Residual
 from vlmlens.model.decoder.weights import ComputeType, bias, matrix
@@ -13,18 +11,19 @@ from vlmlens.model.kernels import projected
 
 
 class MLP(nn.Module):
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Layer) -> None:
         super().__init__()
         self.gate_proj = layer.mlp.gate_proj
         self.up_proj = layer.mlp.up_proj
         self.down_proj = layer.mlp.down_proj
-        self._compute_type = ComputeType(layer.input_layernorm)
+        self.activation = layer.activation
+        self._compute_type = ComputeType(layer.ln1)
         self.hook_pre = HookPoint()
         self.hook_pre_linear = HookPoint()
         self.hook_post = HookPoint()
 
     def forward(self, x: Residual) -> Residual:
-        gate = silu(self.hook_pre(projected(self.gate_proj, x)))
+        gate = self.activation(self.hook_pre(projected(self.gate_proj, x)))
         linear = self.hook_pre_linear(projected(self.up_proj, x))
         needs_graph = gate.requires_grad or linear.requires_grad
         gated = gate * linear if needs_graph else gate.mul_(linear)  # these are a block's largest tensors

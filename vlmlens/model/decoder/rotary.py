@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-_BUFFERS = ("inv_freq", "original_inv_freq")
-
 
 class Frequencies:
     """Remembers the frequencies of a transformers model's decoder and tower, and puts them back after a cast."""
@@ -17,10 +15,10 @@ class Frequencies:
     def __init__(self, hf: Any) -> None:
         self._exact: list[tuple[Any, str, torch.Tensor]] = []
         for module in hf.modules():
-            names = [name for name in _BUFFERS if name in module._buffers]
-            if not names or module.inv_freq.is_meta:
+            names = [name for name in module._buffers if name.endswith("inv_freq")]
+            if not names or getattr(module, names[0]).is_meta:
                 continue
-            if module.inv_freq.dtype.itemsize < 4:  # cast before it was adopted
+            if getattr(module, names[0]).dtype.itemsize < 4:  # cast before it was adopted
                 hf._init_weights(module.float())
             self._exact += [(module, name, getattr(module, name).cpu().clone()) for name in names]
 

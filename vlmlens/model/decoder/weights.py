@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device
 from jaxtyping import Float
 from torch import Tensor, nn
 
@@ -35,6 +36,15 @@ def device_of(module: nn.Module) -> torch.device:
     if hasattr(module, "base_layer"):  # a PEFT layer
         return device_of(module.get_submodule("base_layer"))
     return next(chain(module.parameters(), module.buffers())).device
+
+
+def parameter(module: nn.Module, name: str) -> Tensor:
+    """One of a module's own parameters or buffers, where the module computes."""
+    stored = getattr(module, name)
+    if not stored.is_meta:
+        return stored
+    with align_module_device(module):  # offloaded
+        return getattr(module, name).detach()
 
 
 # These call `forward` and not the module, so that no raw hook takes the measuring for a run.

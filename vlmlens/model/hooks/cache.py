@@ -2,85 +2,37 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial, wraps
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
-from transformer_lens import ActivationCache
 
 from vlmlens.conversion import indices, is_mask, plain
 from vlmlens.inputs.batch import Inputs, selected_columns
 from vlmlens.inputs.selectors import Selector, Where
 from vlmlens.model.config import Config
 from vlmlens.model.forward import Watcher
+from vlmlens.model.hooks.decompositions import Decomposable
 from vlmlens.model.hooks.points import HookPoint, Names, matching
-from vlmlens.model.hooks.register import DEEPSTACK, RESID_POST, RESID_PRE, Activation, activation_of
+from vlmlens.model.hooks.register import Activation, activation_of, layer_of
 from vlmlens.model.hooks.tower import runs_tower
 from vlmlens.model.memory import check_fits
 
 Columns = Int[Tensor, "batch selected"]
 
 
-class _Gathering(TorchFunctionMode):
-    """Inside this, an operation on tensors of several devices first brings them all to one."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self.device = device
-
-    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if len({x.device for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)}) > 1:
-            args, kwargs = tree_map_only(Tensor, lambda x: x.to(self.device), (args, kwargs))
-        return function(*args, **kwargs or {})
-
-
-def _across_devices(method: Callable[..., Any]) -> Callable[..., Any]:
-    """TransformerLens's methods expect the cache and the weights on one device."""
-
-    @wraps(method)
-    def gathered(cache: "Cache", *args: Any, **options: Any) -> Any:
-        with _Gathering(next(iter(cache.values())).device):
-            return method(cache, *args, **options)
-
-    return gathered
-
-
-class Cache(ActivationCache):
+class Cache(Decomposable):
     """TransformerLens's cache, with the inputs whose columns it holds (None once it is sliced)."""
-
-    accumulated_resid = _across_devices(ActivationCache.accumulated_resid)
-    apply_ln_to_stack = _across_devices(ActivationCache.apply_ln_to_stack)
-    compute_head_results = _across_devices(ActivationCache.compute_head_results)
-    decompose_resid = _across_devices(ActivationCache.decompose_resid)
-    get_full_resid_decomposition = _across_devices(ActivationCache.get_full_resid_decomposition)
-    get_neuron_results = _across_devices(ActivationCache.get_neuron_results)
-    logit_attrs = _across_devices(ActivationCache.logit_attrs)
-    stack_activation = _across_devices(ActivationCache.stack_activation)
-    stack_head_results = _across_devices(ActivationCache.stack_head_results)
-    stack_neuron_results = _across_devices(ActivationCache.stack_neuron_results)
 
     def __init__(self, activations: dict[str, Tensor], model: Any, inputs: Inputs, columns: Columns | None) -> None:
         super().__init__(activations, model)
         self.inputs = inputs if columns is None else None
         # Decompositions find the image tokens by their ids.
         self.input_ids = inputs.tokens if columns is None else inputs.tokens.gather(1, columns)
-
-    def _between_block_feature_terms(self, layer: int) -> list[tuple[str, Tensor]]:
-        """TransformerLens reads DeepStack from the stream around it, and leaves it out if that was not cached."""
-        name = DEEPSTACK.hook_name(layer - 1)
-        around = RESID_POST.hook_name(layer - 1), RESID_PRE.hook_name(layer)
-        was_added = name in self.model.hook_dict and self._placeholder_masks()
-        if not was_added or all(hook in self.cache_dict for hook in around):
-            return super()._between_block_feature_terms(layer)
-        if name not in self.cache_dict:
-            raise ValueError(f"This model adds image features at {name}, so the parts sum only if it is cached too.")
-        return [(f"{layer}_image_embed", self[name])]
 
     def __repr__(self) -> str:
         return f"Cache({len(self)} activations of {self.inputs or 'sliced inputs'})"
@@ -120,8 +72,8 @@ def check_cache_fits(
         n_tokens = inputs.widths[activation.axis] if activation.in_tower else inputs.shape[1]
         if columns is not None and not activation.in_tower:
             n_tokens = columns.shape[1]
-        itemsize = 4 if activation.is_map else cfg.dtype.itemsize
-        entries += n_tokens * math.prod(activation.shape(cfg, inputs.shape[1])) * itemsize
+        itemsize = 4 if activation.is_map or activation.is_recurrent else cfg.dtype.itemsize
+        entries += n_tokens * math.prod(activation.shape(cfg, inputs.shape[1], layer=layer_of(name))) * itemsize
     check_fits(
         entries * len(inputs) * copies,
         device,
@@ -166,7 +118,7 @@ class Keeper:
     def _watch(self, name: str, gradients: bool, x: Tensor) -> Tensor:
         activation = activation_of(name)
         self._keep(name, activation, x)
-        if not gradients:
+        if not gradients or activation.no_gradient:
             return x
         x = x.clone().requires_grad_()  # its own node, in case the tensor has another use
         x.register_hook(partial(self._keep, f"{name}_grad", activation))

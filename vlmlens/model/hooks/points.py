@@ -1,6 +1,7 @@
 """Hook points, and the cursor that tells them what is passing through the model."""
 
 import difflib
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -12,7 +13,7 @@ from transformer_lens import hook_points
 from vlmlens.conversion import listed
 from vlmlens.inputs.batch import Inputs
 from vlmlens.inputs.selectors import Where
-from vlmlens.model.hooks.register import Activation
+from vlmlens.model.hooks.register import Activation, layer_of
 
 Hook = Callable[..., Tensor | None]
 Names = str | Callable[[str], bool] | Iterable[str]
@@ -63,8 +64,23 @@ class HookPoint(hook_points.HookPoint):
         for step in self.cursor.before_raw_hooks.get(self.name, ()):
             x = step(x)
         if self.has_raw_hooks:  # a module call costs as much as a small product, so an idle point skips it
-            self.tensor_device = x.device
-            x = super().__call__(x)
+            x = self.after_raw_hooks(x)
+        return self.watched(x)
+
+    def after_edits(self, x: Tensor, columns: slice) -> Tensor:
+        """Only the first stage of a call, on just some of the passing columns."""
+        passing = self.cursor.columns
+        self.cursor.columns = columns
+        for step in self.cursor.before_raw_hooks.get(self.name, ()):
+            x = step(x)
+        self.cursor.columns = passing
+        return x
+
+    def after_raw_hooks(self, x: Tensor) -> Tensor:
+        self.tensor_device = x.device
+        return super().__call__(x)
+
+    def watched(self, x: Tensor) -> Tensor:
         for step in self.cursor.after_raw_hooks.get(self.name, ()):
             x = step(x)
         return x
@@ -74,9 +90,9 @@ class HookPoint(hook_points.HookPoint):
 
     def layer(self) -> int:
         """The block's number, in the decoder or the tower."""
-        if not self.activation.has_layers:
+        if (layer := layer_of(self.name)) is None:
             raise ValueError(f"{self.name} is not in a block, so it has no layer.")
-        return next(int(part) for part in self.name.split(".") if part.isdigit())
+        return layer
 
     def select(self, where: Where) -> Bool[Tensor, "batch pos"]:
         """Inside a hook: which positions of this tensor `where` means, on any step of generation."""
@@ -94,10 +110,21 @@ def matching(names: Names, known: Collection[str]) -> list[str]:
     if not found:
         raise UnknownHookError("The filter matches no hook name; `model.hook_dict` lists them all.")
     for name in found:
+        if name not in known and (layers := _layers_that_have(name, known)):
+            raise UnknownHookError(f"There is no hook {name!r}: only layers {layers} of this model have one.")
         if name not in known:
             nearest = difflib.get_close_matches(str(name), known, n=3, cutoff=0)
             raise UnknownHookError(f"There is no hook {name!r}. The nearest are {', '.join(nearest)}.")
     return found
+
+
+def _layers_that_have(name: str, known: Collection[str]) -> list[int]:
+    """Empty unless the name is that of an existing layer which lacks this hook point."""
+    block = re.match(r"blocks\.\d+\.", str(name))
+    if not block or f"{block[0]}hook_resid_pre" not in known:
+        return []
+    pattern = rf"blocks\.(\d+)\.{re.escape(name[block.end() :])}"
+    return [int(found[1]) for other in known if (found := re.fullmatch(pattern, other))]
 
 
 def unless_changed(plain: Tensor, hooked: Tensor, changed: Tensor) -> Tensor:
