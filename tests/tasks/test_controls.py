@@ -34,7 +34,7 @@ def test_values_of_only_some_layers_are_refused(model):
 @pytest.mark.parametrize("seed", range(10))
 def test_random_heads_are_matched_by_layer(seed):
     chosen = [(2, 0), (2, 1), (5, 3), (7, 0), (7, 1), (7, 2)]
-    drawn = matched_heads(chosen, 9, 4, np.random.default_rng(seed))
+    drawn = matched_heads(chosen, dict.fromkeys(range(9), 4), np.random.default_rng(seed))
     assert len(set(drawn) - set(chosen)) == len(chosen)
     layers = sorted(layer for layer, _ in drawn)
     assert layers[:3] == [2, 2, 5] and (7, 3) in drawn and set(layers[3:]) <= {6, 7, 8}  # layer 7 has one head left

@@ -1,11 +1,12 @@
 """The circuit as later work uses it: heads ranked by stage."""
 
 import os
+from collections.abc import Collection, Sequence
 from enum import StrEnum
 from typing import NamedTuple, Self
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from vlmlens.activations.sites import Head
@@ -64,17 +65,27 @@ class Circuit(Result):
             raise ValueError(f"The stages are {', '.join(Stage)}; not {stage!r}.")
         return self.arrays[stage]
 
+    @property
+    def heads_by_layer(self) -> list[int]:
+        """How many heads each layer has. The scores of a layer that has fewer than others end in NaN."""
+        _, n_layers, n_heads = self.scores(Stage.ID_RETRIEVAL).shape
+        return self.records.get("heads_by_layer") or [n_heads] * n_layers
+
     def top(self, stage: str, k: int) -> list[Head]:
         """The `k` heads with the highest mean score in a stage, as `(layer, head)`."""
-        heads = ranked(self.scores(stage).mean(0))
+        heads = ranked(self.scores(stage).mean(0), self.heads_by_layer)
         k = integer(k, "k")
         if not 0 < k <= len(heads):
             raise ValueError(f"k is from 1 to {len(heads)}, not {k}.")
         return heads[:k]
 
+    def top_among(self, stage: Stage, k: int, layers: Collection[int]) -> list[Head]:
+        """Up to `k` of the strongest heads in these layers."""
+        return [head for head in self.top(stage, sum(self.heads_by_layer)) if head[0] in layers][:k]
+
     def overall(self) -> list[Head]:
         """All heads, ranked by the highest of their three mean scores."""
-        return ranked(torch.stack([self.scores(stage).mean(0) for stage in Stage]).amax(0))
+        return ranked(torch.stack([self.scores(stage).mean(0) for stage in Stage]).amax(0), self.heads_by_layer)
 
     def check(self, model: HookedVLM) -> None:
         """Raise unless this circuit was found in `model`."""
@@ -89,11 +100,17 @@ class Circuit(Result):
         return found
 
 
-def ranked(scores: Float[Tensor, "layer head"]) -> list[Head]:
-    if not scores.isfinite().all():
+def ranked(scores: Float[Tensor, "layer head"], heads_by_layer: Sequence[int]) -> list[Head]:
+    is_present = ~absent_heads(heads_by_layer)
+    if not scores[is_present].isfinite().all():
         raise ValueError("Some heads' scores are NaN or infinite, so there is no ranking. Did the run overflow?")
-    order = scores.flatten().argsort(descending=True, stable=True)
-    return [divmod(index, scores.shape[1]) for index in order.tolist()]
+    order = scores[is_present].argsort(descending=True, stable=True)
+    return [(layer, head) for layer, head in is_present.nonzero()[order].tolist()]
+
+
+def absent_heads(heads_by_layer: Sequence[int]) -> Bool[Tensor, "layer head"]:
+    counts = torch.tensor(heads_by_layer, device="cpu")
+    return torch.arange(max(heads_by_layer), device="cpu") >= counts[:, None]
 
 
 def head_name(head: Head) -> str:

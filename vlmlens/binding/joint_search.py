@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 from math import ceil
 from typing import NamedTuple
 
@@ -54,7 +53,7 @@ class Search:
         return range(_last_nearly_best(starts, _NEARLY_THE_BEST), end + 1)
 
     def rounds(self, band: range) -> list[Round]:
-        heads: list[Head] = list(product(band, range(self.lab.model.cfg.n_heads)))
+        heads: list[Head] = [(layer, head) for layer in band for head in range(self.lab.heads_by_layer[layer])]
         rounds = []
         while heads:
             subsets = [heads, *([other for other in heads if other != head] for head in heads)]

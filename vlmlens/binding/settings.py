@@ -12,7 +12,7 @@ def head_counts(lab: Lab, k: int | Sequence[int] | None, papers: Sequence[int], 
     if k is None:
         return sorted({lab.heads(count, of=of) for count in papers})
     counts = sorted({integer(count, "`k`", minimum=1) for count in listed(k)})
-    n_heads = lab.model.cfg.n_layers * lab.model.cfg.n_heads
+    n_heads = sum(lab.heads_by_layer)
     if not counts or counts[-1] > n_heads:
         raise ValueError(f"`k` is from 1 to this model's {n_heads} heads, not {k}.")
     return counts

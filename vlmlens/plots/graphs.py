@@ -14,6 +14,7 @@ _COLORS = {
     Role.QUERY: COLORS[1],
     Role.KEY: COLORS[2],
     Role.VALUE: COLORS[0],
+    Role.LINEAR_ATTENTION: COLORS[4],
     Role.MLP: COLORS[8],
     Role.LOGITS: COLORS[3],
 }
@@ -21,6 +22,7 @@ _LEGEND = {
     Role.QUERY: "into a query",
     Role.KEY: "into a key",
     Role.VALUE: "into a value",
+    Role.LINEAR_ATTENTION: "into linear attention",
     Role.MLP: "into an MLP",
     Role.LOGITS: "into the logits",
 }
@@ -42,8 +44,8 @@ def circuit_graph(circuit: Circuit, *, title: str = "") -> go.Figure:
     places = _places({node for pair in ends for node in pair}, wiring)
 
     figure = go.Figure()
-    group = wiring.n_heads // wiring.n_key_value_heads
     for node in places:
+        group = wiring.heads[node.layer or 0] // max(1, wiring.key_value_heads[node.layer or 0])
         shared = Node(Role.KEY, node.layer, (node.head or 0) // group)
         if node.role == Role.HEAD and shared in places:
             x, y = zip(places[shared], places[node], strict=True)
@@ -110,6 +112,8 @@ def _places(nodes: set[Node], wiring: Wiring) -> dict[Node, tuple[float, float]]
                 places[node] = column, ((node.head or 0) + 0.5) / wiring.n_heads
             elif node.role == Role.KEY:
                 places[node] = column - 0.45, ((node.head or 0) + 0.5) / wiring.n_key_value_heads - 0.04
+            elif node.role == Role.LINEAR_ATTENTION:
+                places[node] = column - 0.45, 0.5
             else:
                 places[node] = column + 0.2, -0.15 - 0.11 * (number % 3) if node.role == Role.MLP else 0.4
     return places

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from vlmlens.inputs.batch import Inputs
@@ -43,12 +43,20 @@ def sweep_map(sweep: Sweep, *, inputs: Inputs | None = None, title: str = "") ->
     return _heatmap(values, axes, title or sweep.title)
 
 
-def stage_map(scores: Mapping[str, Float[Tensor, "layer head"]], *, title: str = "") -> go.Figure:
+def stage_map(
+    scores: Mapping[str, Float[Tensor, "layer head"]],
+    *,
+    title: str = "",
+    absent: Bool[Tensor, "layer head"] | None = None,
+) -> go.Figure:
     """Several head maps in one: each head takes the colour of the map in which it stands highest.
 
-    Each map is scaled by its own largest score, and negative scores are left white.
+    Each map is scaled by its own largest score, and negative scores are left white. Heads that `absent` marks are
+    left out.
     """
     values = np.stack([numbers(x).T for x in scores.values()])
+    is_present = np.ones(values.shape[1:], dtype=bool) if absent is None else numbers(absent).T == 0
+    values = np.where(is_present, values, 0)
     if not np.isfinite(values).all():
         raise ValueError("Some scores are NaN or infinite, so the heads have no strongest stage.")
     shares = values / values.max((1, 2), keepdims=True).clip(min=1e-12)
@@ -56,7 +64,7 @@ def stage_map(scores: Mapping[str, Float[Tensor, "layer head"]], *, title: str =
     figure = go.Figure()
     for number, (name, color) in enumerate(zip(scores, COLORS, strict=False)):
         figure.add_heatmap(
-            z=np.where(shares.argmax(0) == number, shares[number].clip(min=0), np.nan),
+            z=np.where(is_present & (shares.argmax(0) == number), shares[number].clip(min=0), np.nan),
             customdata=np.moveaxis(values, 0, -1),
             hovertemplate=f"layer %{{x}}, head %{{y}}<br>{hover}<extra></extra>",
             colorscale=["#f7f7f7", color],

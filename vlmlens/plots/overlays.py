@@ -1,6 +1,6 @@
 """Values laid over the picture, each on the cell that its token covers."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import plotly.graph_objects as go
@@ -13,8 +13,31 @@ from torch import Tensor
 from vlmlens.conversion import integer
 from vlmlens.inputs.batch import Inputs
 from vlmlens.inputs.regions import picture_of
+from vlmlens.inputs.rows import Picture
 from vlmlens.plots.style import color_scale, finished, layer_slider, numbers, text
 from vlmlens.readout.lens import Lens
+
+_PANELS_ACROSS = 4
+
+
+class _Located(NamedTuple):
+    """A picture's tokens: their columns in the batch, their boxes, and their steps in time."""
+
+    picture: Picture
+    columns: list[int]
+    boxes: np.ndarray
+    steps: np.ndarray
+
+
+class _Panel(NamedTuple):
+    number: int
+    image: Image.Image
+    tokens: list[int]
+    title: str
+
+    @property
+    def place(self) -> dict[str, int]:
+        return {"row": self.number // _PANELS_ACROSS + 1, "col": self.number % _PANELS_ACROSS + 1}
 
 
 def overlay(
@@ -29,9 +52,10 @@ def overlay(
     """Show one value a position, such as a row of attention, over one of a row's images.
 
     `values` covers the batch's position axis or just this image's tokens; with `patches`, the tower's
-    axis or this image's patches. It may have a row axis in front. Tiles and a thumbnail each get a panel.
+    axis or this image's patches. It may have a row axis in front. Tiles and a thumbnail each get a panel, and
+    so does each step of a video, in a strip of frames. `image` counts images and videos together.
     """
-    picture, columns, boxes = _located(inputs, row, image, patches)
+    picture, columns, boxes, steps = _located(inputs, row, image, patches)
     width = (inputs.patch_boxes if patches else inputs.tokens).shape[1]
     shown = numbers(values)
     if shown.shape == (len(inputs), width):
@@ -42,26 +66,26 @@ def overlay(
         )
     if len(shown) != len(columns):
         shown = shown[columns]
-    views = _views(boxes)
-    figure = _canvas(picture, len(views))
+    panels = _panels(picture, boxes, steps)
+    figure = _canvas(panels)
     hover = [f"position {column}<br>{value:.4g}" for column, value in zip(columns, shown, strict=True)]
-    for panel, view in enumerate(views):
-        figure.add_trace(_cells(boxes, view, shown, hover), row=1, col=panel + 1)
+    for panel in panels:
+        figure.add_trace(_cells(boxes, panel.tokens, shown, hover), **panel.place)
     return finished(figure, title, coloraxis=color_scale(shown))
 
 
 def lens_overlay(lens: Lens, *, row: int = 0, image: int = 0, title: str = "") -> go.Figure:
     """The logit lens over the picture: the top word's probability, top words on hover, and a layer slider."""
-    picture, columns, boxes = _located(lens.inputs, row, image, patches=False)
+    picture, columns, boxes, steps = _located(lens.inputs, row, image, patches=False)
     place = {column: number for number, column in enumerate(lens.columns[row].tolist())}
     read = [number for number, column in enumerate(columns) if column in place]
     if not read:
         raise ValueError("This lens holds none of the image's tokens; make it with where=at.image().")
     chosen = [place[columns[number]] for number in read]
     boxes = boxes[read]
-    views = _views(boxes)
+    panels = _panels(picture, boxes, steps[read])
     decode = lens.inputs.rows[row].vocabulary.pieces
-    figure = _canvas(picture, len(views))
+    figure = _canvas(panels)
     for layer, tokens, chances in zip(
         lens.layers, lens.tokens[row][:, chosen], lens.probabilities[row][:, chosen], strict=True
     ):
@@ -70,20 +94,26 @@ def lens_overlay(lens: Lens, *, row: int = 0, image: int = 0, title: str = "") -
             "<br>".join(f"{p:.2f} {w}" for w, p in zip(*pair, strict=False))
             for pair in zip(words, chances.tolist(), strict=True)
         ]
-        for panel, view in enumerate(views):
+        for panel in panels:
             trace = _cells(
                 boxes,
-                view,
+                panel.tokens,
                 numbers(chances[:, 0]),
                 hover,
-                ["".join(top[:1]) for top in words] if len(view) <= 144 else None,
+                ["".join(top[:1]) for top in words] if len(panel.tokens) <= (144 if len(panels) <= 2 else 16) else None,
             )
-            figure.add_trace(trace.update(visible=layer == lens.layers[-1]), row=1, col=panel + 1)
-    sliders = layer_slider(lens.layers, len(views), len(lens.layers) - 1)
-    return finished(figure, title, coloraxis={"colorscale": "Blues", "cmin": 0, "cmax": 1}, sliders=sliders, height=680)
+            figure.add_trace(trace.update(visible=layer == lens.layers[-1]), **panel.place)
+    sliders = layer_slider(lens.layers, len(panels), len(lens.layers) - 1)
+    return finished(
+        figure,
+        title,
+        coloraxis={"colorscale": "Blues", "cmin": 0, "cmax": 1},
+        sliders=sliders,
+        height=figure.layout.height + 200,
+    )
 
 
-def _located(inputs: Inputs, row: int, image: int, patches: bool) -> tuple[Image.Image, list[int], np.ndarray]:
+def _located(inputs: Inputs, row: int, image: int, patches: bool) -> _Located:
     entries = inputs.rows[integer(row, "`row`")]
     if patches:
         entries = entries.as_patches()
@@ -91,7 +121,25 @@ def _located(inputs: Inputs, row: int, image: int, patches: bool) -> tuple[Image
         raise ValueError(f"{entries.placeless}. Values of the vision hooks can be shown, with patches=True.")
     picture, mask = picture_of(entries, integer(image, "`image`"))
     padding = (inputs.patch_boxes if patches else inputs.tokens).shape[1] - len(entries)
-    return picture.image, (torch.nonzero(mask)[:, 0] + padding).tolist(), numbers(entries.boxes[mask])
+    steps = entries.steps_of(image % len(entries.pictures)) if picture.footage else torch.zeros_like(entries.ids)
+    return _Located(
+        picture, (torch.nonzero(mask)[:, 0] + padding).tolist(), numbers(entries.boxes[mask]), numbers(steps[mask])
+    )
+
+
+def _panels(picture: Picture, boxes: np.ndarray, steps: np.ndarray) -> list[_Panel]:
+    footage = picture.footage
+    if footage is None:
+        return [_Panel(number, picture.image, view, "") for number, view in enumerate(_views(boxes))]
+    panels = []
+    for number, step in enumerate(np.unique(steps[steps >= 0]).astype(int)):
+        frames = range(len(footage.clip))[step * footage.frames_a_step :][: footage.frames_a_step]
+        title = (
+            f"frame{'s' * (len(frames) > 1)} {' and '.join(map(str, frames))}, {footage.clip.times[frames[0]]:.2f} s"
+        )
+        tokens = np.flatnonzero((steps == step) & np.isfinite(boxes[:, 0])).tolist()
+        panels.append(_Panel(number, footage.clip.frames[frames[0]], tokens, title))
+    return panels
 
 
 def _views(boxes: np.ndarray) -> list[list[int]]:
@@ -109,17 +157,22 @@ def _views(boxes: np.ndarray) -> list[list[int]]:
     return views
 
 
-def _canvas(picture: Image.Image, panels: int) -> go.Figure:
-    figure = make_subplots(rows=1, cols=panels, horizontal_spacing=0.03)
-    width, height = picture.size
-    small = ImageOps.contain(picture, (768, 768)) if max(picture.size) > 768 else picture
-    for panel in range(1, panels + 1):
-        frame = {"x": 0, "y": 0, "sizex": width, "sizey": height, "sizing": "stretch", "layer": "below"}
-        figure.add_layout_image(source=small, row=1, col=panel, **frame)
-        figure.update_xaxes(range=[0, width], constrain="domain", visible=False, col=panel)
-        anchor = f"x{panel if panel > 1 else ''}"
-        figure.update_yaxes(range=[height, 0], scaleanchor=anchor, constrain="domain", visible=False, col=panel)
-    return figure.update_layout(height=480)
+def _canvas(panels: list[_Panel]) -> go.Figure:
+    rows = panels[-1].place["row"]
+    across = min(len(panels), _PANELS_ACROSS)
+    titles = [panel.title for panel in panels]
+    figure = make_subplots(rows, across, horizontal_spacing=0.03, vertical_spacing=0.2 / rows, subplot_titles=titles)
+    width, height = panels[0].image.size
+    side = 768 if len(panels) <= 2 else 384
+    frame = {"x": 0, "y": 0, "sizex": width, "sizey": height, "sizing": "stretch", "layer": "below"}
+    for panel in panels:
+        small = ImageOps.contain(panel.image, (side, side)) if max(width, height) > side else panel.image
+        figure.add_layout_image(source=small, **panel.place, **frame)
+        figure.update_xaxes(range=[0, width], constrain="domain", **panel.place)
+        anchor = f"x{panel.number + 1 if panel.number else ''}"
+        figure.update_yaxes(range=[height, 0], scaleanchor=anchor, constrain="domain", **panel.place)
+    figure.update_xaxes(visible=False).update_yaxes(visible=False).update_annotations(font_size=12)
+    return figure.update_layout(height=480 if across <= 2 else 120 + 220 * rows)
 
 
 def _cells(

@@ -92,7 +92,7 @@ def studied(lab: Lab, out: Path, trials: int, seed: int) -> dict[str, Any]:
 def _best_head(scores: Float[Tensor, "trial layer head"]) -> Interval:
     """Picked on half of the trials, and scored on the rest."""
     picking, scoring = scores.tensor_split(2)
-    layer, head = ranked(picking.mean(0))[0]
+    layer, head = ranked(picking.mean(0), [picking.shape[2]] * picking.shape[1])[0]
     return bootstrap(scoring[:, layer, head])
 
 

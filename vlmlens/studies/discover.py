@@ -181,10 +181,10 @@ def _measure(run: Run, asker: Asker, task: Task, most_pairs: int, memory: int | 
         flow=flow,
         window=default_window(model),
         rankings=rankings,
-        agreements={kind: steps.agreement(of_the_checked[kind], checked) for kind in UnitKind},
+        agreements={ranking.kind: steps.agreement(ranking, checked) for ranking in of_the_checked.values()},
         last_token_agreement=Agreement(torch.arange(len(exact)), effects.last_token_estimates / len(to_rank_by), exact),
         n_checked_pairs=len(checked),
-        curves={kind: steps.curve(rankings[kind], held_out) for kind in UnitKind},
+        curves={ranking.kind: steps.curve(ranking, held_out) for ranking in rankings.values()},
         examples=steps.examples(rankings[UnitKind.HEADS], held_out[:_EXAMPLES]),
     )
 

@@ -10,6 +10,7 @@ from vlmlens.runs import Result
 from vlmlens.tasks.counterfactuals import Proposal
 from vlmlens.tasks.scoring import TaskScore
 
+NO_NEURONS = "No neurons were ranked: each MLP is a mixture of experts, whose neurons differ from token to token."
 FAITHFUL = 0.8
 SMALL = 0.2  # the largest share of the units that is still called a circuit
 _ENOUGH_OF_THE_GAP = 0.25  # what all units of a kind must carry, for a circuit among them to explain the task
@@ -56,13 +57,16 @@ class Discovery(Result):
 
     def ranking(self, kind: str) -> Ranking:
         """The scores of all "heads", "neurons" or "edges"."""
+        if UnitKind(kind) not in self.headline["circuit_sizes"]:
+            raise ValueError(NO_NEURONS)
         identity: Any = self.identity
         scores = self.arrays[str(ScoresOf(UnitKind(kind)))]
         return Ranking(UnitKind(kind), scores, Wiring(**self.records["wiring"]), ModelIdentity(**identity))
 
     def circuit(self, kind: str) -> Circuit:
         """The smallest circuit of this kind that was verified. For another size, use `ranking(kind).top`."""
-        count = self.headline["circuit_sizes"][UnitKind(kind)]
+        ranking = self.ranking(kind)
+        count = self.headline["circuit_sizes"][ranking.kind]
         if count is None:
             raise ValueError(f"No small circuit of {kind} was verified. `ranking({kind!r}).top` gives one of any size.")
-        return self.ranking(kind).top(count)
+        return ranking.top(count)

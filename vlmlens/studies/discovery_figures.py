@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from enum import Enum
 
 import plotly.graph_objects as go
+import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from vlmlens import plots
 from vlmlens.circuits import Region, Route
@@ -23,7 +25,7 @@ def figures(stored: Result) -> Iterator[go.Figure]:
     of_what = "which were not verified as a circuit" if size is None else f"of the circuit's {size:,}"
     yield plots.circuit_graph(drawn, title=f"The {len(drawn)} strongest edges, {of_what}")
 
-    for kind in UnitKind:
+    for kind in edges.wiring.kinds:
         curves = {str(name): result.interval(name) for name in (CurveOf(kind, False), CurveOf(kind, True))}
         shares = [100 * share for share in result.headline["faithfulness"][kind]["share"]]
         title = f"Keeping only some {kind}, on held-out pairs"
@@ -40,5 +42,5 @@ def figures(stored: Result) -> Iterator[go.Figure]:
             yield plots.curves(curves, y_title="lead lost, in logits", title=title)
 
     heads = result.ranking(UnitKind.HEADS)
-    by_layer = heads.scores.sum(0).view(heads.wiring.n_layers, -1)
+    by_layer = pad_sequence(list(heads.scores.sum(0).split(heads.wiring.heads)), True, torch.nan)
     yield plots.head_map(by_layer, title="The lead that is lost when one head is patched, in logits")

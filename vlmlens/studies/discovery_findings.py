@@ -7,7 +7,7 @@ from itertools import groupby
 from vlmlens.analysis.intervals import Interval
 from vlmlens.circuits import Region
 from vlmlens.circuits.wiring import UnitKind
-from vlmlens.studies.discovery import FAITHFUL, SMALL, Measured
+from vlmlens.studies.discovery import FAITHFUL, NO_NEURONS, SMALL, Measured
 from vlmlens.tasks.counterfactuals import SHARED_SOURCES, Rule, source_lead_in, source_of
 
 _MOST_ROWS = 0.5
@@ -18,7 +18,7 @@ _STRONG = 0.25  # of the top head's score
 
 
 def findings(measured: Measured) -> Iterator[str]:
-    yield from (_circuit(measured, kind) for kind in UnitKind)
+    yield from (_circuit(measured, kind) if kind in measured.curves else NO_NEURONS for kind in UnitKind)
     yield from _flow(measured)
     yield _rows(measured)
     yield _agreement(measured)
@@ -64,6 +64,8 @@ def _flow(measured: Measured) -> Iterator[str]:
         name = str(route) if has_pictures else str(route).replace("picture", "differing words")
         if cuts[route].mean.max() >= least:
             yield f"The route that the answer needs most is {name}, around {_peaks(cuts[route])}."
+    if measured.rankings[UnitKind.HEADS].wiring.linear_layers:
+        yield "No routes were cut, since this model's linear attention has no pattern in which to cut them."
 
 
 def _peaks(curve: Interval) -> str:

@@ -28,13 +28,15 @@ class CurveOf(NamedTuple):
 
 def report(measured: Measured) -> Report:
     rankings = measured.rankings
-    arrays: dict[Any, Any] = {ScoresOf(kind): rankings[kind].scores for kind in UnitKind}
+    arrays: dict[Any, Any] = {ScoresOf(kind): rankings[kind].scores for kind in measured.curves}
     arrays |= measured.flow.patching
     arrays |= measured.flow.knock_out
     for kind, curve in measured.curves.items():
         arrays |= {CurveOf(kind, False): curve.circuit, CurveOf(kind, True): curve.random}
     tables = {f"Faithfulness of the {kind}": _curve_table(curve) for kind, curve in measured.curves.items()}
-    tables |= {f"The top {kind}, and the lead lost in each region": _top_table(rankings[kind]) for kind in UnitKind}
+    tables |= {
+        f"The top {kind}, and the lead lost in each region": _top_table(rankings[kind]) for kind in measured.curves
+    }
     tables["Estimates against real patches"] = _agreement_table(measured)
     tables["What became of the rows"] = _fate_table(measured)
     tables[f"Rows that were left out (up to {_ROWS_LISTED})"] = _left_out_table(measured)
@@ -67,7 +69,7 @@ def report(measured: Measured) -> Report:
 def _headline(measured: Measured) -> dict[str, Any]:
     score = measured.score
     heads = measured.rankings[UnitKind.HEADS]
-    sizes = {kind: measured.smallest_faithful(kind) for kind in UnitKind}
+    sizes = {kind: measured.smallest_faithful(kind) for kind in measured.curves}
     return {
         "rows": len(score.task),
         "rows_correct": sum(score.is_right),

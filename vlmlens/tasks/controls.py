@@ -3,7 +3,7 @@
 Each trial draws its own control, from the study's seed and the trial's number.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from enum import StrEnum
 from typing import NamedTuple
@@ -76,7 +76,7 @@ def controlled(
     """
     if not site.heads:
         raise ValueError(f"The control of random heads needs a site with `heads`, not {site}.")
-    if any(len(values.layers) < model.cfg.n_layers for values in (change, source or change)):
+    if any(len(values.layers) < len(site.layers_with_it(model)) for values in (change, source or change)):
         raise ValueError(
             "Random heads may lie in any layer, so `controlled` needs the values of every layer. Collect them with "
             f"Site({site.activation!r}, where=...), without `heads` or `layers`."
@@ -105,21 +105,22 @@ def random_heads_ablated(model: HookedVLM, site: Site, like: Activations, seed: 
 
 def heads_by_trial(model: HookedVLM, site: Site, like: Activations, seed: int, trials: Sequence[int]) -> Activations:
     """A value of 1 in each trial's random heads, and 0 in the rest."""
-    n_layers = model.cfg.n_layers
-    n_heads = site.n_heads(model)
+    layers = site.layers_with_it(model)
+    counts = {layer: site.n_heads(model, layer=layer) for layer in layers}
     chosen = [(layer, head) for layer, heads in site.heads_by_layer(model).items() for head in heads or ()]
-    marks = torch.zeros(len(trials), n_layers, 1, n_heads, 1)
+    marks = torch.zeros(len(trials), len(layers), 1, max(counts.values()), 1)
     for row, trial in enumerate(trials):
-        for layer, head in matched_heads(chosen, n_layers, n_heads, generator(seed, "random heads", trial)):
-            marks[row, layer, 0, head] = 1
-    return Activations(marks, like.activation, tuple(range(n_layers)), None, like.model)
+        for layer, head in matched_heads(chosen, counts, generator(seed, "random heads", trial)):
+            marks[row, layers.index(layer), 0, head] = 1
+    shapes = tuple((count, 1) for count in counts.values())
+    return Activations(marks, like.activation, tuple(layers), None, like.model, shapes=shapes)
 
 
-def matched_heads(chosen: Sequence[Head], n_layers: int, n_heads: int, rng: np.random.Generator) -> list[Head]:
+def matched_heads(chosen: Sequence[Head], n_heads: Mapping[int, int], rng: np.random.Generator) -> list[Head]:
     """For each chosen head, another in its layer or, once that layer is used up, in the nearest one that is not."""
     spare = {
-        layer: [head for head in rng.permutation(n_heads).tolist() if (layer, head) not in chosen]
-        for layer in rng.permutation(n_layers).tolist()
+        layer: [head for head in rng.permutation(n_heads[layer]).tolist() if (layer, head) not in chosen]
+        for layer in rng.permutation(list(n_heads)).tolist()
     }
     drawn = []
     unmatched = []
@@ -145,7 +146,7 @@ def noise_like(change: Activations, seed: int, trials: Sequence[int]) -> Activat
 
 
 def _layers_marked(marks: Activations) -> list[int]:
-    return marks.values.flatten(2).any(2).any(0).nonzero()[:, 0].tolist() or [0]
+    return [layer for layer in marks.layers if marks.in_layer(layer).any()] or [marks.layers[0]]
 
 
 def _where_marked(site: Site, marks: Activations, values: Activations, formula: Callable[..., Tensor]) -> Edit:

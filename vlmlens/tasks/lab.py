@@ -7,10 +7,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vlmlens.activations.values import Activations
+from vlmlens.activations.sites import Site
+from vlmlens.activations.values import Activations, stacked_with_gaps
 from vlmlens.conversion import default_device_set_aside, integer, is_column, listed
 from vlmlens.edits.changes import Edit
 from vlmlens.inputs.batch import Inputs
@@ -198,7 +200,20 @@ class Lab:
 
     def pooled(self, values: Float[Tensor, "row layer 1 *features"], activation: str) -> Activations:
         """Stored means over tokens, from every layer, as `collect` returned them."""
-        return Activations(values, activation, tuple(range(values.shape[1])), None, ModelIdentity.of(self.model))
+        site = Site(activation)
+        layers = tuple(site.layers_with_it(self.model))
+        shapes = tuple(site.kind.shape(self.model.cfg, layer=layer) for layer in layers)
+        uneven_shapes = shapes if len(set(shapes)) > 1 else None
+        return Activations(values, activation, layers, None, ModelIdentity.of(self.model), shapes=uneven_shapes)
+
+    def zero_filled(self, values: Float[Tensor, "row layer token head d_head"], activation: str) -> Tensor:
+        """Stored values from every layer, with 0 and not NaN where a layer's heads are fewer or narrower."""
+        ones = self.pooled(torch.ones_like(values[:1, :, :1]), activation)
+        return values.masked_fill(stacked_with_gaps([ones.in_layer(layer) for layer in ones.layers]).isnan(), 0)
+
+    @property
+    def heads_by_layer(self) -> list[int]:
+        return [sizes.n_heads for sizes in self.model.cfg.layers]
 
     def require_places(self) -> None:
         if reason := self.model.adapter.placeless:
@@ -206,7 +221,7 @@ class Lab:
 
     def heads(self, count: int, *, of: int = PAPERS_HEADS) -> int:
         """The same share of this model's heads as `count` is of the paper's model, by default Qwen2-VL-7B."""
-        return same_share(count, self.model.cfg.n_layers * self.model.cfg.n_heads, of)
+        return same_share(count, sum(self.heads_by_layer), of)
 
     def _with_features(self, picture: Picture) -> Picture:
         """`encode` checks that the tower that made them is still the model's."""

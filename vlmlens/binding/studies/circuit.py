@@ -15,7 +15,7 @@ from torch import Tensor
 from vlmlens import Edit, HookedVLM, Metric, Selector, Site, at, collect, edit_grid, logit_diff, patch_sweep, plots
 from vlmlens.activations.sites import Head
 from vlmlens.analysis import bootstrap
-from vlmlens.binding.heads import SUITE, Circuit, Stage, TopHeads, head_name, ranked
+from vlmlens.binding.heads import SUITE, Circuit, Stage, TopHeads, absent_heads, head_name, ranked
 from vlmlens.binding.representations import accuracy
 from vlmlens.binding.settings import head_counts, overrides
 from vlmlens.model.identity import digests
@@ -92,6 +92,7 @@ class _Measured:
     fresh: list[Contexts]
     together: Trials  # the top heads patched together, on the fresh trials
     ks: list[int]
+    heads_by_layer: list[int]
 
 
 def contexts(seed: int, part: str, index: int, shape_size: int | None = None) -> Contexts:
@@ -188,13 +189,13 @@ def _measure(run: Run, lab: Lab, ks: list[int], shape_size: int | None) -> _Meas
     sweep = partial(_sweep, lab, trials)
     swept = run.stage("sweep", len(trials), sweep, batch=2, given=_DESIGN, prepare=lab.ahead(trials))
 
-    top = {stage: ranked(swept[stage].mean(0))[: ks[-1]] for stage in Stage}
+    top = {stage: ranked(swept[stage].mean(0), lab.heads_by_layer)[: ks[-1]] for stage in Stage}
     fresh = [contexts(run.seed, "test", index, shape_size) for index in range(max(2, run.trials // 3))]
     patch_together = partial(_patch_together, lab, fresh, top, ks, run.seed)
     together = run.stage(
         "sufficiency", len(fresh), patch_together, batch=2, given=[top, DRAWN_BY_TRIAL], prepare=lab.ahead(fresh)
     )
-    return _Measured(trials, swept, fresh, together, ks)
+    return _Measured(trials, swept, fresh, together, ks, lab.heads_by_layer)
 
 
 def _sweep(lab: Lab, trials: list[Contexts], chunk: range) -> dict[Any, Any]:
@@ -267,7 +268,7 @@ def _sufficiency(measured: _Measured, stage: Stage) -> Rates:
 
 def _report(measured: _Measured) -> Report:
     scores = {stage: measured.swept[stage] for stage in Stage}
-    top = {stage: ranked(scores[stage].mean(0)) for stage in Stage}
+    top = {stage: ranked(scores[stage].mean(0), measured.heads_by_layer) for stage in Stage}
     task = accuracy(measured.swept, [trial.clean for trial in measured.trials])
     right = task[Condition(Treatment.NONE)][COLOUR]
     blank = task[Condition(Treatment.BLANK)][COLOUR]
@@ -281,11 +282,11 @@ def _report(measured: _Measured) -> Report:
     if not can_do_task:
         findings.append("It cannot do this task, so the heads below are no evidence of a binding circuit.")
     findings += _sufficiency_findings(measured, sufficiency)
-    strongest = max(by_trial.mean(0).max() for by_trial in scores.values())
+    best = {stage: scores[stage].mean(0)[top[stage][0]] for stage in Stage}
     findings.append("The strongest heads of each stage follow. L19H2 means layer 19, head 2, counted from 0.")
     for stage in Stage:
         role = f" {_ROLES[stage]}" if can_do_task else ""
-        if can_do_task and scores[stage].mean(0).max() < _LEAST_SHARE_OF_THE_BEST * strongest:
+        if can_do_task and best[stage] < _LEAST_SHARE_OF_THE_BEST * max(best.values()):
             role = " Even these have almost no effect, so they are no evidence of this stage."
         findings.append(f"{stage.heading}: {', '.join(map(head_name, top[stage][:3]))}.{role}")
 
@@ -300,7 +301,7 @@ def _report(measured: _Measured) -> Report:
         findings=findings,
         tables={
             "Accuracy": rate_table(task),
-            **{f"{stage.heading} heads": _ranking(scores[stage]) for stage in Stage},
+            **{f"{stage.heading} heads": _ranking(scores[stage], top[stage][:10]) for stage in Stage},
             TOGETHER: rate_table(sufficiency),
         },
         arrays=scores,
@@ -308,6 +309,7 @@ def _report(measured: _Measured) -> Report:
             "prompts": [trial.clean.stem for trial in measured.trials],
             "answers": {treatment: measured.swept[treatment] for treatment in BASELINES},
             "sufficiency": measured.together,
+            "heads_by_layer": measured.heads_by_layer,
         },
         examples=[
             first.clean.example(),
@@ -334,19 +336,20 @@ def _sufficiency_findings(measured: _Measured, sufficiency: Rates) -> list[str]:
     return findings
 
 
-def _ranking(scores: Float[Tensor, "trial layer head"]) -> Table:
+def _ranking(scores: Float[Tensor, "trial layer head"], heads: list[Head]) -> Table:
     interval = bootstrap(scores)
-    return [
-        {"layer": layer, "head": head, "score": interval[layer, head]} for layer, head in ranked(interval.mean)[:10]
-    ]
+    return [{"layer": layer, "head": head, "score": interval[layer, head]} for layer, head in heads]
 
 
 def _figures(result: Result) -> Iterator[go.Figure]:
     means = {stage.heading: result.arrays[stage].mean(0) for stage in Stage}
-    yield plots.stage_map(means, title="Each head, coloured by its strongest stage")
+    heads_by_layer = Circuit(**vars(result)).heads_by_layer
+    yield plots.stage_map(
+        means, title="Each head, coloured by its strongest stage", absent=absent_heads(heads_by_layer)
+    )
     for heading, scores in means.items():
         yield plots.head_map(scores, title=f"{heading}: mean score")
-    ks = result.settings.get("ks") or sorted({same_share(k, scores.numel()) for k in PAPERS_KS})
+    ks = result.settings.get("ks") or sorted({same_share(k, sum(heads_by_layer)) for k in PAPERS_KS})
     conditions = [condition for stage in Stage for condition in _conditions(stage, ks)]
     yield rate_bars(result.tables[TOGETHER], conditions, EXPECTED_COLOUR, f"{TOGETHER}, on fresh trials")
 

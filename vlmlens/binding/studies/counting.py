@@ -94,6 +94,7 @@ def _answers(
     *unedited, to_blank = generate_grid(model, with_blank, {None: Edit()}, max_new_tokens=MAX_TOKENS)[None]
 
     by_token = collect(model, inputs, Site("z"))
+    by_token = replace(by_token, values=lab.zero_filled(by_token.values, "z"))
     lengths = by_token.values.float().norm(dim=-1, keepdim=True).nanmean(2, keepdim=True)
     outputs = replace(by_token.pooled(), values=normalize(by_token.pooled().values, dim=-1) * lengths)
     edits = {}

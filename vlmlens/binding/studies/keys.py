@@ -57,7 +57,8 @@ def keys(
     other pictures. Each object's keys get α = 2 times the other's ID minus its own, in every key head of the
     layers that hold the top 20 feature retrieval heads. If those heads look objects up by ID, the model should
     answer with the other object's colour. As the edit takes whole layers, the control for random heads is as
-    many random other layers.
+    many random other layers. Heads of linear attention are passed over, and a layer that borrows its keys has them
+    edited where they are made.
 
     Args:
         model: The model, or a `Lab`.
@@ -67,12 +68,15 @@ def keys(
     """
     lab = Lab.of(model, options)
     lab.require_places()
-    cfg = lab.model.cfg
-    n_heads = head_count(lab, k, min(20, max(1, cfg.n_layers * cfg.n_heads // 8)))
+    n_heads = head_count(lab, k, min(20, max(1, sum(lab.heads_by_layer) // 8)))
     settings = overrides(k=k and n_heads, shape_size=shape_size and checked_shape_size(shape_size))
     with Run(STUDY, lab.model, options, trials=(32, 200), alpha=ALPHA, **settings) as run:
-        heads = known_circuit(lab, circuit, options, shape_size).top(Stage.FEATURE_RETRIEVAL, n_heads)
-        return run.finish(_report(_measure(run, lab, sorted({layer for layer, _ in heads}), shape_size)))
+        with_queries = Site("q").layers_with_it(lab.model)
+        heads = known_circuit(lab, circuit, options, shape_size).top_among(
+            Stage.FEATURE_RETRIEVAL, n_heads, with_queries
+        )
+        layers = {lab.model.blocks[layer].key_layer for layer, _ in heads}
+        return run.finish(_report(_measure(run, lab, sorted(layers), shape_size)))
 
 
 def _measure(run: Run, lab: Lab, layers: list[int], shape_size: int | None) -> _Measured:
@@ -115,7 +119,8 @@ def _in_random_layers(change: Activations, candidates: list[int], count: int, se
     values = change.values.new_zeros(len(trials), *change.values.shape[1:])
     for row, trial in enumerate(trials):
         chosen = generator(seed, "layers", trial).permutation(candidates)[:count].tolist()
-        values[row, chosen] = change.values[0, chosen]
+        places = [change.layers.index(layer) for layer in chosen]
+        values[row, places] = change.values[0, places]
     return replace(change, values=values)
 
 

@@ -97,7 +97,9 @@ def _measure(run: Run, lab: Lab, grid: Grid) -> _Measured:
             found["resid_pre"][:_SHUFFLED_TRIALS], trials[:_SHUFFLED_TRIALS], tokens, code, run.seed
         )
         by_chance[Curve(grid, tokens, code)] = shuffled
-        by_slot = [analysis.rsa(*view, groups=groups) for view in views(found["z"], trials, tokens, code)]
+        by_slot = [
+            analysis.rsa(*view, groups=groups) for view in views(lab.zero_filled(found["z"], "z"), trials, tokens, code)
+        ]
         by_head[Curve(grid, tokens, code, by_head=True)] = torch.stack(by_slot).mean(0)
     asked = trials[:_ANSWERED_TRIALS]
     right = accuracy(answered(run, lab, f"answers{side}", asked), asked, grid)

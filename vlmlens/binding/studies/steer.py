@@ -206,7 +206,8 @@ def steer(
     }
     with Run(STUDY, lab.model, options, trials=(48, 400), **settings) as run:
         found = known_circuit(lab, circuit, options, shape_size)
-        top = {stage: found.top(stage, ks[-1]) for stage in Stage}
+        editable = {method.stage: Site(method.activation).layers_with_it(lab.model) for method in METHODS}
+        top = {stage: found.top_among(stage, ks[-1], editable[stage]) for stage in Stage}
         return run.finish(_report(_measure(run, lab, source, top, ks, alphas)))
 
 
