@@ -66,7 +66,7 @@ def generation(model, base, source):
     edits = {
         "none": vl.Edit(),
         "embed": vl.ablate(Site("embed", where=at.last)),
-        "cut": vl.knock_out(at.last, at.image()),
+        "cut": vl.knock_out(at.last, at.image(), layers=[1, 3]),
     }
     return (
         model.generate(base, max_new_tokens=3, temperature=0.7, top_k=20, top_p=0.9),
@@ -158,6 +158,19 @@ def analyses(model, base, source):
     )
 
 
+def other_parts(model, base, source):
+    """Hooks that only some blocks have, and a clip."""
+    names = ["z", "state", "log_decay", "expert_weights", "expert_out", "per_layer_in", "ln1_post.scale"]
+    present = [name for name in names if Site(name).hook_name(0) in model.hook_dict]
+    found = [vl.patch_sweep(model, base, source, name, where=at.prompt[-3:], metric=METRIC).scores for name in present]
+    _, cache = model.run_with_cache(base, pos_slice=at.last)
+    found += [cache.decompose_resid(), cache.stack_head_results(), vl.logit_attribution(model, base, "red").heads]
+    if model.adapter.takes_video:
+        clip = model.prepare(TEXT, picture(0), videos=[picture(1), picture(2), picture(3)])
+        found.append(vl.ablation_sweep(model, clip, "mlp_out", where=at.frame(2), metric=METRIC).scores)
+    return found
+
+
 CALLS = [forward, cache_methods, gradients, raw_hooks, generation, edits, sweeps, reading, own_circuit, analyses]
 
 
@@ -173,8 +186,13 @@ def check(folder, placement, call):
     for ours, theirs in zip(found, expected, strict=True):
         if isinstance(ours, torch.Tensor):
             # In bfloat16, attention's separate steps round otherwise than the CPU's fused kernel.
-            scale = max(1, float(theirs.abs().max()))
-            close(ours.cpu(), theirs, scale * (0.06 if placement is Placement.BFLOAT16 else 1e-4))
+            assert ours.cpu().isnan().equal(theirs.isnan())
+            scale = max(1, float(theirs.nan_to_num().abs().max()))
+            close(
+                ours.cpu().nan_to_num(),
+                theirs.nan_to_num(),
+                scale * (0.06 if placement is Placement.BFLOAT16 else 1e-4),
+            )
         elif not (placement is Placement.BFLOAT16 and call is generation):
             assert ours == theirs
 
@@ -183,6 +201,14 @@ def check(folder, placement, call):
 @pytest.mark.parametrize("placement", Placement)
 def test_every_call_in_every_placement(checkpoint, placement, call):
     check(checkpoint("qwen3_vl"), placement, call)
+
+
+@pytest.mark.parametrize("placement", [Placement.TWO_DEVICES, Placement.OFFLOADED])
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "paligemma2", "gemma4", "gemma4_moe", "llava_onevision"])
+def test_every_kind_of_block(checkpoint, family, placement):
+    check(checkpoint(family), placement, other_parts)
+    if placement is Placement.TWO_DEVICES and family in ("qwen3_5_moe", "gemma4"):
+        check(checkpoint(family), placement, own_circuit)
 
 
 @pytest.mark.parametrize("placement", [Placement.TWO_DEVICES, Placement.NO_FLOAT64])

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import DynamicCache
 
 from tests.checkpoints import FAMILIES
 from tests.plain import STEM, TEXT, Plain, close, picture
@@ -49,19 +50,19 @@ def test_bfloat16_errs_about_as_much_as_transformers(checkpoint, family, plain):
 def test_each_row_of_a_mixed_batch_equals_its_solo_run(model):
     texts = [TEXT, "What?", TEXT + " Answer with the color only."]
     batch = model.prepare(texts, CASES, prefill=[STEM, None, "a"])
-    logits, cache = model.run_with_cache(batch, names_filter="blocks.2.attn.hook_rot_k")
+    logits, cache = model.run_with_cache(batch, names_filter="blocks.1.attn.hook_rot_k")
     written = model.generate(batch, max_new_tokens=4)
     for row in range(3):
-        solo, own = model.run_with_cache(batch[row], names_filter="blocks.2.attn.hook_rot_k")
+        solo, own = model.run_with_cache(batch[row], names_filter="blocks.1.attn.hook_rot_k")
         close(logits[row, batch.mask[row]], solo[0])
-        close(cache["rot_k", 2][row, batch.mask[row]], own["rot_k", 2][0])
+        close(cache["rot_k", 1][row, batch.mask[row]], own["rot_k", 1][0])
         assert model.generate(batch[row], max_new_tokens=4) == [written[row]]
 
 
 @pytest.mark.parametrize("activation", ["z", "q", "k"])
 def test_an_edit_equals_the_same_torch_hook(model, plain, activation):
     def edit(x, hook=None):
-        x[:, 3:, 1] = x[:, 3:, 1] * -2 + 0.5
+        x[:, 3:, -1] = x[:, 3:, -1] * -2 + 0.5
 
     ours = model.run_with_hooks(
         model.prepare(TEXT, WIDE, prefill=STEM), fwd_hooks=[(f"blocks.1.attn.hook_{activation}", edit)]
@@ -70,11 +71,12 @@ def test_an_edit_equals_the_same_torch_hook(model, plain, activation):
     assert (ours - plain.logits(plain.encode([WIDE]))).abs().max() > 0.01
 
 
-def test_every_hook_fires_and_changes_the_logits(model):
+def test_every_hook_fires_and_changes_the_logits(model, family):
     inputs = model.prepare(TEXT, picture(0, (32, 32)), prefill=STEM)
     clean, encoded = model(inputs), model.encode(inputs)
     for name in model.hook_dict:
-        if not name.startswith(("blocks.2", "blocks.3")):
+        is_undone = name.endswith("ln1.hook_scale") and "gemma4" in family  # it norms queries, keys and values again
+        if not name.startswith(("blocks.2", "blocks.3")) and not is_undone:
 
             def disturb(x, hook):
                 return x * torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).add(0.5)
@@ -83,30 +85,38 @@ def test_every_hook_fires_and_changes_the_logits(model):
             assert (changed - clean).abs().max() > 1e-3, name
 
 
-def test_names_hold_what_they_say(model):
+def test_names_hold_what_they_say(model, plain):
     logits, cache = model.run_with_cache(inputs := model.prepare(TEXT, WIDE), names_filter=lambda name: True)
     close(logits, model(inputs))  # watching changes nothing
     for layer, block in enumerate(model.blocks):
         close(cache["resid_pre", layer] + cache["attn_out", layer], cache["resid_mid", layer])
-        close(cache["resid_mid", layer] + cache["mlp_out", layer], cache["resid_post", layer])
-        close(cache["attn_scores", layer].softmax(-1), cache["pattern", layer], 1e-6)
-        close(cache["result", layer].sum(2) + block.attn.b_O, cache["attn_out", layer])
-        cos, sin = model.rotary(logits, inputs.positions.squeeze(0))
-        first, second = cache["k", layer].chunk(2, -1)
+        written = cache["mlp_out", layer] + cache.cache_dict.get(f"blocks.{layer}.hook_per_layer_out", 0)
+        scalar = getattr(plain.layers[layer], "layer_scalar", 1)
+        close((cache["resid_mid", layer] + written) * scalar, cache["resid_post", layer])
+        heads = cache["result", layer].sum(2) + block.attn.b_O
         close(
-            cache["k", layer] * cos[:, :, None] + torch.cat([-second, first], -1) * sin[:, :, None],
-            cache["rot_k", layer],
+            plain.layers[layer].post_attention_layernorm(heads) if block.ln1_post else heads, cache["attn_out", layer]
         )
+    for layer in plain.layers_with("q"):
+        close(cache["attn_scores", layer].softmax(-1), cache["pattern", layer], 1e-6)
+    without_windows = None if model.decoder.has_linear_attention else DynamicCache()
+    rotated = plain.hf(**plain.encode([WIDE], prefill=None), past_key_values=without_windows).past_key_values
+    for layer in plain.layers_with("k"):
+        close(cache["rot_k", layer].transpose(1, 2), rotated.layers[layer].keys)
     patches, cfg = inputs.patch_boxes.shape[1], model.cfg
-    assert cache["vision.blocks.1.hook_resid_post"].shape == (1, patches, cfg.d_vision)
-    assert cache["vision.blocks.1.attn.hook_z"].shape[:3] == (1, patches, cfg.n_vision_heads)
+    for layer in range(cfg.n_vision_layers):
+        assert cache[f"vision.blocks.{layer}.hook_resid_post"].shape == (1, patches, cfg.d_vision)
+        assert cache[f"vision.blocks.{layer}.attn.hook_z"].shape[:3] == (1, patches, cfg.n_vision_heads)
+    assert cfg.n_vision_layers >= 2 or cfg.family == "gemma4_unified"
     close(cache["vision.hook_projected"][0], cache["hook_embed"][inputs.select(at.image())])
 
 
 @pytest.mark.parametrize("name", ["hook_resid_pre", "hook_resid_mid", "hook_resid_post"])
 def test_patching_a_whole_residual_gives_the_other_run(model, name):
     expected, cache = model.run_with_cache(model.prepare(TEXT, picture(1)))
-    hooks = [(f"blocks.2.{name}", lambda x, hook: cache[hook.name])]
+    past_the_stream = [other for other in model.hook_dict if other.endswith(("per_layer_in", "hook_rot_k", "hook_v"))]
+    past_the_stream = past_the_stream if model.decoder.lending_layers else []
+    hooks = [([f"blocks.2.{name}", *past_the_stream], lambda x, hook: cache[hook.name])]
     close(model.run_with_hooks(model.prepare(TEXT, picture(2)), fwd_hooks=hooks), expected)
 
 
@@ -160,6 +170,21 @@ def test_attributions_sum_to_the_logit(model, plain):
     total = effects.heads.sum() + effects.mlps.sum() + effects.embedding + effects.biases
     close(total[0], plain.lead(plain.encode([WIDE])))
     close(effects.logit, total)
+
+
+def test_decompositions_of_the_stream_sum(model):
+    _, cache = model.run_with_cache(model.prepare([TEXT, "red"], [WIDE, TALL], prefill=STEM))
+    real = cache.inputs.mask
+    has_neurons = all(sizes.d_mlp for sizes in model.cfg.layers)
+    for options, whole in (({}, cache["resid_post", 3]), ({"layer": 3, "mlp_input": True}, cache["resid_mid", 3])):
+        close(cache.decompose_resid(**options).sum(0)[real], whole[real])
+        parts, labels = cache.get_full_resid_decomposition(**options, expand_neurons=has_neurons, return_labels=True)
+        close(parts.sum(0)[real], whole[real], 2e-4)
+        assert len(labels) == len(parts)
+    heads, labels = cache.stack_head_results(pos_slice=-1, apply_ln=True, return_labels=True)
+    effects = logit_attribution(model, cache.inputs, "red").heads
+    ratios = (heads @ model.tokens_to_residual_directions(" red"))[:, 0] / effects[0][effects[0] != 0]
+    assert ratios.std() < 1e-2 and (model.decoder.ends.logit_cap or abs(ratios.mean() - 1) < 1e-2)
 
 
 def test_no_call_changes_a_later_one(model, plain):

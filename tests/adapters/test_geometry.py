@@ -13,7 +13,7 @@ SIZES = [(300, 130), (121, 290), (233, 201)]
 
 def moved(model, clean, spotted, name):
     silenced = (lambda hook: hook.startswith("vision") and hook.endswith("hook_z"), lambda x, hook: x * 0)
-    with model.hooks([silenced]):
+    with model.hooks([silenced] if model.cfg.n_vision_layers else []):
         first, second = (model.run_with_cache(x, names_filter=name)[1][name] for x in (clean, spotted))
     change = (first - second).norm(dim=-1)
     return change > 0.02 * change.max()
@@ -30,9 +30,9 @@ def test_a_box_selects_what_a_spot_moves(model, family, size, others):
         clean, painted = (model.prepare(TEXT, [picture(0)] * others + [image]) for image in (grey, spotted))
         # Resampling blurs an edge by a pixel or two of the resized image.
         inner, outer = (at.box(x - pad, y - pad, x + 14 + pad, y + 14 + pad, image=others) for pad in (-4, 11))
-        for name, axis in (("hook_embed", "token"), ("vision.blocks.0.hook_resid_post", "patch"))[
-            family == "idefics2" :
-        ]:
+        for name, axis in (("hook_embed", "token"), ("vision.blocks.0.hook_resid_post", "patch")):
+            if name not in model.hook_dict or (family, axis) == ("idefics2", "token"):
+                continue
             changed = moved(model, clean, painted, name)
             assert changed[clean.select(inner, axis=axis)].float().mean() > 0.7
             assert not changed[~clean.select(outer, axis=axis)].any()

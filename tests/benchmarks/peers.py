@@ -12,7 +12,7 @@ class Peers:
     def __init__(self, plain, images):
         self.plain, self.decoder = plain, plain.hf.get_decoder()
         self.encodings = [plain.encode([image]).to(plain.hf.device) for image in images]
-        self.heads = plain.layers[0].self_attn.o_proj.in_features // plain.d_head
+        self.heads = plain.layers[0].self_attn.o_proj.in_features // plain.d_head(0)
         self.embedded = []
         with self.decoder.register_forward_pre_hook(
             lambda _, args, kwargs: self.embedded.append(kwargs), with_kwargs=True
@@ -38,7 +38,7 @@ class Peers:
 
     def nnsight(self, traced, layer, head):
         """`traced` wraps the whole model."""
-        own = slice(head * self.plain.d_head, (head + 1) * self.plain.d_head)
+        own = slice(head * self.plain.d_head(0), (head + 1) * self.plain.d_head(0))
         language = getattr(traced.model, "text_model", None) or traced.model.language_model
         with traced.trace(**self.encodings[0], logits_to_keep=1):
             language.layers[layer].self_attn.o_proj.input[0, -1, own] = self.source[layer][0, -1, head]

@@ -11,15 +11,14 @@ from vlmlens.binding.studies.circuit import contexts
 from vlmlens.runs import NotApplicableError, Result
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "llava", "idefics2"])
+@pytest.mark.parametrize("family", ["qwen2_vl", "llava", "idefics2", "qwen3_5_moe", "gemma4"])
 def test_every_study_runs_and_reopens(model, family, tmp_path):
     data = {
         "qwen2_vl": {"coco": write_coco(tmp_path / "a")},
         "llava": {"scenes": write_coco(tmp_path / "b")},
-        "idefics2": {},
-    }[family]
+    }.get(family, {})
     results = binding.run_all(model, trials=4, out=tmp_path / "out", **data)
-    skipped = {"qwen2_vl": set(), "llava": {"coco"}, "idefics2": {"coco", "keys"}}[family]
+    skipped = {"qwen2_vl": set(), "idefics2": {"coco", "keys"}}.get(family, {"coco"})
     assert set(binding.STUDIES) - set(results) == skipped
     index = (tmp_path / "out" / "index.html").read_text()
     assert all(f"{name}: skipped" in index for name in skipped) and "cannot do this task" in index

@@ -1,8 +1,11 @@
+import numpy as np
 import pytest
 import torch
+from transformers import video_utils
 
+from tests.inputs.test_videos import write
 from tests.plain import STEM, TEXT, Plain, close
-from vlmlens import HookedVLM, answer_logprob, at, evaluate, logit_diff, patch_sweep
+from vlmlens import HookedVLM, answer_logprob, at, evaluate, load_video, logit_diff, patch_sweep
 from vlmlens.tasks.layouts import side_by_side
 
 
@@ -31,3 +34,22 @@ def test_an_answer_after_a_quotation_mark_is_scored_as_smolvlm_writes_it(plain):
     unspaced, spaced = (logprobs[model.tokenizer.encode(word)[-1]] for word in ("blue", " blue"))
     close(evaluate(model, model.prepare(question, prefill='{"color":"'), answer_logprob("blue")), [unspaced], 1e-3)
     assert unspaced > spaced + 5
+
+
+def test_smolvlm2_reads_a_clip_as_transformers_does(tmp_path):
+    try:
+        plain = Plain.load("HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
+    except OSError as error:
+        pytest.skip(f"SmolVLM2-256M cannot be fetched: {error}")
+    scenes = [np.array(side_by_side(("red", "square"), (color, "circle")).draw()) for color in ("blue", "green")]
+    path = write(tmp_path / "clip.mp4", draw=lambda number: scenes[number // 20])
+    frames, metadata = video_utils.load_video(str(path), num_frames=2, backend="pyav")
+    messages = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": TEXT}]}]
+    text = plain.processor.apply_chat_template(messages, add_generation_prompt=True)
+    options = {"video_metadata": [dict(metadata)], "do_sample_frames": False, "add_special_tokens": False}
+    encoding = plain.processor(text=[text], videos=[frames], return_tensors="pt", **options)
+
+    model = HookedVLM.from_hf(plain.hf, plain.processor)
+    inputs = model.prepare(TEXT, videos=load_video(path, n_frames=2))
+    assert inputs.tokens.equal(encoding["input_ids"]) and inputs.clips[0][0].times == (0, 2)
+    close(model(inputs), plain.logits(encoding), 1e-3)

@@ -61,7 +61,7 @@ class Case:
             self.source.append(Prompt([picture(2 + rng.randrange(2), size) for size in sizes], text, prefill))
         self.is_encoded = rng.random() < 0.5
         self.memory = rng.choice([None, 1, 3e5, 4_000_000])
-        self.activation = rng.choice(ACTIVATIONS)
+        self.activation = rng.choice([name for name in ACTIVATIONS if self.plain.layers_with(name)])
         self.verb = rng.choice([*VERBS, "patch", "patch", "zero"])  # these also make sweeps
         if self.verb == "knock_out":
             self.activation = "z"
@@ -70,16 +70,28 @@ class Case:
         self.metric_name = rng.choice(METRICS)
         self.answers, self.rivals = zip(*(rng.sample(WORDS, 2) for _ in self.base), strict=True)
 
-        n_kv_heads = self.plain.hf.config.get_text_config().num_key_value_heads
-        self.n_heads = {"z": 4, "q": 4, "k": n_kv_heads, "v": n_kv_heads}.get(self.activation)
-        self.layers = sorted(rng.sample(range(4), rng.choice([1, 1, 2])))
+        self.layers = self._layers_alike()
+        *heads, self.width = self.shapes[self.layers[0]]
+        self.n_heads = heads[0] if heads else None
         self.heads = None
         if self.n_heads and rng.random() < 0.7:
-            self.heads = {layer: rng.sample(range(self.n_heads), rng.choice([1, 1, 2])) for layer in self.layers}
-        self.width = {"mlp_post": 96}.get(self.activation, self.plain.d_head if self.n_heads else 64)
+            self.heads = {
+                layer: rng.sample(range(self.n_heads), min(self.n_heads, rng.choice([1, 1, 2])))
+                for layer in self.layers
+            }
         self.vector = torch.randn(self.width, generator=self.generator)
         self.basis = torch.randn(3, self.width, generator=self.generator)
         self.strengths = [rng.uniform(-2, 2) for _ in self.base]
+
+    def _layers_alike(self):
+        """One layer or two, in which the activation has the same shape."""
+        self.shapes = [
+            None if x is None else x.shape[2:] for x in self.plain.record(self.plain.encode(), self.activation)
+        ]
+        candidates = self.plain.layers_with("q" if self.verb == "knock_out" else self.activation)
+        shape = self.shapes[self.rng.choice(candidates)]
+        alike = [layer for layer in candidates if self.shapes[layer] == shape]
+        return sorted(self.rng.sample(alike, min(len(alike), self.rng.choice([1, 1, 2]))))
 
     def contained(self, values):
         """The same values, in one of the containers that users bring."""

@@ -38,7 +38,7 @@ class Oracle:
 
     def gap(self, row):
         answer = self._ids(self.case.answers[row])
-        at_source = _logprob(self.plain.logits(_continued(self.source[row], answer[:-1]))[0], answer)
+        at_source = _logprob(self.plain.logits(self.plain.continued(self.source[row], answer[:-1]))[0], answer)
         return at_source - _logprob(self.logits(row, answer[:-1], edited=False), answer)
 
     def text(self, row, count):
@@ -59,11 +59,11 @@ class Oracle:
         return Tokens(row, ids, [token == self.plain.hf.config.image_token_id for token in ids], len(ids) + len(more))
 
     def _recorded(self, row, more):
-        return self.plain.record(_continued(self.source[row], more), self.case.activation)
+        return self.plain.record(self.plain.continued(self.source[row], more), self.case.activation)
 
     def _logits(self, row, more=(), *, edited):
         case = self.case
-        encoding = _continued(self.base[row], more)
+        encoding = self.plain.continued(self.base[row], more)
         if not edited:
             return self.plain.logits(encoding)[0]
         tokens = self._tokens(row, more)
@@ -82,10 +82,12 @@ class Oracle:
 
     def _cut(self, layer, tokens, module, args, kwargs):
         visible = torch.ones(1, 4, tokens.length, tokens.length, dtype=torch.bool).tril()
+        if (given := kwargs["attention_mask"]) is not None:
+            visible = (given if given.dtype == torch.bool else given == 0).repeat(1, 4, 1, 1)
         for head in self.case.heads[layer] if self.case.heads else range(4):
             for query in self.case.where.columns(tokens):
                 visible[0, head, query, : len(tokens.ids)] &= ~torch.tensor(tokens.is_image)
-        return args, kwargs | {"attention_mask": visible}
+        return args, kwargs | {"attention_mask": torch.zeros(visible.shape).masked_fill(~visible, -torch.inf)}
 
     def _edit(self, layer, tokens, more, x):
         columns = self.case.where.columns(tokens)
@@ -114,15 +116,6 @@ class Oracle:
         if case.verb == "patch":
             return source
         return x + (source - x) @ torch.linalg.pinv(case.basis) @ case.basis
-
-
-def _continued(encoding, more):
-    ids = encoding["input_ids"]
-    additions = {"input_ids": list(more), "attention_mask": [1] * len(more)}
-    return {
-        name: torch.cat([x, x.new_tensor([additions.get(name, [0] * len(more))])], 1) if x.shape == ids.shape else x
-        for name, x in encoding.items()
-    }
 
 
 def _logprob(logits, answer):

@@ -15,7 +15,7 @@ from tests.plain import close
 from tests.properties.drawing import Case
 from tests.properties.oracle import Oracle
 
-SEEDS = range(*map(int, os.environ.get("VLMLENS_CASES", "0:45").split(":")))
+SEEDS = range(*map(int, os.environ.get("VLMLENS_CASES", "0:63").split(":")))
 NEW_TOKENS = 3
 
 

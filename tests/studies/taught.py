@@ -61,6 +61,8 @@ def taught(checkpoint, table, folder, *, planted=False):
 
     optimiser.step(loss)
     hf.lm_head.weight = torch.nn.Parameter(weights.detach())
+    if getattr(hf.config.get_text_config(), "final_logit_softcapping", None):
+        hf.config.get_text_config().final_logit_softcapping = 30.0  # or the fitted logits would all lie at the cap
     hf.config.tie_word_embeddings = hf.config.get_text_config().tie_word_embeddings = False
     hf.save_pretrained(folder)
     plain.processor.save_pretrained(folder)
@@ -70,7 +72,7 @@ def taught(checkpoint, table, folder, *, planted=False):
 def _plant(plain):
     """One head attends evenly and writes strongly. Every other head and MLP writes faintly, but not nothing."""
     layer, head = PLANTED_HEAD
-    ours = slice(head * plain.d_head, (head + 1) * plain.d_head)
+    ours = slice(head * plain.d_head(layer), (head + 1) * plain.d_head(layer))
     attention = plain.layers[layer].self_attn
     for block in plain.layers:
         block.self_attn.o_proj.weight *= 0.02

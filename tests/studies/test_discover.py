@@ -149,9 +149,13 @@ def test_a_task_that_mostly_fails_shows_a_reply(planted, frame, out):
 def test_every_family_with_pictures_of_many_sizes(checkpoint, family, tmp_path):
     table = write_table(tmp_path, rows=8, sizes=[(64, 64), (120, 48), (40, 90), (70, 50)])
     model = HookedVLM.from_pretrained(taught(checkpoint(family), table, tmp_path / "model"))
-    result = discover(model, task=table, pairs=4)
+    result = discover(model, task=table, pairs=4, out=tmp_path / "out")
     assert result.headline["rows_correct"] == 8 and len(result.examples) >= 3
-    assert [curve["circuit"][-1] for curve in result.headline["faithfulness"].values()] == [1, 1, 1]
+    assert [curve["circuit"][-1] for curve in result.headline["faithfulness"].values()] == [1] * (
+        3 if model.cfg.d_mlp else 2
+    )
+    assert any("mixture of experts" in line for line in result.findings) == (not model.cfg.d_mlp)
+    assert any("linear attention has no pattern" in line for line in result.findings) == family.startswith("qwen3_5")
     assert ("object.mean" in result.arrays) == (family != "idefics2")
 
 

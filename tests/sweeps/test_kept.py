@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import vlmlens as vl
-from tests.checkpoints import FAMILIES
+from tests.checkpoints import EVERY_PART
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import HookedVLM, Site, at
 from vlmlens.model.decoder.block import Block
@@ -16,7 +16,7 @@ def pair(model):
     return [model.prepare([TEXT, "red"], [picture(seed), picture(seed + 1)], prefill=STEM) for seed in (0, 2)]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_PART)
 @pytest.mark.parametrize("memory", [None, 1])
 def test_later_sweeps_equal_fresh_ones(model, memory):
     base, source = pair(model)
@@ -25,11 +25,11 @@ def test_later_sweeps_equal_fresh_ones(model, memory):
         lambda **options: vl.patch_sweep(model, base, source, "v", where=at.image(), metric=METRIC, **options),
         lambda **options: vl.ablation_sweep(model, base, "z", where=at.last, metric=vl.kl_divergence(), **options),
         lambda **options: vl.path_sweep(
-            model, base, source, Site("q", layers=2), where=at.last, metric=METRIC, **options
+            model, base, source, Site("q", layers=3), where=at.last, metric=METRIC, **options
         ),
     ]
     for sweep in sweeps:
-        close(sweep(kept=kept, memory=memory).scores, sweep().scores)
+        close(sweep(kept=kept, memory=memory).scores.nan_to_num(99), sweep().scores.nan_to_num(99))
 
 
 def test_neither_the_tower_nor_the_prompt_is_run_again(model, monkeypatch):
