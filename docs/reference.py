@@ -16,10 +16,11 @@ PAGE = Path(__file__).parent / "reference" / "api.md"
 # Members that only the package's own layers call. They are neither shown nor promised.
 HIDDEN = re.compile(
     "^_|^(appended|asker|check_inputs|chunk|compile|each_chunk|encoded|encoded_if_possible|features_of|fetched|"
-    "from_leads|from_losses|full_widths|heads_by_layer|in_blocks|in_row|keep_features|kind|listed_as|longest_answer|"
-    "matched|measures_ends|needs_all_rows|of_run|paired|preprocessed|prompter|reader|reading_for|"
-    "reading_on_plain_model|relative|require_places|row_indices|selector|setup|some_replies|source_reply|tapped|"
-    "touches_tower|whole_vocabulary|widths|with_rows|written|written_ranks)$"
+    "from_leads|from_losses|full_widths|group_bounds|heads_by_layer|in_blocks|in_row|keep_features|kind|"
+    "layers_with_it|listed_as|longest_answer|matched|measures_ends|named_layers|needs_all_rows|of_run|paired|"
+    "preprocessed|prompter|reader|reading_for|reading_on_plain_model|relative|require_places|resumable_column|"
+    "row_indices|selector|setup|some_replies|source_reply|tapped|top_among|touches_tower|whole_vocabulary|widths|"
+    "with_rows|written|written_ranks|zero_filled)$"
 )
 CORE_SECTIONS = {
     "model": "The model",
@@ -43,6 +44,7 @@ PACKAGE_SECTIONS = {
     "vlmlens.composition.mechanisms": "Composition mechanisms",
     "vlmlens.composition.detectors": "Composition detectors",
     "vlmlens.model.adapter": "Adapters",
+    "vlmlens_adapters.parts": "Parts of a decoder",
     "vlmlens_adapters.geometry": "Geometry for adapters",
 }
 OPENING = """# API

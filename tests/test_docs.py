@@ -31,7 +31,7 @@ def test_every_code_block(page, checkpoint, tmp_path, monkeypatch):
     shown = []
     namespace = {}
     load = hooked.load
-    tiny = checkpoint("idefics3")
+    tiny = checkpoint("smolvlm" if "SmolVLM2" in page.read_text() else "idefics3")
     if "examples/colors" in page.read_text():  # a random model answers no row, and discover would rightly stop
         shutil.copytree(ROOT / "examples" / "colors", tmp_path / "examples" / "colors")
         tiny = taught(tiny, tmp_path / "examples" / "colors" / "task.csv", tmp_path / "taught")

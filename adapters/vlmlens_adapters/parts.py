@@ -12,6 +12,17 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
+__all__ = [
+    "AttentionPart",
+    "Ends",
+    "ExpertsPart",
+    "Layer",
+    "LinearAttentionPart",
+    "PerLayerInputPart",
+    "Sight",
+    "with_attention",
+]
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": silu,
     "swish": silu,

@@ -76,7 +76,8 @@ class Activations:
         if layer not in self.layers:
             raise ValueError(f"These activations hold layers {list(self.layers)}, not layer {layer}.")
         place = self.layers.index(layer)
-        return self.values[:, place, :, *map(slice, self.shapes[place] if self.shapes else ())]
+        values = self.values[:, place]
+        return _corner(values, (*values.shape[:2], *self.shapes[place])) if self.shapes else values
 
     def randomized(self, *, seed: int = 0) -> Self:
         """A control: each vector replaced by a random direction of the same length."""
@@ -209,8 +210,12 @@ def stacked_with_gaps(parts: Sequence[Float[Tensor, "row ..."]]) -> Float[Tensor
         return torch.stack(list(parts), dim=1)
     stacked = parts[0].new_full((shape[0], len(parts), *shape[1:]), torch.nan)
     for place, part in enumerate(parts):
-        stacked[:, place, *map(slice, part.shape[1:])] = part
+        _corner(stacked[:, place], part.shape).copy_(part)
     return stacked
+
+
+def _corner(values: Tensor, shape: Sequence[int]) -> Tensor:
+    return values[tuple(slice(size) for size in shape)]
 
 
 def listed_order(site: Site, inputs: Inputs) -> str | None:

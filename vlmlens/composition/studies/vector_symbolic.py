@@ -105,7 +105,9 @@ def binding_world(rng: Generator) -> dict[Measure, Tensor]:
         Binding.CONVOLUTION: Convolution(D, 1).pair,
         Binding.TENSOR: lambda x, y: (x[:, :, None] * y[:, None]).flatten(1) @ projection,
     }
-    added = {code: sum(pair(vectors[a], vectors[b]) for a, b in PAIRINGS) for code, pair in pairs.items()}
+    added: dict[str, Any] = {
+        code: sum(pair(vectors[a], vectors[b]) for a, b in PAIRINGS) for code, pair in pairs.items()
+    }
     features = (vectors[COLOUR] + vectors[SHAPE]).view(-1, LEVELS, D)
     from_earlier_places = torch.ones(LEVELS, LEVELS).tril(-1)
     leaks = 0.5 * (from_earlier_places @ features).flatten(0, 1) @ orthogonal(rng, D)

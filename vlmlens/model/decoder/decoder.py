@@ -14,7 +14,7 @@ from vlmlens.model.config import Sizes
 from vlmlens.model.decoder.block import Block
 from vlmlens.model.decoder.norm import Norm
 from vlmlens.model.decoder.rotary import Frequencies
-from vlmlens.model.decoder.span import Embedded, Rotation
+from vlmlens.model.decoder.span import Embedded, Outlook, Rotation
 from vlmlens.model.decoder.visibility import Visibility
 from vlmlens.model.decoder.weights import device_of, is_plain
 from vlmlens.model.hooks.points import HookPoint
@@ -35,7 +35,7 @@ class Decoder:
         self.embed = language.embed_tokens
         self.hook_embed = HookPoint()
         self.rotary = language.rotary_emb
-        self.blocks: Any = nn.ModuleList(
+        blocks = [
             Block(
                 adapter.decoder_layer(index),
                 index,
@@ -43,17 +43,18 @@ class Decoder:
                 has_deepstack=index < self.n_deepstack,
             )
             for index in range(len(language.layers))
-        )
+        ]
+        self.blocks: Any = nn.ModuleList(blocks)
         self.ln_final = Norm(language.norm, ends.gain_offset)
         self.unembed = hf.get_output_embeddings()
         self.frequencies = Frequencies(hf)
-        self.sizes = tuple(block.sizes for block in self.blocks)
+        self.sizes = tuple(block.sizes for block in blocks)
         self.largest_sizes = Sizes.largest_of(self.sizes)
-        self.outlooks = {block.attn.outlook for block in self.blocks}
-        self.has_linear_attention = any(block.is_linear for block in self.blocks)
-        self.lending_layers = {block.keys_from for block in self.blocks} - {None}  # their keys serve later layers
+        self.outlooks: set[Outlook] = {block.attn.outlook for block in blocks}
+        self.has_linear_attention = any(block.is_linear for block in blocks)
+        self.lending_layers = {block.keys_from for block in blocks if block.keys_from is not None}
         self._adopted = [(parent, *named) for parent in (hf, *language.modules()) for named in parent.named_children()]
-        layers = [block.layer for block in self.blocks]
+        layers = [block.layer for block in blocks]
         self._bypassed = [
             module
             for layer in layers

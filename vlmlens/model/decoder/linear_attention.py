@@ -1,6 +1,7 @@
 """Linear attention, and its hook points. It has heads like attention's, but a state in place of a pattern."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
@@ -24,6 +25,7 @@ _SMALLEST_SQUARED_LENGTH = 1e-6
 
 
 class LinearAttention(Mixer):
+    hf: Any
     outlook = Outlook(Sight(), None)
     remembered = (CONVOLUTION_INPUT, LINEAR_KEYS, LINEAR_VALUES, WRITE_GATE, LOG_DECAY)
 
