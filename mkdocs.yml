@@ -19,6 +19,7 @@ nav:
       - tutorials/find-the-circuit.md
       - tutorials/steer-and-ablate.md
       - tutorials/own-photographs.md
+      - tutorials/video.md
       - tutorials/composition.md
   - Recipes:
       - recipes/which-heads-read-a-box.md
@@ -28,6 +29,7 @@ nav:
       - recipes/add-a-study.md
   - Reference:
       - reference/hooks.md
+      - reference/blocks.md
       - reference/selectors.md
       - reference/answers.md
       - reference/edits.md
@@ -35,6 +37,7 @@ nav:
       - reference/tasks.md
       - reference/circuits.md
       - reference/models.md
+      - reference/video.md
       - reference/large-models.md
       - reference/command-line.md
       - reference/results.md
