@@ -252,7 +252,7 @@ def _internvl():
     windows = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 3}
     config = tf.InternVLConfig(
         vision_config=_tower([64, 64], patch_size=[8, 8]),
-        text_config=_text(tokenizer, "qwen3") | {"head_dim": 16} | windows,
+        text_config=_text(tokenizer, "qwen3", rope_type="dynamic", factor=2.0) | {"head_dim": 16} | windows,
         image_token_id=processor.image_token_id,
         image_seq_length=16,
     )

@@ -1,5 +1,7 @@
 """What every family that takes video must do."""
 
+import io
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from PIL import Image, ImageDraw
 
 import vlmlens as vl
 from tests.adapters.test_geometry import moved
-from tests.checkpoints import FAMILIES, WITH_VIDEO
+from tests.checkpoints import FAMILIES, LLAVA_CHAT, WITH_VIDEO
 from tests.plain import STEM, TEXT, close, copying, picture
 from vlmlens import Lens, SelectionError, Site, at, load_video, plots
 
@@ -104,6 +106,24 @@ def test_text_after_a_long_clip_goes_on_from_its_last_position(model):
 def test_uneven_times_reach_the_model(model, stamps):
     inputs = model.prepare(TEXT, videos=load_video(frames(0, count=4), times=[0, 0.4, 7.2, 61]))
     assert all(stamp in "".join(inputs.str_tokens()) for stamp in stamps)
+
+
+@pytest.mark.parametrize("family", ["llava_onevision"])
+def test_a_template_that_puts_images_first_keeps_each_pictures_tokens(checkpoint, family):
+    sorting = LLAVA_CHAT.replace("in m['content']", "in m['content'] | sort(attribute='type')")
+    model = vl.HookedVLM.from_pretrained(checkpoint(family), processor_kwargs={"chat_template": sorting})
+    parts = [{"type": "image", "image": picture(0)}, {"type": "video", "video": clip(0)}]
+    in_order, reversed_ = (model.prepare([{"role": "user", "content": each}]) for each in (parts, parts[::-1]))
+    assert model(reversed_).equal(model(in_order))
+    assert (reversed_.tokens[reversed_.select(at.video())] == model.processor.video_token_id).all()
+
+
+def test_frames_may_be_encoded_pictures(model):
+    files = [io.BytesIO() for _ in range(5)]
+    for file, frame in zip(files, frames(0), strict=True):
+        frame.save(file, "PNG")
+    as_bytes = model.prepare(TEXT, videos=[file.getvalue() for file in files])
+    assert as_bytes.pictures[0].key == model.prepare(TEXT, videos=frames(0)).pictures[0].key
 
 
 def test_a_token_of_two_frames_belongs_to_both(model):

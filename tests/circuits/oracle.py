@@ -41,10 +41,18 @@ def run(plain, encoding, patched=(), source=None):
                 written[f"L{layer}H{head}"] = written[f"L{layer}H{head}"] * (output / args[0])
 
         def mlp_reads(module, args):
-            return read(f"L{layer} MLP", args[0].view_as(stream["before"])).view_as(args[0])
+            stream["read by the MLP"] = read(f"L{layer} MLP", args[0].view_as(stream["before"]))
+            return stream["read by the MLP"].view_as(args[0])
 
         def mlp_writes(module, args, output):
             written[f"L{layer} MLP"] = written.get(f"L{layer} MLP", 0) + output
+
+        def own_input_arrives(module, args):
+            read_by[layer] = args[1]
+            return args[0], source[layer] if f"input → L{layer} MLP" in patched else args[1]
+
+        def gate_reads(module, args):
+            return stream["read by the MLP"] + written[f"L{layer} MLP"]
 
         def stream_is_scaled(module, args, output):
             written.update({name: x * module.layer_scalar for name, x in written.items()})
@@ -74,6 +82,8 @@ def run(plain, encoding, patched=(), source=None):
             yield block.post_attention_layernorm.register_forward_hook(heads_are_normed)
         yield plain.place("mlp_out", layer)[0].register_forward_hook(mlp_writes)
         if hasattr(block, "post_per_layer_input_norm"):
+            yield block.register_forward_pre_hook(own_input_arrives)
+            yield block.per_layer_input_gate.register_forward_pre_hook(gate_reads)
             yield block.post_per_layer_input_norm.register_forward_hook(mlp_writes)
         if hasattr(block, "layer_scalar"):
             yield block.register_forward_hook(stream_is_scaled)

@@ -52,6 +52,16 @@ def test_patched_edges_equal_a_sum_of_senders_in_transformers(model, plain):
     assert abs(expected - evaluate(model, base, LEAD)) > 1e-3
 
 
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5_moe"])
+def test_a_circuit_that_never_meets_the_input_knows_nothing_of_it(model):
+    base, source = prompts(model, 0, 1)
+    every_edge = random_ranking(model, "edges").top(share=1)
+    is_kept = torch.tensor([edge.sender.role == "mlp" for edge in every_edge.units])
+    with model.edited(Circuit(every_edge.ranking, every_edge.members[is_kept]).keep(source)):
+        disconnected = model(base)
+    close(disconnected, model(source), 1e-3)
+
+
 @pytest.mark.parametrize(("kind", "activation"), [("heads", "z"), ("neurons", "mlp_post")])
 def test_kept_heads_and_neurons_equal_transformers(model, plain, kind, activation):
     base, source = prompts(model, 0, 1)

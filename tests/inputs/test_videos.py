@@ -71,6 +71,17 @@ def test_the_user_chooses_the_frames(tmp_path, options, expected, interval, name
         assert list(clip.indices) == numbers_shown(clip) == expected and clip.interval == pytest.approx(interval)
 
 
+def test_frames_that_lean_on_those_before_a_key_frame_are_read(tmp_path):
+    open_groups = {"crf": "10", "x264-params": "open-gop=1:b-adapt=0:scenecut=0"}
+    path = write(tmp_path / "a.mp4", prepare=lambda stream: setattr(stream, "options", open_groups))
+    assert [numbers_shown(load_video(path, times=[number / 10]))[0] for number in range(40)] == list(range(40))
+
+
+def test_reordered_frames_without_times_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="out of order"):
+        load_video(write(tmp_path / "a.avi"))
+
+
 def test_a_trimmed_clip_begins_where_its_editor_cut_it(tmp_path):
     clip = load_video(write(tmp_path / "a.mp4", [tick - 300 for tick in EVEN]), fps=1)
     assert numbers_shown(clip) == [3, 13, 23, 33] and clip.times[0] == 0
@@ -132,6 +143,16 @@ def test_damage_on_the_way_to_a_frame_is_not_painted_over(tmp_path):
     with pytest.raises(ValueError, match="damaged"):
         load_video(content, fps=10)
     assert len(load_video(content, end=0.5)) == 5
+
+
+def test_a_few_spoilt_bytes_in_a_frame_are_noticed(tmp_path):
+    path = write(tmp_path / "a.mp4", draw=noisy)
+    with av.open(str(path)) as container:
+        middle = next(packet.pos + packet.size // 4 for packet in container.demux(video=0))
+    content = bytearray(path.read_bytes())
+    content[middle : middle + 300] = bytes(300)
+    with pytest.raises(ValueError, match="damaged"):
+        load_video(content, times=[0.3])
 
 
 def test_limits_are_refused_before_any_frame_is_decoded(tmp_path, monkeypatch):

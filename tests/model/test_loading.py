@@ -161,12 +161,13 @@ def test_the_tiny_checkpoints_show_a_planted_mistake(checkpoint, mistake):
     assert max(comparison.error for comparison in check_parity(model)) > 0.01
 
 
-def test_an_adapter_that_only_follows_the_first_protocol_gets_the_defaults(checkpoint, monkeypatch):
+@pytest.mark.parametrize("bases", [(), (adapter.Adapter,)])
+def test_an_adapter_that_only_follows_the_first_protocol_gets_the_defaults(checkpoint, monkeypatch, bases):
     names = ["tower_blocks", "tower_shape", "pixels", "collate", "real_patches", "embed", "positions", "__init__"]
     names += ["token_boxes", "patch_boxes", "_tower_sequence", "_projected"]
     names += ["decoder_types", "pixel_keys", "placeless", "extra", "n_deepstack"]
     monkeypatch.setattr(adapter, "_registered", {})
-    register_adapter("llava", type("Own", (), {name: getattr(ADAPTERS["llava"], name) for name in names}))
+    register_adapter("llava", type("Own", bases, {name: getattr(ADAPTERS["llava"], name) for name in names}))
     assert all(comparison.passed for comparison in check_parity(HookedVLM.from_pretrained(checkpoint("llava"))))
 
 

@@ -33,6 +33,7 @@ from vlmlens.model.hooks.register import (
     HEAD_OUTPUTS,
     MLP_OUT,
     NEURONS,
+    PER_LAYER_IN,
     PER_LAYER_OUT,
     Activation,
 )
@@ -166,6 +167,8 @@ def _edge_effects(model: HookedVLM, changes: Changes, gradients: Gradients) -> F
             send(port.layer, HEAD_OUTPUTS, ATTENTION_SCALE)
         gradient = gradients.at_port(model, port)
         effects.append(gradient.flatten(1) @ senders.of(slice(port.n_senders), port, gradient.device)[0].T)
+        if port.role == Role.MLP and (own_input := Place(PER_LAYER_IN, port.layer)) in changes:
+            effects[-1][0, 0] += (changes[own_input].change[0].to(gradient.device) * gradients.mean[own_input]).sum()
         if port.role == Role.MLP:
             send(port.layer, MLP_OUT, PER_LAYER_OUT, DEEPSTACK)
     return torch.cat([block.flatten().cpu() for block in effects])

@@ -28,6 +28,7 @@ from vlmlens.model.hooks.register import (
     MLP_INPUT,
     NEURONS,
     OUTPUT_GATE,
+    PER_LAYER_IN,
     QUERIES,
     RESID_POST,
     RESID_PRE,
@@ -36,7 +37,7 @@ from vlmlens.model.hooks.register import (
 )
 
 _PROJECTED = (QUERIES, KEYS, VALUES)  # in the order of `HEAD_INPUTS`
-_AVERAGED = (HEAD_OUTPUTS, NEURONS, MIXER_INPUT, MLP_INPUT)
+_AVERAGED = (HEAD_OUTPUTS, NEURONS, MIXER_INPUT, MLP_INPUT, PER_LAYER_IN)
 
 
 class Place(NamedTuple):

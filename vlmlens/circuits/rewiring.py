@@ -3,6 +3,9 @@
 The residual stream is the sum of what the senders wrote. So a receiver's input is the stream, less the *change* of
 each patched sender: its output in this run minus its output in the source. With no edge patched, nothing is taken
 away, and the run is exactly the plain one.
+
+A layer's own input for each token, where a model has one, passes no stream. It goes with the edge from the input to
+that layer's MLP.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,7 +19,7 @@ from torch import Tensor
 
 from vlmlens.activations.sites import Site
 from vlmlens.circuits.sources import WITH_A_SOURCE, SourceValues
-from vlmlens.circuits.wiring import Port, Wiring
+from vlmlens.circuits.wiring import Port, Role, Wiring
 from vlmlens.edits.target import Target
 from vlmlens.inputs.batch import Inputs
 from vlmlens.model.hooked import HookedVLM
@@ -27,6 +30,7 @@ from vlmlens.model.hooks.register import (
     EMBED,
     HEAD_OUTPUTS,
     MLP_OUT,
+    PER_LAYER_IN,
     PER_LAYER_OUT,
     Activation,
 )
@@ -37,7 +41,7 @@ _COPIES_OF_A_PORT = 6  # while it is changed and normed
 
 def sending_activations(model: HookedVLM) -> list[Activation]:
     """In the order of a run."""
-    kinds = (EMBED, HEAD_OUTPUTS, ATTENTION_SCALE, MLP_OUT, PER_LAYER_OUT, DEEPSTACK)
+    kinds = (EMBED, HEAD_OUTPUTS, ATTENTION_SCALE, MLP_OUT, PER_LAYER_IN, PER_LAYER_OUT, DEEPSTACK)
     return [kind for kind in kinds if kind.hook_name(0) in model.hook_dict]
 
 
@@ -133,6 +137,11 @@ def rewiring(
     for operand in source_values:
         target = Target.of(model, Site(operand.kind.name, where=WITH_A_SOURCE), inputs)
         by_layer = operand.lined_up(target)
+        if operand.kind is PER_LAYER_IN:
+            for port in (port for port in ports if port.role == Role.MLP):
+                take = partial(_take, is_patched[:, port.first_edge], target, by_layer(port.layer))
+                yield Rewriter(PER_LAYER_IN.hook_name(port.layer), take)
+            continue
         for layer in target.site.heads_by_layer(model):
             if layer <= ports[-1].layer:
                 yield Rewriter(operand.kind.hook_name(layer), partial(_send, changes, target, layer, by_layer(layer)))
@@ -143,11 +152,20 @@ def rewiring(
 
 
 def _send(changes: SenderChanges, target: Target, layer: int, source: Tensor, x: Tensor, columns: slice) -> Tensor:
+    ours = x.to(torch.float32, copy=True)
+    changes.note(target.site.kind, layer, Compared(ours, _in_source(target, source, ours, columns)))
+    return x
+
+
+def _take(is_patched: Bool[Tensor, " row"], target: Target, source: Tensor, x: Tensor, columns: slice) -> Tensor:
+    return torch.where(is_patched.to(x.device)[:, None, None], _in_source(target, source, x, columns), x)
+
+
+def _in_source(target: Target, source: Tensor, x: Tensor, columns: slice) -> Tensor:
+    """The source's value for each passing token, or its own where it has no source."""
     in_source = source[torch.arange(len(x))[:, None], target.on(source.device).rank[:, columns]]
     has_a_source = target.on(x.device).mask[:, columns].view(*x.shape[:2], *[1] * (x.ndim - 2))
-    ours = x.to(torch.float32, copy=True)
-    changes.note(target.site.kind, layer, Compared(ours, torch.where(has_a_source, in_source.to(ours), ours)))
-    return x
+    return torch.where(has_a_source, in_source.to(x), x)
 
 
 class _Receivers:

@@ -1,6 +1,7 @@
 """From conversations to rows, through the model's own chat template and processor."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -95,6 +96,8 @@ class Prompter:
         self._check_text(conversation)
         tokenise = self._as_chat if self.layout.has_chat_turns else self._as_prefix_and_answer
         text, ids, groups = tokenise(processor, conversation, pictures)
+        if any(picture.footage for picture in pictures):
+            pictures = _as_the_template_put_them(pictures, text, processor)
         self.check_length(len(ids))
 
         is_image = ids == self.image_token_id
@@ -161,3 +164,11 @@ class Prompter:
                     f"The text holds the placeholder {placeholder} with no image behind it. "
                     "Pass images and videos as arguments or as message parts; their placeholders are added for you."
                 )
+
+
+def _as_the_template_put_them(pictures: list[Picture], text: str, processor: Any) -> list[Picture]:
+    """Some templates move all of a message's images ahead of its videos."""
+    images = (picture for picture in pictures if not picture.footage)
+    clips = (picture for picture in pictures if picture.footage)
+    placeholders = re.findall(f"{re.escape(processor.image_token)}|{re.escape(processor.video_token)}", text)
+    return [next(clips if placeholder == processor.video_token else images) for placeholder in placeholders]

@@ -21,6 +21,7 @@ MAX_FRAME_PIXELS = 8192 * 4320
 
 # Playlists are left out, since they would make the decoder open other files and addresses.
 _OPENING = {"format_whitelist": "mov,matroska,avi,gif,mpegts,mpeg,mpegvideo,ogg,flv,asf"}
+_WITHOUT_TIMES = ("avi", "asf")  # these stamp frames in the order of decoding
 _HIGH_DYNAMIC_RANGE = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
 
 
@@ -60,7 +61,6 @@ def _read(container: Any, sampling: Sampling, name: str) -> Clip:
     if stream.width * stream.height > MAX_FRAME_PIXELS:
         raise ValueError(f"{name} is {stream.width}×{stream.height}; the limit is {MAX_FRAME_PIXELS:,} pixels a frame.")
     _check_length((container.duration or 0) / av.time_base, stream.frames, name)
-    stream.codec_context.options = {"err_detect": "explode"}  # or the decoder would paint over damage
 
     timeline = _timeline(container, stream, name)
     times = [float((tick - timeline.frames[0]) * stream.time_base) for tick in timeline.frames]
@@ -102,6 +102,14 @@ def _timeline(container: Any, stream: Any, name: str) -> _Timeline:
             key_frames.append(packet.pts)
         if not packet.is_discard:  # a trimmed clip keeps frames that are only decoded
             lasting[packet.pts] = packet.duration or 0
+    if (
+        container.format.name in _WITHOUT_TIMES
+        and stream.codec_context.has_b_frames
+        and list(lasting) == sorted(lasting)
+    ):
+        raise ValueError(
+            f"{name} stores its frames out of order, and does not say when they are shown. Convert it to MP4."
+        )
     frames = sorted(tick for tick in lasting if key_frames and tick >= min(key_frames))
     if not frames:
         raise ValueError(f"{name} is truncated or damaged: it has no frame.")
@@ -143,7 +151,7 @@ def _from_key_frame(container: Any, stream: Any, timeline: _Timeline, key_frame:
     for packet in container.demux(stream):
         has_begun = has_begun or (packet.is_keyframe and packet.pts == key_frame)
         if has_begun:
-            yield from packet.decode()
+            yield from (frame for frame in packet.decode() if frame.pts >= key_frame)  # earlier ones lack a reference
 
 
 def _as_shown(frame: Any, stream: Any) -> Image.Image:

@@ -1,7 +1,9 @@
 """Whatever the user calls a video, as a few upright frames and the times at which a player shows them."""
 
+import io
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any, BinaryIO
@@ -117,7 +119,7 @@ def load_video(
         from vlmlens.inputs.video_files import sampled_clip
 
         return sampled_clip(source, sampling)
-    if isinstance(source, Image.Image) or not holds_frames(source):
+    if not is_column(source) or not len(source) or getattr(source, "ndim", 1) not in (1, 4):  # type: ignore[arg-type]
         raise TypeError(
             f"A video is a path, a file's bytes, or a list or 4-axis array of frames; not {quoted(source)}."
         )
@@ -144,10 +146,17 @@ def check_size(n_frames: int, size: tuple[int, int]) -> None:
 def _is_picture(source: Any) -> bool:
     if isinstance(source, np.ndarray | torch.Tensor):
         return source.ndim in (2, 3)
+    if isinstance(source, Mapping):
+        return _is_picture(source.get("bytes") or source.get("path"))
+    if isinstance(source, bytes | bytearray):
+        with suppress(OSError, ValueError), Image.open(io.BytesIO(source)) as image:
+            return image.format not in ("GIF", "MPEG")
     if isinstance(source, str | os.PathLike):
         moving = (".gif", ".mpg", ".mpeg")  # Pillow lists these too
         suffix = PurePath(source).suffix.lower()
-        return suffix in Image.registered_extensions() and suffix not in moving
+        return str(source).startswith("data:image") or (
+            suffix in Image.registered_extensions() and suffix not in moving
+        )
     return isinstance(source, Image.Image)
 
 

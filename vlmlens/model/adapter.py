@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from inspect import getattr_static
 from typing import Any, ClassVar, Protocol
 
 from jaxtyping import Bool, Float
@@ -62,13 +63,17 @@ class Adapter(ImageLayout, Protocol):
         """Run the tower and projector. Stream 0 replaces the placeholders; the rest are DeepStack's."""
 
 
+_MISSING = object()
 _registered: dict[str, type[Adapter]] = {}
 
 
 def register_adapter(model_type: str, adapter: type[Adapter]) -> None:
     """Load checkpoints whose `config.json` has this `model_type` through `adapter`."""
-    has_defaults = issubclass(adapter, BaseAdapter)
-    _registered[model_type] = adapter if has_defaults else type(adapter.__name__, (adapter, BaseAdapter), {})
+    for name, default in vars(BaseAdapter).items():  # for an adapter that only follows the protocol
+        own = getattr_static(adapter, name, _MISSING)
+        if not name.startswith("_") and (own is _MISSING or own is getattr_static(Adapter, name, _MISSING)):
+            setattr(adapter, name, default)
+    _registered[model_type] = adapter
 
 
 def one_tile_processor(adapter: Adapter) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from vlmlens_adapters.parts import ACTIVATIONS, activation_name
 
+from vlmlens.inputs.prompts import MAX_TOKENS
 from vlmlens.model.adapter import UnsupportedModelError, adapter_of
 
 # The other kinds rescale with the sequence's length, so a row would depend on its batch.
@@ -72,10 +73,12 @@ def check_supported(config: Any) -> None:
     adapter = adapter_of(config)
     rope = getattr(text, "rope_parameters", None) or {}
     ropes = [kind for kind in rope.values() if isinstance(kind, dict)] or [rope]  # some have one for each kind of layer
+    never_rescales = getattr(text, "max_position_embeddings", 0) >= MAX_TOKENS  # as "dynamic" does only past that
+    rope_types = (*_ROPE_TYPES, "dynamic") if never_rescales else _ROPE_TYPES
     features = [
         _Feature("text_config.model_type", text.model_type, adapter.decoder_types),
         _Feature("hidden_act", activation_name(text), tuple(ACTIVATIONS)),
-        *(_Feature("rope_type", kind.get("rope_type", "default"), _ROPE_TYPES) for kind in ropes),
+        *(_Feature("rope_type", kind.get("rope_type", "default"), rope_types) for kind in ropes),
         *(_Feature("partial_rotary_factor", kind.get("partial_rotary_factor", 1), (1,)) for kind in ropes),
         _Feature("attn_logit_softcapping", getattr(text, "attn_logit_softcapping", None), (None,)),
         _Feature("final_logit_softcapping", getattr(text, "final_logit_softcapping", None), (None,)),

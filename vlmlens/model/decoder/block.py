@@ -55,15 +55,26 @@ class Block(nn.Module):
     def forward(self, x: Residual, span: Span, past: Past) -> Residual:
         x = self.hook_resid_pre(x)
         x = self.hook_resid_mid(x + self.hook_attn_out(self._attention_output(x, span, past)))
-        x = x + self.hook_mlp_out(self._mlp_output(x))
-        if self.layer.per_layer_input:
-            x = x + self.hook_per_layer_out(self._per_layer_output(x, span))
+        mlp_input = _own_copy(x, self.hook_mlp_in)
+        mlp_output = self.hook_mlp_out(self._mlp_output(mlp_input))
+        x = x + mlp_output
+        if self.layer.per_layer_input:  # it counts with the MLP, so it reads the MLP's copy of the stream
+            x = x + self.hook_per_layer_out(self._per_layer_output(mlp_input + mlp_output, span))
         if self.layer.stream_scale:
             x = x * self.stream_scale
         x = self.hook_resid_post(x)
         if self.has_deepstack:
             x = x + self.hook_deepstack(span.deepstack[self.index].repeat(len(x) // span.rows, 1, 1))
         return x
+
+    @property
+    def bypassed(self) -> list[nn.Module]:
+        """transformers' modules whose work this block does itself."""
+        layer = self.layer
+        mixer = layer.mixer.module
+        modules = [layer.module, mixer, layer.module.mlp, layer.mlp, layer.experts and layer.experts.router]
+        modules += [mixer.conv1d, mixer.norm] if self.is_linear else []
+        return [module for module in dict.fromkeys(modules) if module is not None]
 
     @property
     def key_layer(self) -> int:
@@ -102,7 +113,6 @@ class Block(nn.Module):
         return self.ln1_post(output) if self.ln1_post else output
 
     def _mlp_output(self, x: Residual) -> Residual:
-        x = _own_copy(x, self.hook_mlp_in)
         output = self.mlp(self.ln2(x), x) if self.layer.experts else self.mlp(self.ln2(x))
         return self.ln2_post(output) if self.ln2_post else output
 

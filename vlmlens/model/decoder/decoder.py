@@ -54,13 +54,7 @@ class Decoder:
         self.has_linear_attention = any(block.is_linear for block in blocks)
         self.lending_layers = {block.keys_from for block in blocks if block.keys_from is not None}
         self._adopted = [(parent, *named) for parent in (hf, *language.modules()) for named in parent.named_children()]
-        layers = [block.layer for block in blocks]
-        self._bypassed = [
-            module
-            for layer in layers
-            for module in (layer.module, layer.mixer.module, layer.module.mlp, layer.experts and layer.experts.router)
-            if module is not None
-        ]
+        self._bypassed = [module for block in blocks for module in block.bypassed]
 
     @property
     def device(self) -> torch.device:

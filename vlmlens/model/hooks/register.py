@@ -178,6 +178,7 @@ LINEAR_KEYS = _attention("linear_k", Features.LINEAR_KEY_HEADS, feeds_attention=
 LINEAR_VALUES = _attention("linear_v", Features.QUERY_HEADS, feeds_attention=True)
 WRITE_GATE = _attention("write_gate", Features.GATE_BY_HEAD)
 LOG_DECAY = _attention("log_decay", Features.GATE_BY_HEAD)
+PER_LAYER_IN = Activation("per_layer_in", "blocks.{}.hook_per_layer_in", Features.PER_LAYER_INPUT)
 PER_LAYER_OUT = Activation("per_layer_out", "blocks.{}.hook_per_layer_out", Features.STREAM, in_stream=True)
 _SCALE_OF_ATTENTION, _NORMED_ATTENTION = _norm("blocks.{}.ln1_post", Stage.BLOCK, past_the_heads=True)
 ATTENTION_SCALE = replace(_SCALE_OF_ATTENTION, is_site=True, past_the_heads=False)
@@ -225,7 +226,7 @@ ACTIVATIONS = (
     _experts("expert_weights", Features.EXPERTS, no_gradient="the experts that were not chosen are not run"),
     _experts("expert_out", Features.STREAM_BY_EXPERT, on_request=True),
     _experts("shared_out", Features.STREAM),
-    Activation("per_layer_in", "blocks.{}.hook_per_layer_in", Features.PER_LAYER_INPUT),
+    PER_LAYER_IN,
     PER_LAYER_OUT,
     Activation("mlp_pre", "blocks.{}.mlp.hook_pre", Features.NEURONS),
     Activation("mlp_pre_linear", "blocks.{}.mlp.hook_pre_linear", Features.NEURONS, is_site=False),
