@@ -58,7 +58,7 @@ _geometry_scores = geometry.geometry_scores
 def probed_once(tokens, seed):
     """Training a probe enlarges its input's last bits. So the inputs are compared, and equal ones share a probe."""
     for known, scores in _probed:
-        if torch.allclose(tokens, known, atol=1e-4, rtol=0):
+        if tokens.shape == known.shape and torch.allclose(tokens, known, atol=1e-4, rtol=0):
             return scores
     _probed.append((tokens, _geometry_scores(tokens, seed)))
     return _probed[-1][1]

@@ -146,7 +146,8 @@ class _Steps:
     def examples(self, heads: Ranking, chosen: Sequence[Counterfactual]) -> list[dict[str, str]]:
         if not self.score.task.examples[0].pictures:
             return []
-        top = heads.top(min(5, len(heads))).units
+        with_a_pattern = (head for head in heads.top(share=1).units if not self.model.blocks[head[0]].is_linear)
+        top = list(with_a_pattern)[:5]
         by_row = {each.row: each for each in chosen}
 
         def drawn(pairs: Pairs) -> dict[str, list[Any]]:

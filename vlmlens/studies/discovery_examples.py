@@ -35,8 +35,8 @@ def illustrated(score: TaskScore, counterfactual: Counterfactual, pair: Pairs, h
     _, source_reply = source_of(score, counterfactual)
     caption = (
         f"{asked.place.capitalize()}: “{asked.question}” The model writes “{reply.text.strip()}”, and for the source "
-        f"“{source_reply.text.strip()}”. The top {len(heads)} heads give {by_picture[shown]:.0%} of the last token's "
-        "attention to this picture"
+        f"“{source_reply.text.strip()}”. The top {len(heads)} attention heads give {by_picture[shown]:.0%} of the "
+        "last token's attention to this picture"
     )
     if row.placeless:
         return example(row.pictures[shown].image, f"{caption}.")
