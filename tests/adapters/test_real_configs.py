@@ -58,3 +58,27 @@ def test_a_real_processor(shared, name, counts, purple, cell):
     across = round(224 / cell)
     chosen = inputs[0].select(at.box(2.1 * cell, 1.1 * cell, 2.9 * cell, 1.9 * cell))[inputs[0].select(at.image())]
     assert chosen.nonzero().flatten().tolist() == [across + 2]
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "internvl",
+        "gemma3",
+        "qwen3_5",
+        "qwen3_5_moe",
+        "qwen3_vl_moe",
+        "mistral3",
+        "paligemma",
+        "gemma4",
+        "gemma4_unified",
+    ],
+)
+def test_transformers_own_full_size_config_converts(model_type):
+    towers = {"vision_config": {}} if model_type.startswith("gemma4") else {}
+    config = AutoConfig.for_model(model_type, **towers)
+    with torch.device("meta"):
+        cfg = HookedVLM.from_hf(AutoModelForImageTextToText.from_config(config), None).cfg
+    text = config.get_text_config()
+    assert (cfg.n_layers, cfg.d_model) == (text.num_hidden_layers, text.hidden_size)
+    assert cfg.layers[-1].n_heads == text.num_attention_heads

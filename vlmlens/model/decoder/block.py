@@ -72,7 +72,8 @@ class Block(nn.Module):
         """transformers' modules whose work this block does itself."""
         layer = self.layer
         mixer = layer.mixer.module
-        modules = [layer.module, mixer, layer.module.mlp, layer.mlp, layer.experts and layer.experts.router]
+        modules = [layer.module, mixer, layer.module.mlp, layer.mlp]
+        modules += [layer.experts.router] if layer.experts else []
         modules += [mixer.conv1d, mixer.norm] if self.is_linear else []
         return [module for module in dict.fromkeys(modules) if module is not None]
 
