@@ -14,6 +14,8 @@ from vlmlens_adapters.parts import Ends, Layer, plain_layer
 
 Pixels = dict[str, Tensor]
 
+_MLP_OUTPUTS = ("mlp.fc2", "mlp.linear_fc2", "mlp.down_proj", "feed_forward.down_proj")
+
 
 class BaseAdapter(ABC):
     """Defaults for a Llama-like decoder behind a CLIP-like tower."""
@@ -52,6 +54,10 @@ class BaseAdapter(ABC):
 
     @abstractmethod
     def patch_boxes(self, pixels: Pixels, size: Size) -> Boxes: ...
+
+    def tower_mlp_output(self, block: nn.Module) -> nn.Module | None:
+        modules = dict(block.named_modules())
+        return next((modules[name] for name in _MLP_OUTPUTS if name in modules), None)
 
     def tower_shape(self) -> tuple[int, int]:
         vision = self.hf.config.vision_config

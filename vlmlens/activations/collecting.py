@@ -12,7 +12,7 @@ from vlmlens.activations.budget import Budget, in_chunks
 from vlmlens.activations.packing import Pack, packs_of
 from vlmlens.activations.recording import Tap, can_pack, record
 from vlmlens.activations.sites import Site
-from vlmlens.activations.values import Activations, listed_order, stacked_with_gaps
+from vlmlens.activations.values import Activations, listed_order, stacked_with_gaps, with_keys
 from vlmlens.conversion import default_device_set_aside
 from vlmlens.inputs.batch import Inputs, selected_columns
 from vlmlens.model.hooked import HookedVLM
@@ -113,7 +113,12 @@ def _collect_batch(
 def _bytes_a_row(model: HookedVLM, inputs: Inputs, site: Site) -> int:
     cfg = model.cfg
     n_tokens = int(site.select(inputs).sum(1).max())
-    return len(site.heads_by_layer(model)) * n_tokens * math.prod(site.kind.shape(cfg)) * cfg.dtype.itemsize
+    return (
+        len(site.heads_by_layer(model))
+        * n_tokens
+        * math.prod(site.kind.shape(cfg, inputs.widths["patch"]))
+        * cfg.dtype.itemsize
+    )
 
 
 def _record_sites(
@@ -130,6 +135,8 @@ def _record_sites(
     by_site = []
     for site, mask, taps in zip(sites, masks, taps_by_site, strict=True):
         by_layer = [recording.pop(tap).cpu() for tap in taps]
+        if site.kind.is_map:
+            by_layer = [with_keys(x, inputs.widths["patch"]) for x in by_layer]
         values = stacked_with_gaps(by_layer)
         counts = mask.sum(1)
         values.transpose(1, 2)[torch.arange(values.shape[2]) >= counts[:, None]] = torch.nan

@@ -66,7 +66,7 @@ def _run(
         key = id(tap.columns), tap.first_row, x.device
         if key not in index_on_device:
             index_on_device[key] = tuple(part.to(x.device) for part in _index(tap, packed))
-        recording[tap] = x[index_on_device[key]]
+        recording[tap] = tap.activation.by_position(x)[index_on_device[key]]
         return x
 
     watchers = [Watcher(tap.activation.hook_name(tap.layer), partial(keep, tap), tap.before_edits) for tap in taps]

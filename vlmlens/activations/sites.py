@@ -175,7 +175,7 @@ def _known_activation(name: Any) -> str:
         return name
     meant = str(name).rpartition("hook_")[2]
     if meant in BY_NAME and BY_NAME[meant].is_map:
-        raise ValueError("Attention maps are no site: read them with `run_with_cache`, cut with `knock_out`.")
+        raise ValueError("Attention maps are no site in the decoder: read with `run_with_cache`, cut with `knock_out`.")
     sites = [activation.name for activation in BY_NAME.values() if activation.is_site]
     nearest = difflib.get_close_matches(meant, sites, n=1, cutoff=0)[0]
     raise ValueError(f"There is no activation {name!r}; the nearest is {nearest!r}. All: {', '.join(sites)}.")

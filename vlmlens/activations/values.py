@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from vlmlens import conversion
 from vlmlens.activations.sites import Head, Site, as_heads
@@ -212,6 +212,13 @@ def stacked_with_gaps(parts: Sequence[Float[Tensor, "row ..."]]) -> Float[Tensor
     for place, part in enumerate(parts):
         _corner(stacked[:, place], part.shape).copy_(part)
     return stacked
+
+
+def with_keys(attention: Float[Tensor, "... key"], count: int) -> Float[Tensor, "... count"]:
+    """Rows of the tower's attention for a batch of another width. Keys are padded on the left, like patches."""
+    if attention[..., : max(0, attention.shape[-1] - count)].nan_to_num().any():
+        raise ValueError(f"This attention pattern is over more patches than the {count} that are here.")
+    return pad(attention, (count - attention.shape[-1], 0))
 
 
 def _corner(values: Tensor, shape: Sequence[int]) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from vlmlens_adapters.parts import Sight
 
 from vlmlens.activations.sites import Site
+from vlmlens.activations.values import with_keys
 from vlmlens.conversion import default_device_set_aside
 from vlmlens.edits.operands import Operand
 from vlmlens.edits.rules import Apply, Rule
@@ -77,6 +78,10 @@ class AtTarget:
         columns = self.target.within(columns)
         if not self.target.mask[:, columns].any():
             return x
+        kind = self.target.site.kind
+        return kind.by_position(self._changed(kind.by_position(x), columns))
+
+    def _changed(self, x: Tensor, columns: slice) -> Tensor:
         selection = self.target.on(x.device)
         chosen = (
             selection.mask[:, columns, None, None] if self.target.site.has_heads else selection.mask[:, columns, None]
@@ -92,6 +97,8 @@ class AtTarget:
         """An operand with an entry for each passing column, where it has one for each selected token."""
         values = self.operands[number]
         features = x.shape[3:]
+        if self.target.site.kind.is_map and values.shape[-1] > 1:
+            values = with_keys(values, features[-1])
         if any(size not in (1, full) for size, full in zip(values.shape[2:], features, strict=True)):
             raise ValueError(
                 f"{self.target.site} has features {list(features)}, but was given {list(values.shape[2:])}."

@@ -190,7 +190,7 @@ class FromCache:
         mask = self.site.select(source)
 
         def selected(layer: int) -> Tensor:
-            values = self.cache[self.site.hook_name(layer)]
+            values = self.site.kind.by_position(self.cache[self.site.hook_name(layer)])
             padding = values.shape[1] - mask.shape[1]
             return values[torch.tensor(rows)[:, None], selected_columns(mask) + padding]
 

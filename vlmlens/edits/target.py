@@ -83,6 +83,8 @@ class Target:
         except SelectionError as error:
             raise SelectionError(f"In the source, {error} `source_where` can select other positions there.") from None
         self.check_counts(source_mask.sum(1))
+        if self.site.kind.is_map and _patch_counts(self.inputs) != _patch_counts(source):
+            raise ValueError("A pattern can be patched only from a source whose pictures have as many patches.")
         if source_site.selector is self.site.selector:
             return
         axis = self.site.kind.axis
@@ -93,3 +95,7 @@ class Target:
                 "them in different orders. Write both in the prompt's order. To cross them, make one `patch` for each "
                 "part, add those with +, and score the sum with `edit_grid`."
             )
+
+
+def _patch_counts(inputs: Inputs) -> list[list[int]]:
+    return [[len(picture.patch_boxes) for picture in row.pictures] for row in inputs.rows]

@@ -50,6 +50,9 @@ class Adapter(ImageLayout, Protocol):
     def tower_blocks(self) -> list[tuple[nn.Module, nn.Module]]:
         """Each tower block that reaches the decoder, with its attention's output projection."""
 
+    def tower_mlp_output(self, block: nn.Module) -> nn.Module | None:
+        """The projection that reads the neurons of one of those blocks; None if it has none to show."""
+
     def tower_shape(self) -> tuple[int, int]:
         """The tower's number of heads, and its width."""
 

@@ -59,6 +59,7 @@ class Config:
     attn_only: bool = False
     normalization_type: str = "RMS"
     layers: tuple[Sizes, ...] = field(default=(), repr=False, kw_only=True)
+    d_vision_mlp: int = field(default=0, kw_only=True)
 
 
 class _Feature(NamedTuple):

@@ -120,6 +120,7 @@ class HookedVLM(HookedRootModule):
             device=self.decoder.device,
             dtype=self.decoder.dtype,
             layers=self.decoder.sizes,
+            d_vision_mlp=self.vision.d_mlp,
         )
 
     @property

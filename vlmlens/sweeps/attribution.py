@@ -1,7 +1,7 @@
 """Attribution patching: a gradient's estimate of a patching sweep."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from vlmlens.activations.budget import Budget, in_chunks
 from vlmlens.activations.collecting import collect
+from vlmlens.activations.values import with_keys
 from vlmlens.conversion import default_device_set_aside, integer
 from vlmlens.inputs import at
 from vlmlens.inputs.batch import Inputs, selected_columns
@@ -20,8 +21,8 @@ from vlmlens.model.forward import Pass, Segment, Watcher
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.memory import check_fits
 from vlmlens.model.running import check_can_differentiate
+from vlmlens.readout.chunks import ChunkedMetric, ScoredRows
 from vlmlens.readout.metrics import MetricLike, as_metric
-from vlmlens.readout.reading import Reading, final_states
 from vlmlens.sweeps.cells import Cells, Regions
 from vlmlens.sweeps.engine import Request, paired_and_encoded
 from vlmlens.sweeps.patching import patch_cells
@@ -90,18 +91,6 @@ class _Slopes(NamedTuple):
     scores: Float[Tensor, " row"]
 
 
-@dataclass(frozen=True)
-class _Rows:
-    """A chunk, and the function that scores its final states."""
-
-    model: HookedVLM
-    base: Inputs
-    source: Inputs
-    read_width: int
-    score: Callable[[Tensor], Float[Tensor, " row"]]
-    budget: Budget
-
-
 def _estimates(request: Request, cells: Cells, steps: int | None) -> list[_Estimate]:
     model = request.model
     metric = request.metric
@@ -113,20 +102,10 @@ def _estimates(request: Request, cells: Cells, steps: int | None) -> list[_Estim
     graph_bytes = width * model.cfg.n_layers * budget.working + model.cfg.n_vision_layers * budget.tower(base)
     advice = "Use a smaller image, or an exact sweep, which keeps no graph."
     check_fits(graph_bytes // 2, model.device, f"The gradient of a row of {width:,} tokens", advice)
-    reading_of_all = metric.reading_for(model, base, source, budget) if metric.needs_all_rows else None
-    all_states = final_states(model, base, 1, budget) if reading_of_all else None
+    chunked = ChunkedMetric(model, base, source, metric, budget)
 
     def estimate_rows(rows: range, budget: Budget) -> _Estimate:
-        reading = reading_of_all or metric.reading_for(model, base.chunk(rows), source.chunk(rows), budget)
-        chunk = _Rows(
-            model,
-            reading.continued(base.chunk(rows)),
-            reading.continued(source.chunk(rows)),
-            reading.width,
-            partial(_score_among, reading, all_states, rows),
-            budget,
-        )
-        estimate = _estimate(chunk, cells, steps)
+        estimate = _estimate(chunked.rows(rows, budget), cells, steps)
         progress.update(len(rows))
         return estimate
 
@@ -134,34 +113,30 @@ def _estimates(request: Request, cells: Cells, steps: int | None) -> list[_Estim
         return in_chunks(len(base), budget, lambda start, budget: budget.count(graph_bytes), estimate_rows)
 
 
-def _score_among(reading: Reading, all_states: Tensor | None, rows: range, normed: Tensor) -> Tensor:
-    """A chunk's scores. A metric that needs all rows is shown the other rows' states around the chunk's."""
-    if all_states is None:
-        return reading.score(normed[None])[0]
-    together = torch.cat([all_states[: rows.start], normed, all_states[rows.stop :]])
-    return reading.score(together[None])[0, rows.start : rows.stop]
-
-
-def _estimate(chunk: _Rows, cells: Cells, steps: int | None) -> _Estimate:
+def _estimate(chunk: ScoredRows, cells: Cells, steps: int | None) -> _Estimate:
+    assert chunk.source is not None
     at_base = _backward(chunk, cells, share=0)
     gradients = [gradient.float() for gradient in at_base.gradients]
     if steps:
-        if not (chunk.base.mask.equal(chunk.source.mask) and chunk.base.positions.equal(chunk.source.positions)):
+        if not (chunk.inputs.mask.equal(chunk.source.mask) and chunk.inputs.positions.equal(chunk.source.positions)):
             raise ValueError("Integrated gradients need base and source of the same length and image sizes.")
         gradients = [torch.zeros_like(gradient) for gradient in gradients]
         for step in range(steps):
             for total, gradient in zip(gradients, _backward(chunk, cells, (step + 0.5) / steps).gradients, strict=True):
                 total += gradient.float() / steps
 
-    rows = torch.arange(len(chunk.base))[:, None]
+    rows = torch.arange(len(chunk.inputs))[:, None]
     source_values = collect(chunk.model, chunk.source, cells.source_sites, memory=chunk.budget.bytes)
     by_region = []
     for site, theirs in zip(cells.sites, source_values, strict=True):
-        mask = site.select(chunk.base)
+        mask = site.select(chunk.inputs)
         columns = selected_columns(mask)
         by_layer = []  # with an entry for each head
         for layer, values, gradient in zip(cells.layers, at_base.values, gradients, strict=True):
-            change = theirs.in_layer(layer).to(values.device).float() - values[rows, columns].float()
+            in_source = theirs.in_layer(layer).to(values.device).float()
+            if cells.kind.is_map:
+                in_source = with_keys(in_source, values.shape[-1])
+            change = in_source - values[rows, columns].float()
             by_layer.append((change * gradient[rows, columns]).sum(-1).cpu().view(*columns.shape, -1))
         effects = torch.cat(by_layer, dim=2)
         effects[~mask.gather(1, columns)] = 0
@@ -175,7 +150,7 @@ def _estimate(chunk: _Rows, cells: Cells, steps: int | None) -> _Estimate:
     return _Estimate(scores, at_base.scores)
 
 
-def _backward(chunk: _Rows, cells: Cells, share: float) -> _Slopes:
+def _backward(chunk: ScoredRows, cells: Cells, share: float) -> _Slopes:
     """The swept activations and the metric's gradient at them, with the embeddings `share` of the way to the source."""
     model = chunk.model
     seen: dict[int, Tensor] = {}
@@ -185,11 +160,11 @@ def _backward(chunk: _Rows, cells: Cells, share: float) -> _Slopes:
         return seen[layer]
 
     source_embedded = None
-    if share:
+    if share and chunk.source:
         with Pass(model, chunk.source) as run:
             source_embedded = run.embed()
     watchers = [Watcher(cells.kind.hook_name(layer), partial(keep, layer)) for layer in cells.layers]
-    with torch.enable_grad(), Pass(model, chunk.base, watchers=watchers) as run:
+    with torch.enable_grad(), Pass(model, chunk.inputs, watchers=watchers) as run:
         embedded = run.embed()
         if source_embedded is not None:
             embedded = replace(
@@ -198,11 +173,13 @@ def _backward(chunk: _Rows, cells: Cells, share: float) -> _Slopes:
                 deepstack=embedded.deepstack.lerp(source_embedded.deepstack, share),
             )
         stream = run.through_blocks(embedded, Segment(block_entries=chunk.budget.block_entries))
-        scores = chunk.score(model.ln_final(stream.residual[:, -chunk.read_width :]))
+        scores = chunk.score(stream.residual)
         values = [seen[layer] for layer in cells.layers]
         gradients = torch.autograd.grad(scores.sum(), values)
     stream.trace.warn_if_bad(scores.isnan())
-    return _Slopes([x.detach() for x in values], gradients, scores.detach().float().cpu())
+    by_position = cells.kind.by_position
+    values = [by_position(x.detach()) for x in values]
+    return _Slopes(values, list(map(by_position, gradients)), scores.detach().float().cpu())
 
 
 def _rescored(request: Request, cells: Cells, estimate: Sweep, count: int) -> Sweep:

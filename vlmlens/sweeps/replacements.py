@@ -88,7 +88,10 @@ def one_head_each(layer_edit: LayerEdit, target: Target, rank: int | None, heads
         tokens = selection.mask if rank is None else selection.mask & (selection.rank == rank)
         chosen = tokens[:, target.within(columns), None]
         if target.site.has_heads:
-            chosen = (chosen & _one_hot(heads, x.shape[2], x.device)[:, None, None])[..., None]
+            n_heads = target.site.kind.by_position(x).shape[2]
+            chosen = (chosen & _one_hot(heads, n_heads, x.device)[:, None, None])[..., None]
+        if target.site.kind.is_map:
+            chosen = chosen.transpose(2, 3)
         return torch.where(chosen, layer_edit(variants[0], columns), variants).flatten(0, 1)
 
     return apply

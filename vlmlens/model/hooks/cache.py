@@ -70,10 +70,11 @@ def check_cache_fits(
     for name in names:
         activation = activation_of(name)
         n_tokens = inputs.widths[activation.axis] if activation.in_tower else inputs.shape[1]
+        shape = activation.shape(cfg, n_tokens, layer=layer_of(name))
         if columns is not None and not activation.in_tower:
             n_tokens = columns.shape[1]
         itemsize = 4 if activation.is_map or activation.is_recurrent else cfg.dtype.itemsize
-        entries += n_tokens * math.prod(activation.shape(cfg, inputs.shape[1], layer=layer_of(name))) * itemsize
+        entries += n_tokens * math.prod(shape) * itemsize
     check_fits(
         entries * len(inputs) * copies,
         device,

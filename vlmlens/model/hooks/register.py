@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
+from torch import Tensor
+
 from vlmlens.inputs.batch import Axis
 from vlmlens.model.config import Config, Sizes
 
@@ -40,7 +42,9 @@ class Features(Enum):
     PER_LAYER_INPUT = auto()
     TOWER_STREAM = auto()
     TOWER_HEADS = auto()
-    ATTENTION_MAP = auto()  # the one exception: [batch, head, query, key]
+    TOWER_NEURONS = auto()
+    ATTENTION_MAP = auto()  # the exception: [batch, head, query, key]
+    TOWER_MAP = auto()  # likewise
 
 
 _WITH_HEADS = (
@@ -53,6 +57,7 @@ _WITH_HEADS = (
     Features.STATE_BY_HEAD,
     Features.STREAM_BY_EXPERT,  # an expert is addressed like a head
     Features.TOWER_HEADS,
+    Features.TOWER_MAP,
 )
 
 
@@ -82,7 +87,7 @@ class Activation:
 
     @property
     def is_map(self) -> bool:
-        return self.features is Features.ATTENTION_MAP
+        return self.features in (Features.ATTENTION_MAP, Features.TOWER_MAP)
 
     @property
     def in_tower(self) -> bool:
@@ -94,6 +99,10 @@ class Activation:
 
     def hook_name(self, layer: int) -> str:
         return self.template.format(layer)
+
+    def by_position(self, x: Tensor) -> Tensor:
+        """A hook's tensor with its positions second, as sites have it; or the other way round."""
+        return x.transpose(1, 2) if self.is_map else x
 
     def shape(self, cfg: Config, keys: int = 0, *, layer: int | None = None) -> tuple[int, ...]:
         """The size of one token's features in a layer, or the largest in any. A map has `keys` entries a head."""
@@ -119,6 +128,8 @@ class Activation:
             Features.PER_LAYER_INPUT: (sizes.d_per_layer,),
             Features.TOWER_STREAM: (cfg.d_vision,),
             Features.TOWER_HEADS: (cfg.n_vision_heads, cfg.d_vision // max(1, cfg.n_vision_heads)),
+            Features.TOWER_NEURONS: (cfg.d_vision_mlp,),
+            Features.TOWER_MAP: (cfg.n_vision_heads, keys),
             Features.ATTENTION_MAP: (sizes.n_heads, keys),
         }[self.features]
 
@@ -139,8 +150,8 @@ def _head_input(name: str, features: Features) -> Activation:
     return Activation(name, f"blocks.{{}}.hook_{name}", features, on_request=True)
 
 
-def _tower(name: str, hook: str, features: Features) -> Activation:
-    return Activation(f"vision.{name}", f"vision.blocks.{{}}.{hook}", features, Stage.TOWER, "patch")
+def _tower(name: str, hook: str, features: Features, **traits: Any) -> Activation:
+    return Activation(f"vision.{name}", f"vision.blocks.{{}}.{hook}", features, Stage.TOWER, "patch", **traits)
 
 
 def _norm(module: str, stage: Stage, *, past_the_heads: bool = False) -> list[Activation]:
@@ -182,6 +193,7 @@ PER_LAYER_IN = Activation("per_layer_in", "blocks.{}.hook_per_layer_in", Feature
 PER_LAYER_OUT = Activation("per_layer_out", "blocks.{}.hook_per_layer_out", Features.STREAM, in_stream=True)
 _SCALE_OF_ATTENTION, _NORMED_ATTENTION = _norm("blocks.{}.ln1_post", Stage.BLOCK, past_the_heads=True)
 ATTENTION_SCALE = replace(_SCALE_OF_ATTENTION, is_site=True, past_the_heads=False)
+TOWER_RESID_POST = _tower("resid_post", "hook_resid_post", Features.TOWER_STREAM)
 HEAD_INPUTS = (
     _head_input("q_input", Features.STREAM_BY_HEAD),
     _head_input("k_input", Features.STREAM_BY_KEY_VALUE_HEAD),
@@ -238,7 +250,9 @@ ACTIVATIONS = (
     *_norm("blocks.{}.ln2_post", Stage.BLOCK),
     *_norm("ln_final", Stage.FINAL, past_the_heads=True),
     _tower("resid_pre", "hook_resid_pre", Features.TOWER_STREAM),
-    _tower("resid_post", "hook_resid_post", Features.TOWER_STREAM),
+    TOWER_RESID_POST,
+    _tower("pattern", "attn.hook_pattern", Features.TOWER_MAP, on_request=True),
+    _tower("mlp_post", "mlp.hook_post", Features.TOWER_NEURONS, on_request=True),
     _tower("z", "attn.hook_z", Features.TOWER_HEADS),
     Activation("vision.projected", "vision.hook_projected", Features.STREAM, Stage.TOWER, "image_token"),
 )

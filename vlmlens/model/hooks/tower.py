@@ -2,17 +2,16 @@
 
 import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from vlmlens.inputs.batch import Inputs, left_padded
+from vlmlens.inputs.batch import Inputs
 from vlmlens.inputs.rows import Encoder, Picture
 from vlmlens.model.adapter import Adapter
 from vlmlens.model.checksums import (
@@ -26,6 +25,7 @@ from vlmlens.model.checksums import (
 from vlmlens.model.devices import autocast_dtype
 from vlmlens.model.feature_store import FeatureStore
 from vlmlens.model.hooks.points import HookPoint, unless_changed
+from vlmlens.model.hooks.tower_taps import Taps, TowerBlock
 from vlmlens.model.kernels import fast_linears
 from vlmlens.model.memory import is_out_of_memory
 
@@ -34,21 +34,15 @@ Features = Float[Tensor, "stream token d_model"]
 _GPU_PATCHES = 32_768  # a tower call's worth on a GPU; on a CPU one image fills the cores
 
 
-class TowerBlock(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.hook_resid_pre = HookPoint()
-        self.attn = nn.ModuleDict({"hook_z": HookPoint()})
-        self.hook_resid_post = HookPoint()
-
-
 class Tower(nn.Module):
     """Turns pictures into *features*: the vectors that take the place of their tokens' embeddings."""
 
     def __init__(self, adapter: Adapter) -> None:
         super().__init__()
         self.adapter = adapter
-        self.blocks: Any = nn.ModuleList(TowerBlock() for _ in adapter.tower_blocks())
+        mlp_outputs = [adapter.tower_mlp_output(block) for block, _ in adapter.tower_blocks()]
+        self.blocks: Any = nn.ModuleList(TowerBlock(has_neurons=output is not None) for output in mlp_outputs)
+        self.d_mlp = max((_input_width(output) for output in mlp_outputs if output is not None), default=0)
         self.hook_projected = HookPoint()
         self._digest_by_stamp: dict[str, str] = {}
         self._held_encoder: list[Encoder] | None = None
@@ -166,8 +160,8 @@ class Tower(nn.Module):
         """One call on all the pictures, since a hook expects the whole batch."""
         pixels = self._pixels(inputs.pictures, device)
         pixels["pixel_values"] = pixels["pixel_values"].detach().requires_grad_(needs_graph)
-        taps = _Taps(inputs, self.adapter.real_patches(pixels), device)
-        with self._tapped(taps), fast_linears():
+        taps = Taps(inputs, self.adapter.real_patches(pixels), device)
+        with taps.attached(self.adapter, self.blocks), fast_linears():
             streams = self.adapter.embed(pixels).to(device)
         token_counts = [int((row.image_index >= 0).sum()) for row in inputs.rows]
         streams = torch.cat([taps.shown(self.hook_projected, streams[0], token_counts)[None], streams[1:]])
@@ -181,64 +175,15 @@ class Tower(nn.Module):
         pixels = self.adapter.collate([picture.pixels for picture in pictures])
         return {key: value.to(device) for key, value in pixels.items()}
 
-    @contextmanager
-    def _tapped(self, taps: "_Taps") -> Iterator[None]:
-        """Route the tower's tensors through the hook points, leaving its modules as they were."""
-        n_heads, _ = self.adapter.tower_shape()
-        with ExitStack() as stack:
-            for points, (block, projection) in zip(self.blocks, self.adapter.tower_blocks(), strict=True):
-                stack.enter_context(
-                    block.register_forward_pre_hook(partial(taps.on_input, points.hook_resid_pre, None))
-                )
-                stack.enter_context(
-                    projection.register_forward_pre_hook(partial(taps.on_input, points.attn.hook_z, n_heads))
-                )
-                # First in line, because transformers collects hidden states with hooks of its own.
-                stack.enter_context(
-                    block.register_forward_hook(partial(taps.on_output, points.hook_resid_post), prepend=True)
-                )
-            yield
-
-
-class _Taps:
-    """Shows hook points the tower's tensors as a left-padded batch of rows, and notes which rows they change."""
-
-    def __init__(self, inputs: Inputs, is_real: Bool[Tensor, " patch"] | None, device: torch.device) -> None:
-        self.patch_counts = [sum(len(picture.patch_boxes) for picture in row.pictures) for row in inputs.rows]
-        self.is_real = is_real
-        self.row_changed = torch.zeros(len(inputs), dtype=torch.bool, device=device)
-
-    def on_input(self, point: HookPoint, n_heads: int | None, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return self._tapped(point, args[0], n_heads), *args[1:]
-
-    def on_output(self, point: HookPoint, _: nn.Module, args: Any, output: Tensor) -> Tensor:
-        return self._tapped(point, output, None)
-
-    def shown(self, point: HookPoint, flat: Tensor, counts: list[int]) -> Tensor:
-        if not point.active:
-            return flat
-        rows = flat.split(counts)
-        batch = point(left_padded(list(rows), 0))
-        hooked = [row[len(row) - count :] for row, count in zip(batch, counts, strict=True)]
-        if point.may_change:
-            differs = torch.stack([(new != old).any() for new, old in zip(hooked, rows, strict=True)])
-            self.row_changed |= differs.to(self.row_changed.device)
-        return torch.cat(hooked)
-
-    def _tapped(self, point: HookPoint, x: Tensor, n_heads: int | None) -> Tensor:
-        if not point.active:
-            return x
-        flat = x.reshape(-1, x.shape[-1])
-        if n_heads is not None:
-            flat = flat.unflatten(1, (n_heads, -1))
-        if self.is_real is None:
-            return self.shown(point, flat, self.patch_counts).view_as(x)
-        is_real = self.is_real.to(x.device)
-        return flat.index_put((is_real,), self.shown(point, flat[is_real], self.patch_counts)).view_as(x)
-
 
 def runs_tower(inputs: Inputs) -> bool:
     return bool(inputs.pictures) and all(picture.features is None for picture in inputs.pictures)
+
+
+def _input_width(projection: nn.Module) -> int:
+    """Some towers wrap their linear layers."""
+    linear: Any = next(module for module in projection.modules() if hasattr(module, "in_features"))
+    return linear.in_features
 
 
 def _is_current(picture: Picture, encoder: Encoder) -> bool:
