@@ -58,8 +58,8 @@ class Rewrite:
         by_layer = [operand.lined_up(target) for operand in self.operands]
         apply = self.rule.for_target(target)
         for layer, heads in self.site.heads_by_layer(model).items():
-            head_mask = None if heads is None else _head_mask(heads, self.site.n_heads(model, layer=layer))
-            step = AtTarget(target, apply, [values(layer) for values in by_layer], head_mask)
+            chosen = None if heads is None else head_mask(heads, self.site.n_heads(model, layer=layer))
+            step = AtTarget(target, apply, [values(layer) for values in by_layer], chosen)
             yield Rewriter(self.site.hook_name(layer), step, calls_user_code=self.rule.calls_user_code)
 
 
@@ -143,7 +143,7 @@ class KnockOut:
             raise ValueError(f"{self.keys} comes after {self.site.where}, so there is no attention to knock out.")
         for layer, heads in by_layer.items():
             n_heads = self.site.n_heads(model, layer=layer)
-            yield Cut(layer, queries, keys, _head_mask(heads or range(n_heads), n_heads))
+            yield Cut(layer, queries, keys, head_mask(heads or range(n_heads), n_heads))
 
 
 @dataclass(frozen=True, repr=False)
@@ -178,5 +178,5 @@ class Edit:
         return " + ".join(f"{change.verb}({change.sites[0]})" for change in self.changes) or "Edit()"
 
 
-def _head_mask(heads: Sequence[int], count: int) -> Bool[Tensor, " head"]:
+def head_mask(heads: Sequence[int], count: int) -> Bool[Tensor, " head"]:
     return torch.isin(torch.arange(count), torch.tensor(heads))

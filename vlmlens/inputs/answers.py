@@ -66,6 +66,10 @@ def answer_tokens(row: Row, answer: Any) -> list[int]:
     return row.vocabulary.encode_after(context, answer)
 
 
+def is_unspaced(letter: str) -> bool:
+    return _UNSPACED.match(letter) is not None
+
+
 def _takes_a_space(before: str, answer: str) -> bool:
     """Whether a writer would put a space between the text `before` and the answer."""
     if answer[0].isspace():

@@ -17,6 +17,7 @@ from vlmlens.model.decoder.span import Past
 from vlmlens.model.forward import Pass
 from vlmlens.model.generation import Ending, first_step, generate_tokens, greedy, with_room
 from vlmlens.model.hooked import HookedVLM
+from vlmlens.model.running import generated_tokens
 from vlmlens.sweeps.grids import can_resume, first_changed_column
 from vlmlens.sweeps.plan import resumable_column
 from vlmlens.sweeps.run import SharedPast, check_sweepable
@@ -63,6 +64,20 @@ def generate_grid(
                     for label, rows in zip(group, found, strict=True):
                         texts[label] += rows
     return texts
+
+
+def written_tokens(model: HookedVLM, inputs: Inputs, max_new_tokens: int, memory: int | None) -> list[list[int]]:
+    """Each row's greedy answer under the open edits, as token ids and without the token that ends it."""
+    ending = Ending.of(model, ())
+    whole = with_room(model, inputs, max_new_tokens)
+
+    def write(rows: range, budget: Budget) -> list[list[int]]:
+        return generated_tokens(
+            model, inputs.chunk(rows), max_new_tokens, ending, greedy, block_entries=budget.block_entries
+        )
+
+    chunks = in_chunks(len(inputs), Budget.of(model.cfg, memory), partial(_rows_that_fit, whole), write)
+    return [[token for token in row if token not in ending.tokens] for chunk in chunks for row in chunk]
 
 
 def _rows_that_fit(whole: Inputs, start: int, budget: Budget) -> int:

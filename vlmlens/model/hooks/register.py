@@ -174,6 +174,7 @@ RESID_PRE = _stream("resid_pre")
 RESID_POST = _stream("resid_post")
 MLP_OUT = Activation("mlp_out", "blocks.{}.hook_mlp_out", Features.STREAM, in_stream=True)
 DEEPSTACK = Activation("deepstack", "blocks.{}.hook_deepstack", Features.STREAM, past_the_heads=True)
+ROTATED_QUERIES = _attention("rot_q", Features.QUERY_HEADS)
 ROTATED_KEYS = _attention("rot_k", Features.KEY_VALUE_HEADS)
 VALUES = _attention("v", Features.KEY_VALUE_HEADS, feeds_attention=True)
 HEAD_OUTPUTS = _attention("z", Features.QUERY_HEADS)
@@ -210,7 +211,7 @@ ACTIVATIONS = (
     DEEPSTACK,
     *HEAD_INPUTS,
     QUERIES,
-    _attention("rot_q", Features.QUERY_HEADS),
+    ROTATED_QUERIES,
     KEYS,
     ROTATED_KEYS,
     VALUES,
