@@ -28,6 +28,13 @@ if TYPE_CHECKING:
     from vlmlens.inputs.images import load_image
     from vlmlens.inputs.selectors import SelectionError, Selector
     from vlmlens.inputs.videos import Clip, load_video
+    from vlmlens.learning.jacobian_lens import fit_jacobian_lens
+    from vlmlens.learning.lenses import LinearLens
+    from vlmlens.learning.patchscopes import Patchscope
+    from vlmlens.learning.steering import SteeringSweep, steering_sweep
+    from vlmlens.learning.subspaces import Subspace, learn_subspace
+    from vlmlens.learning.tuned_lens import learn_tuned_lens
+    from vlmlens.learning.vectors import SteeringVector, contrast_vector, learn_vector
     from vlmlens.model.adapter import UnsupportedModelError, register_adapter
     from vlmlens.model.feature_store import FeatureStore
     from vlmlens.model.hooked import HookedVLM
@@ -35,9 +42,14 @@ if TYPE_CHECKING:
     from vlmlens.model.parity import check_parity
     from vlmlens.readout.direct_effects import DirectEffects, logit_attribution
     from vlmlens.readout.lens import Lens, logit_lens
+    from vlmlens.readout.lens_divergence import lens_divergence
     from vlmlens.readout.metrics import answer_logprob, evaluate, kl_divergence, logit_diff, logit_margin, recovery
     from vlmlens.readout.reading import Metric
     from vlmlens.readout.scored import ScoredTokens
+    from vlmlens.relevance.localising import LocalisingHeads, localise, localising_heads
+    from vlmlens.relevance.saliency import Saliency, saliency
+    from vlmlens.relevance.sinks import Sinks, find_sinks
+    from vlmlens.relevance.words import AnswerSaliency, answer_saliency
     from vlmlens.sweeps.attribution import attribution_sweep
     from vlmlens.sweeps.generation import generate_grid
     from vlmlens.sweeps.grids import edit_grid
@@ -71,6 +83,13 @@ _HOMES = {
     "inputs.images": ["load_image"],
     "inputs.selectors": ["SelectionError", "Selector"],
     "inputs.videos": ["Clip", "load_video"],
+    "learning.lenses": ["LinearLens"],
+    "learning.jacobian_lens": ["fit_jacobian_lens"],
+    "learning.tuned_lens": ["learn_tuned_lens"],
+    "learning.patchscopes": ["Patchscope"],
+    "learning.steering": ["SteeringSweep", "steering_sweep"],
+    "learning.subspaces": ["Subspace", "learn_subspace"],
+    "learning.vectors": ["SteeringVector", "contrast_vector", "learn_vector"],
     "model.adapter": ["UnsupportedModelError", "register_adapter"],
     "model.feature_store": ["FeatureStore"],
     "model.hooked": ["HookedVLM"],
@@ -78,9 +97,14 @@ _HOMES = {
     "model.parity": ["check_parity"],
     "readout.direct_effects": ["DirectEffects", "logit_attribution"],
     "readout.lens": ["Lens", "logit_lens"],
+    "readout.lens_divergence": ["lens_divergence"],
     "readout.metrics": ["answer_logprob", "evaluate", "kl_divergence", "logit_diff", "logit_margin", "recovery"],
     "readout.reading": ["Metric"],
     "readout.scored": ["ScoredTokens"],
+    "relevance.localising": ["LocalisingHeads", "localise", "localising_heads"],
+    "relevance.saliency": ["Saliency", "saliency"],
+    "relevance.sinks": ["Sinks", "find_sinks"],
+    "relevance.words": ["AnswerSaliency", "answer_saliency"],
     "sweeps.attribution": ["attribution_sweep"],
     "sweeps.generation": ["generate_grid"],
     "sweeps.grids": ["edit_grid"],
@@ -93,6 +117,7 @@ _HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
 
 __all__ = [
     "Activations",
+    "AnswerSaliency",
     "ClassMeans",
     "Clip",
     "DirectEffects",
@@ -102,13 +127,21 @@ __all__ = [
     "Inputs",
     "KeptRuns",
     "Lens",
+    "LinearLens",
+    "LocalisingHeads",
     "Metric",
     "NonFiniteError",
     "NonFiniteWarning",
+    "Patchscope",
+    "Saliency",
     "ScoredTokens",
     "SelectionError",
     "Selector",
+    "Sinks",
     "Site",
+    "SteeringSweep",
+    "SteeringVector",
+    "Subspace",
     "Sweep",
     "UnsupportedModelError",
     "ablate",
@@ -116,19 +149,29 @@ __all__ = [
     "add",
     "analysis",
     "answer_logprob",
+    "answer_saliency",
     "at",
     "attribution_sweep",
     "check_parity",
     "collect",
+    "contrast_vector",
     "edit_grid",
     "evaluate",
     "exactly",
+    "find_sinks",
+    "fit_jacobian_lens",
     "generate_grid",
     "keep_runs",
     "kl_divergence",
     "knock_out",
+    "learn_subspace",
+    "learn_tuned_lens",
+    "learn_vector",
+    "lens_divergence",
     "load_image",
     "load_video",
+    "localise",
+    "localising_heads",
     "logit_attribution",
     "logit_diff",
     "logit_lens",
@@ -143,7 +186,9 @@ __all__ = [
     "register_adapter",
     "remove_subspace",
     "resample",
+    "saliency",
     "splice_sae",
+    "steering_sweep",
     "swap_subspace",
     "transform",
 ]

@@ -3,7 +3,7 @@
 from vlmlens.plots.charts import bars, curves, scatter
 from vlmlens.plots.graphs import circuit_graph
 from vlmlens.plots.maps import head_map, stage_map, sweep_map
-from vlmlens.plots.overlays import lens_overlay, overlay
+from vlmlens.plots.overlays import lens_overlay, overlay, saliency_overlay
 
 __all__ = [
     "bars",
@@ -12,6 +12,7 @@ __all__ = [
     "head_map",
     "lens_overlay",
     "overlay",
+    "saliency_overlay",
     "scatter",
     "stage_map",
     "sweep_map",

@@ -1,43 +1,23 @@
 """Values laid over the picture, each on the cell that its token covers."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
-import torch
 from jaxtyping import Float
-from PIL import Image, ImageOps
+from PIL import ImageOps
 from plotly.subplots import make_subplots
 from torch import Tensor
 
 from vlmlens.conversion import integer
 from vlmlens.inputs.batch import Inputs
-from vlmlens.inputs.regions import picture_of
-from vlmlens.inputs.rows import Picture
+from vlmlens.plots.panels import Panel, located, panels_of
 from vlmlens.plots.style import color_scale, finished, layer_slider, numbers, text
 from vlmlens.readout.lens import Lens
+from vlmlens.relevance.saliency import Saliency
+from vlmlens.relevance.sinks import Sinks
 
 _PANELS_ACROSS = 4
-
-
-class _Located(NamedTuple):
-    """A picture's tokens: their columns in the batch, their boxes, and their steps in time."""
-
-    picture: Picture
-    columns: list[int]
-    boxes: np.ndarray
-    steps: np.ndarray
-
-
-class _Panel(NamedTuple):
-    number: int
-    image: Image.Image
-    tokens: list[int]
-    title: str
-
-    @property
-    def place(self) -> dict[str, int]:
-        return {"row": self.number // _PANELS_ACROSS + 1, "col": self.number % _PANELS_ACROSS + 1}
 
 
 def overlay(
@@ -48,14 +28,16 @@ def overlay(
     image: int = 0,
     patches: bool = False,
     title: str = "",
+    sinks: Sinks | None = None,
 ) -> go.Figure:
     """Show one value a position, such as a row of attention, over one of a row's images.
 
     `values` covers the batch's position axis or just this image's tokens; with `patches`, the tower's
     axis or this image's patches. It may have a row axis in front. Tiles and a thumbnail each get a panel, and
-    so does each step of a video, in a strip of frames. `image` counts images and videos together.
+    so does each step of a video, in a strip of frames. `image` counts images and videos together. The cells of any
+    `sinks` are crossed.
     """
-    picture, columns, boxes, steps = _located(inputs, row, image, patches)
+    picture, columns, boxes, steps = located(inputs, row, image, patches)
     width = (inputs.patch_boxes if patches else inputs.tokens).shape[1]
     shown = numbers(values)
     if shown.shape == (len(inputs), width):
@@ -66,24 +48,36 @@ def overlay(
         )
     if len(shown) != len(columns):
         shown = shown[columns]
-    panels = _panels(picture, boxes, steps)
+    panels = panels_of(picture, boxes, steps)
     figure = _canvas(panels)
     hover = [f"position {column}<br>{value:.4g}" for column, value in zip(columns, shown, strict=True)]
     for panel in panels:
-        figure.add_trace(_cells(boxes, panel.tokens, shown, hover), **panel.place)
+        figure.add_trace(_cells(boxes, panel.tokens, shown, hover), **_place(panel))
+    if sinks is not None:
+        _mark_sinks(figure, panels, boxes, _is_sink(sinks, inputs, row, image, patches))
     return finished(figure, title, coloraxis=color_scale(shown))
+
+
+def saliency_overlay(
+    saliency: Saliency, *, row: int = 0, image: int = 0, sinks: Sinks | None = None, title: str | None = None
+) -> go.Figure:
+    """A saliency map over one of a row's pictures. Grad-CAM's is drawn by patch, unless sinks are to be marked."""
+    title = f"{saliency.method} for {saliency.explained}" if title is None else title
+    if saliency.patch_scores is not None and sinks is None:
+        return overlay(saliency.inputs, saliency.patch_scores, row=row, image=image, patches=True, title=title)
+    return overlay(saliency.inputs, saliency.scores, row=row, image=image, title=title, sinks=sinks)
 
 
 def lens_overlay(lens: Lens, *, row: int = 0, image: int = 0, title: str = "") -> go.Figure:
     """The logit lens over the picture: the top word's probability, top words on hover, and a layer slider."""
-    picture, columns, boxes, steps = _located(lens.inputs, row, image, patches=False)
+    picture, columns, boxes, steps = located(lens.inputs, row, image, patches=False)
     place = {column: number for number, column in enumerate(lens.columns[row].tolist())}
     read = [number for number, column in enumerate(columns) if column in place]
     if not read:
         raise ValueError("This lens holds none of the image's tokens; make it with where=at.image().")
     chosen = [place[columns[number]] for number in read]
     boxes = boxes[read]
-    panels = _panels(picture, boxes, steps[read])
+    panels = panels_of(picture, boxes, steps[read])
     decode = lens.inputs.rows[row].vocabulary.pieces
     figure = _canvas(panels)
     for layer, tokens, chances in zip(
@@ -102,7 +96,7 @@ def lens_overlay(lens: Lens, *, row: int = 0, image: int = 0, title: str = "") -
                 hover,
                 ["".join(top[:1]) for top in words] if len(panel.tokens) <= (144 if len(panels) <= 2 else 16) else None,
             )
-            figure.add_trace(trace.update(visible=layer == lens.layers[-1]), **panel.place)
+            figure.add_trace(trace.update(visible=layer == lens.layers[-1]), **_place(panel))
     sliders = layer_slider(lens.layers, len(panels), len(lens.layers) - 1)
     return finished(
         figure,
@@ -113,52 +107,31 @@ def lens_overlay(lens: Lens, *, row: int = 0, image: int = 0, title: str = "") -
     )
 
 
-def _located(inputs: Inputs, row: int, image: int, patches: bool) -> _Located:
-    entries = inputs.rows[integer(row, "`row`")]
-    if patches:
-        entries = entries.as_patches()
-    if entries.placeless:
-        raise ValueError(f"{entries.placeless}. Values of the vision hooks can be shown, with patches=True.")
-    picture, mask = picture_of(entries, integer(image, "`image`"))
-    padding = (inputs.patch_boxes if patches else inputs.tokens).shape[1] - len(entries)
-    steps = entries.steps_of(image % len(entries.pictures)) if picture.footage else torch.zeros_like(entries.ids)
-    return _Located(
-        picture, (torch.nonzero(mask)[:, 0] + padding).tolist(), numbers(entries.boxes[mask]), numbers(steps[mask])
-    )
+def _is_sink(sinks: Sinks, inputs: Inputs, row: int, image: int, patches: bool) -> np.ndarray:
+    theirs = located(sinks.inputs, row, image, patches=False)
+    if patches or theirs.picture.key != located(inputs, row, image, patches=False).picture.key:
+        raise ValueError("Sinks are marked among the tokens of the picture in which they were found.")
+    return sinks.mask[row, theirs.columns].numpy()
 
 
-def _panels(picture: Picture, boxes: np.ndarray, steps: np.ndarray) -> list[_Panel]:
-    footage = picture.footage
-    if footage is None:
-        return [_Panel(number, picture.image, view, "") for number, view in enumerate(_views(boxes))]
-    panels = []
-    for number, step in enumerate(np.unique(steps[steps >= 0]).astype(int)):
-        frames = range(len(footage.clip))[step * footage.frames_a_step :][: footage.frames_a_step]
-        title = (
-            f"frame{'s' * (len(frames) > 1)} {' and '.join(map(str, frames))}, {footage.clip.times[frames[0]]:.2f} s"
+def _mark_sinks(figure: go.Figure, panels: list[Panel], boxes: np.ndarray, is_sink: np.ndarray) -> None:
+    marker = {"symbol": "x", "size": 13, "color": "black", "line": {"color": "white", "width": 1}}
+    for panel in panels:
+        cells = boxes[[token for token in panel.tokens if is_sink[token]]]
+        x, y = (cells[:, :2] + cells[:, 2:]).T / 2
+        crosses = go.Scatter(
+            x=x, y=y, mode="markers", marker=marker, name="attention sink", showlegend=not panel.number
         )
-        tokens = np.flatnonzero((steps == step) & np.isfinite(boxes[:, 0])).tolist()
-        panels.append(_Panel(number, footage.clip.frames[frames[0]], tokens, title))
-    return panels
+        figure.add_trace(crosses, **_place(panel))
+    figure.update_layout(legend_orientation="h")
 
 
-def _views(boxes: np.ndarray) -> list[list[int]]:
-    """Runs of tokens that each cover the picture once: a new run begins where tokens cover it again."""
-    placed = np.flatnonzero(np.isfinite(boxes[:, 0])).tolist()
-    views: list[list[int]] = [[]]
-    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
-    for number, token in enumerate(placed):
-        seen = boxes[views[-1]]
-        next_centres = centres[placed[number : number + 3], None] + 1e-3
-        is_covered = ((seen[:, :2] < next_centres) & (next_centres < seen[:, 2:])).all(-1).any(-1)
-        if is_covered.all() and len(next_centres) > 2:
-            views.append([])
-        views[-1].append(token)
-    return views
+def _place(panel: Panel) -> dict[str, int]:
+    return {"row": panel.number // _PANELS_ACROSS + 1, "col": panel.number % _PANELS_ACROSS + 1}
 
 
-def _canvas(panels: list[_Panel]) -> go.Figure:
-    rows = panels[-1].place["row"]
+def _canvas(panels: list[Panel]) -> go.Figure:
+    rows = _place(panels[-1])["row"]
     across = min(len(panels), _PANELS_ACROSS)
     titles = [panel.title for panel in panels]
     figure = make_subplots(rows, across, horizontal_spacing=0.03, vertical_spacing=0.2 / rows, subplot_titles=titles)
@@ -167,10 +140,10 @@ def _canvas(panels: list[_Panel]) -> go.Figure:
     frame = {"x": 0, "y": 0, "sizex": width, "sizey": height, "sizing": "stretch", "layer": "below"}
     for panel in panels:
         small = ImageOps.contain(panel.image, (side, side)) if max(width, height) > side else panel.image
-        figure.add_layout_image(source=small, **panel.place, **frame)
-        figure.update_xaxes(range=[0, width], constrain="domain", **panel.place)
+        figure.add_layout_image(source=small, **_place(panel), **frame)
+        figure.update_xaxes(range=[0, width], constrain="domain", **_place(panel))
         anchor = f"x{panel.number + 1 if panel.number else ''}"
-        figure.update_yaxes(range=[height, 0], scaleanchor=anchor, constrain="domain", **panel.place)
+        figure.update_yaxes(range=[height, 0], scaleanchor=anchor, constrain="domain", **_place(panel))
     figure.update_xaxes(visible=False).update_yaxes(visible=False).update_annotations(font_size=12)
     return figure.update_layout(height=480 if across <= 2 else 120 + 220 * rows)
 
