@@ -1,6 +1,7 @@
-"""The studies of any task."""
+"""The studies of any task, and of any annotated photographs."""
 
 from vlmlens.studies.discover import discover
 from vlmlens.studies.discovery import Discovery
+from vlmlens.studies.saliency import saliency
 
-__all__ = ["Discovery", "discover"]
+__all__ = ["Discovery", "discover", "saliency"]
