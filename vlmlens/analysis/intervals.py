@@ -137,6 +137,16 @@ def share(values: Float[Tensor, "trial ..."], *, groups: Groups | None = None, l
     return _wilson(mean, count, quantile, len(shares))
 
 
+def ratio(
+    numerators: Float[Tensor, "trial ..."], denominators: Float[Tensor, "trial ..."], *, groups: Groups | None = None
+) -> Interval:
+    """One sum over the other, with a percentile interval. It is NaN if the second sum is zero."""
+    above, below = doubles(numerators), doubles(denominators)
+    weights = resampling_weights(len(above), groups, 2000, seed=0)
+    total = below.sum(0).where(below.sum(0) != 0, torch.nan)
+    return percentiles(above.sum(0) / total, (weights @ above) / (weights @ below), len(above), groups, 0.95)
+
+
 def _wilson(rate: Tensor, count: Tensor | float, z: Tensor | float, trials: int) -> Interval:
     centre = (rate * count + z**2 / 2) / (count + z**2)
     half = z * (count * rate * (1 - rate) + z**2 / 4).sqrt() / (count + z**2)

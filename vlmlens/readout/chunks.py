@@ -1,6 +1,6 @@
 """A metric that is scored, and differentiated, a few rows at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -41,11 +41,11 @@ class ChunkedMetric:
         self._of_all = metric.reading_for(model, base, source, budget) if metric.needs_all_rows else None
         self._all_states = final_states(model, base, 1, budget) if metric.needs_all_rows else None
 
-    def rows(self, places: Sequence[int], budget: Budget, *, answers_of: Sequence[int] | None = None) -> ScoredRows:
-        """The rows at these places. With `answers_of`, each is scored against the answer of the row at that place."""
+    def rows(self, places: Sequence[int], budget: Budget, *, answers_of: Mapping[int, int] | None = None) -> ScoredRows:
+        """The rows at these places. `answers_of` gives, for each place, the place whose answer it is scored against."""
         base = self.base.chunk(places)
         source = self.source and self.source.chunk(places)
-        asked = list(places if answers_of is None else answers_of)
+        asked = [place if answers_of is None else answers_of[place] for place in places]
         renumbered = replace(base, numbers=self.base.chunk(asked).numbers)
         reading = self._of_all or self.metric.reading_for(self.model, renumbered, source, budget)
 

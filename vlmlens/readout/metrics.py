@@ -15,7 +15,7 @@ from vlmlens.conversion import default_device_set_aside, plain, quoted, tensor
 from vlmlens.inputs.answers import Exact
 from vlmlens.inputs.batch import Inputs, left_padded
 from vlmlens.model.hooked import HookedVLM
-from vlmlens.readout.reading import Metric, Normed, Reading, Scores, read, warn_if_last_is_not_read
+from vlmlens.readout.reading import Metric, Normed, Reading, Scores, Success, read, warn_if_last_is_not_read
 from vlmlens.readout.scored import Answers, ScoredTokens, first_tokens, rival_tokens, whole_answers
 
 MetricLike = Metric | Callable[[Float[Tensor, "row 1 vocab"]], Float[Tensor, " row"]]
@@ -169,6 +169,9 @@ class _AnswerLogprob(Metric):
 
         return Reading(formula, [row.ids[:-1] for row in scored], width=ids.shape[1])
 
+    def success(self) -> Success:
+        return Success(_WholeMargin(self.answer))
+
     def of_answer(self, logits: _Logits, targets: _Targets, is_real: _IsReal) -> Scores:
         return logits.log_softmax(-1).gather(-1, targets)[..., 0].where(is_real, 0).sum(-1)
 
@@ -208,6 +211,9 @@ class _Recovery(Metric):
 
     def tokens(self, inputs: Inputs) -> list[ScoredTokens] | None:
         return self.inner.tokens(inputs)
+
+    def success(self) -> Success:
+        return Success(self, above=0.5)
 
     def reading_for(self, model: HookedVLM, inputs: Inputs, source: Inputs | None, budget: Budget) -> Reading:
         if self.source is not None:

@@ -4,6 +4,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -41,6 +42,13 @@ class Reading:
         return scores.where(normed[:, :, -1].isfinite().all(-1).to(scores.device), torch.nan)
 
 
+class Success(NamedTuple):
+    """A run gives the answer that a metric asks for when this metric is above this value."""
+
+    metric: "Metric"
+    above: float = 0
+
+
 class Metric(ABC):
     """One number a row, read from the end of a run. `logit_diff`, `answer_logprob` and the others return one."""
 
@@ -53,6 +61,9 @@ class Metric(ABC):
     def tokens(self, inputs: Inputs) -> list[ScoredTokens] | None:
         """The tokens that this metric scores in each row, or None if it reads the whole vocabulary alike."""
         return None
+
+    def success(self) -> Success:
+        return Success(self)
 
     def longest_answer(self, inputs: Inputs) -> int:
         """The most tokens that scoring may append to a row or read from it, for estimates of memory."""
