@@ -45,6 +45,10 @@ def added(x: Tensor, vector: Tensor, alpha: Tensor) -> Tensor:
     return x + alpha * vector
 
 
+def added_at_the_same_length(x: Tensor, vector: Tensor, alpha: Tensor) -> Tensor:
+    return normalize(added(x, vector, alpha), dim=-1) * x.norm(dim=-1, keepdim=True)
+
+
 def projected_out(x: Tensor, direction: Tensor) -> Tensor:
     unit = normalize(direction, dim=-1)
     return x - (x * unit).sum(-1, keepdim=True) * unit

@@ -18,7 +18,17 @@ from vlmlens.activations.values import Activations
 from vlmlens.conversion import integer, quoted, tensor
 from vlmlens.edits.changes import Edit, KnockOut, Rewrite
 from vlmlens.edits.operands import Drawn, MeanOver, Operand, Recorded, Strength, Value, operand_of
-from vlmlens.edits.rules import Formula, InSubspace, Rule, ThroughSae, Transformed, added, projected_out, replaced
+from vlmlens.edits.rules import (
+    Formula,
+    InSubspace,
+    Rule,
+    ThroughSae,
+    Transformed,
+    added,
+    added_at_the_same_length,
+    projected_out,
+    replaced,
+)
 from vlmlens.edits.token_function import TokenFunction
 from vlmlens.inputs.batch import Inputs
 from vlmlens.inputs.selectors import Where, as_selector
@@ -54,9 +64,13 @@ def resample(site: Site, pool: Inputs | Activations, *, seed: int = 0) -> Edit:
     return _edit("resample", site, Formula(replaced), Drawn(pool, site, integer(seed, "The seed")))
 
 
-def add(site: Site, vector: Value, *, alpha: Alpha = 1.0) -> Edit:
-    """Add `alpha` times a vector. `alpha` is one number, or one a row."""
-    return _edit("add", site, Formula(added), operand_of(vector, site), Strength(tensor(alpha)))
+def add(site: Site, vector: Value, *, alpha: Alpha = 1.0, keep_norm: bool = False) -> Edit:
+    """Add `alpha` times a vector. `alpha` is one number, or one a row.
+
+    With `keep_norm`, each token's sum is scaled back to the length that the token had.
+    """
+    rule = Formula(added_at_the_same_length if keep_norm else added)
+    return _edit("add", site, rule, operand_of(vector, site), Strength(tensor(alpha)))
 
 
 def move(site: Site, origin: Activations, target: Activations, *, alpha: Alpha = 1.0) -> Edit:
