@@ -1,0 +1,92 @@
+"""The tuned lens: each layer's map is learned."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from vlmlens.activations.budget import Budget
+from vlmlens.activations.collecting import collect
+from vlmlens.activations.sites import Site
+from vlmlens.conversion import default_device_set_aside
+from vlmlens.inputs.batch import Inputs
+from vlmlens.inputs.selectors import Where
+from vlmlens.learning.lenses import LinearLens, at_unit_scale, unembedded, with_scores
+from vlmlens.learning.splitting import HeldOut, split_rows
+from vlmlens.learning.training import Schedule, ascend
+from vlmlens.model.hooked import HookedVLM
+from vlmlens.model.hooks.register import RESID_POST
+from vlmlens.model.identity import ModelIdentity
+from vlmlens.readout.lens import States
+from vlmlens.readout.lens_divergence import TEXT, divergence, final_logprobs
+from vlmlens.sweeps.run import check_sweepable
+
+_BYTES_A_LOGIT = 24  # the final prediction, the lens's, and their gradients
+
+
+@default_device_set_aside
+def learn_tuned_lens(
+    model: HookedVLM,
+    inputs: Inputs,
+    *,
+    where: Where = TEXT,
+    layers: int | Iterable[int] | None = None,
+    held_out: HeldOut = 0.25,
+    steps: int = 200,
+    learning_rate: float = 0.05,
+    batch_size: int = 64,
+    seed: int = 0,
+    memory: int | None = None,
+) -> LinearLens:
+    """For each layer, learn the map whose reading of the selected tokens is nearest the model's final prediction.
+
+    Each map starts as the logit lens. `batch_size` counts tokens, and the other options are those of `learn_subspace`.
+    """
+    check_sweepable(model, inputs)
+    schedule = Schedule.of(steps, learning_rate, batch_size, seed)
+    split = split_rows(inputs, held_out, schedule.seed)
+    inputs = model.encoded_if_possible(inputs)
+    sites = [Site(RESID_POST.name, layers=each, where=where) for each in (layers, -1)]
+    states, finals = collect(model, inputs.chunk(split.fitted), sites, memory=memory)
+    assert states.counts is not None
+    is_token = torch.arange(states.values.shape[2]) < states.counts[:, None]
+    at_once = Budget.of(model.cfg, memory).count(_BYTES_A_LOGIT * model.cfg.d_vocab)
+    maps = [
+        _tuned_map(model, layer, states.in_layer(layer)[is_token], finals.values[:, 0][is_token], schedule, at_once)
+        for layer in tqdm(states.layers, "Tuned lens", unit="layer", delay=5, leave=False)
+    ]
+    matrices, biases = (torch.stack(parts) for parts in zip(*maps, strict=True))
+    lens = LinearLens("tuned lens", states.layers, matrices, biases, {}, ModelIdentity.of(model))
+    return with_scores(model, lens, inputs, split.held_out, where, memory)
+
+
+def _tuned_map(
+    model: HookedVLM, layer: int, states: States, finals: States, schedule: Schedule, at_once: int
+) -> tuple[Float[Tensor, "d_in d_out"], Float[Tensor, " d_out"]]:
+    """The correction reads the state less its mean, so that it does not double as a bias."""
+    width = states.shape[1]
+    if layer == len(model.blocks) - 1:
+        return torch.eye(width), torch.zeros(width)
+    device = model.device
+    units = at_unit_scale(states)
+    mean = units.mean(0).to(device)
+    correction = torch.zeros(width, width, device=device, requires_grad=True)
+    shift = torch.zeros(width, device=device, requires_grad=True)
+    reach = width**0.5  # so that a step of the bias is as large, beside a state, as a step of the matrix
+
+    @contextmanager
+    def closeness(tokens: list[int], batch_size: int) -> Iterator[Tensor]:
+        x = units[tokens].to(device)
+        logits = unembedded(model, x + (x - mean) @ correction + reach * shift)
+        yield -divergence(final_logprobs(model, finals[tokens]).detach(), logits).sum() / batch_size
+
+    batches = [
+        [partial(closeness, batch[start : start + at_once], len(batch)) for start in range(0, len(batch), at_once)]
+        for batch in schedule.batches_of(len(states))
+    ]
+    ascend([correction, shift], batches, schedule, doing=f"Layer {layer}")
+    return torch.eye(width) + correction.detach().cpu(), (reach * shift - mean @ correction).detach().cpu()
