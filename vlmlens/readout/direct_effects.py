@@ -13,6 +13,7 @@ from vlmlens.activations.sites import Site
 from vlmlens.conversion import default_device_set_aside
 from vlmlens.inputs import at
 from vlmlens.inputs.batch import Inputs
+from vlmlens.inputs.selectors import Where
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.hooks.register import (
     ATTENTION_SCALE,
@@ -70,18 +71,30 @@ def logit_attribution(
     attention and a cap on the logits are held at their values too.
     """
     model.check_inputs(inputs)
-    _check_parts_will_sum(model)
+    if name := writes_past_the_heads(model):
+        raise ValueError(f"A hook or edit on {name} could write past the heads, so the parts would not sum.")
     scored = first_tokens(inputs, answer) if minus is None else rival_tokens(inputs, answer, minus)
     ids = token_ids(model, scored)
+    return _effects(model, inputs.appended([row.after_ids for row in scored]), _FINAL_TOKEN[-1], ids)
+
+
+@torch.no_grad()
+def direct_effects_at(model: HookedVLM, row: Inputs, where: Where, tokens: Int[Tensor, " token"]) -> DirectEffects:
+    """For one row: each selected token's effects on the logit of its entry in `tokens`, as if it were a row."""
+    return _effects(model, row, where, tokens[:, None])
+
+
+def _effects(model: HookedVLM, inputs: Inputs, where: Where, ids: Int[Tensor, "entry token"]) -> DirectEffects:
+    """An entry is one selected token of one row."""
     signs = torch.tensor([1.0, -1.0])[: ids.shape[1]]
 
     kinds = [HEAD_OUTPUTS, MLP_OUT, EMBED, RESID_POST]
     kinds += [kind for kind in (ATTENTION_SCALE, PER_LAYER_OUT) if kind.hook_name(0) in model.hook_dict]
-    sites = [Site(kind.name, where=_FINAL_TOKEN[-1]) for kind in kinds]
-    found = dict(zip(kinds, collect(model, inputs.appended([row.after_ids for row in scored]), sites), strict=True))
+    sites = [Site(kind.name, where=where) for kind in kinds]
+    found = dict(zip(kinds, collect(model, inputs, sites), strict=True))
 
     def written(kind: Activation, layer: int) -> Tensor:
-        return found[kind].in_layer(layer)[:, 0].float()
+        return found[kind].in_layer(layer).flatten(0, 1).float()
 
     final = written(RESID_POST, len(model.blocks) - 1)
     direction, unembedding_bias = _readout(model, final, ids, signs)
@@ -114,12 +127,12 @@ def _readout(
     return einsum(directions, weights, "row token m, row token -> row m"), (biases * weights).sum(-1)
 
 
-def _check_parts_will_sum(model: HookedVLM) -> None:
+def writes_past_the_heads(model: HookedVLM) -> str | None:
+    """The name of a hook point at which an open edit or a hook could, if there is one."""
     sites = [site for edit in model.edits for site in edit.sites if site.kind.past_the_heads]
     names = [site.hook_name(min(site.heads_by_layer(model))) for site in sites]
     points = model.hook_dict
     for name in model.raw_hooks():
         if name not in points or points[name].activation.past_the_heads:
             names.append(name)
-    if names:
-        raise ValueError(f"A hook or edit on {names[0]} could write past the heads, so the parts would not sum.")
+    return names[0] if names else None

@@ -126,7 +126,7 @@ def saliency(
         memory: Bytes to spend on activations. By default, a share of what is free.
     """
     check_sweepable(model, inputs)
-    chosen = _method(method)
+    chosen = method_named(method)
     bound = as_metric(metric)
     settings = _settings(model, chosen, layers, steps)
     _check_suits(chosen, bound, inputs)
@@ -174,7 +174,7 @@ def _chunk_by_chunk(
     )
 
 
-def _method(name: str) -> Method:
+def method_named(name: str) -> Method:
     if name not in list(Method):
         raise ValueError(f"There is no method {quoted(name)}. The methods are {', '.join(Method)}.")
     return Method(name)
