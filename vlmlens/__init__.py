@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         swap_subspace,
         transform,
     )
+    from vlmlens.explorer.exploring import explore
     from vlmlens.inputs import at
     from vlmlens.inputs.answers import exactly
     from vlmlens.inputs.batch import Inputs
@@ -31,6 +32,11 @@ if TYPE_CHECKING:
     from vlmlens.learning.jacobian_lens import fit_jacobian_lens
     from vlmlens.learning.lenses import LinearLens
     from vlmlens.learning.patchscopes import Patchscope
+    from vlmlens.learning.sae.attribution import feature_attribution
+    from vlmlens.learning.sae.circuit import FeatureCircuit, feature_circuit
+    from vlmlens.learning.sae.features import Feature, describe_features
+    from vlmlens.learning.sae.trained import TrainedSae
+    from vlmlens.learning.sae.training import train_sae
     from vlmlens.learning.steering import SteeringSweep, steering_sweep
     from vlmlens.learning.subspaces import Subspace, learn_subspace
     from vlmlens.learning.tuned_lens import learn_tuned_lens
@@ -40,6 +46,7 @@ if TYPE_CHECKING:
     from vlmlens.model.hooked import HookedVLM
     from vlmlens.model.overflow import NonFiniteError, NonFiniteWarning
     from vlmlens.model.parity import check_parity
+    from vlmlens.plots.page import Page
     from vlmlens.readout.direct_effects import DirectEffects, logit_attribution
     from vlmlens.readout.lens import Lens, logit_lens
     from vlmlens.readout.lens_divergence import lens_divergence
@@ -78,23 +85,30 @@ _HOMES = {
         "swap_subspace",
         "transform",
     ],
+    "explorer.exploring": ["explore"],
     "inputs.answers": ["exactly"],
     "inputs.batch": ["Inputs"],
     "inputs.images": ["load_image"],
     "inputs.selectors": ["SelectionError", "Selector"],
     "inputs.videos": ["Clip", "load_video"],
-    "learning.lenses": ["LinearLens"],
     "learning.jacobian_lens": ["fit_jacobian_lens"],
-    "learning.tuned_lens": ["learn_tuned_lens"],
+    "learning.lenses": ["LinearLens"],
     "learning.patchscopes": ["Patchscope"],
+    "learning.sae.attribution": ["feature_attribution"],
+    "learning.sae.circuit": ["FeatureCircuit", "feature_circuit"],
+    "learning.sae.features": ["Feature", "describe_features"],
+    "learning.sae.trained": ["TrainedSae"],
+    "learning.sae.training": ["train_sae"],
     "learning.steering": ["SteeringSweep", "steering_sweep"],
     "learning.subspaces": ["Subspace", "learn_subspace"],
+    "learning.tuned_lens": ["learn_tuned_lens"],
     "learning.vectors": ["SteeringVector", "contrast_vector", "learn_vector"],
     "model.adapter": ["UnsupportedModelError", "register_adapter"],
     "model.feature_store": ["FeatureStore"],
     "model.hooked": ["HookedVLM"],
     "model.overflow": ["NonFiniteError", "NonFiniteWarning"],
     "model.parity": ["check_parity"],
+    "plots.page": ["Page"],
     "readout.direct_effects": ["DirectEffects", "logit_attribution"],
     "readout.lens": ["Lens", "logit_lens"],
     "readout.lens_divergence": ["lens_divergence"],
@@ -122,6 +136,8 @@ __all__ = [
     "Clip",
     "DirectEffects",
     "Edit",
+    "Feature",
+    "FeatureCircuit",
     "FeatureStore",
     "HookedVLM",
     "Inputs",
@@ -132,6 +148,7 @@ __all__ = [
     "Metric",
     "NonFiniteError",
     "NonFiniteWarning",
+    "Page",
     "Patchscope",
     "Saliency",
     "ScoredTokens",
@@ -143,6 +160,7 @@ __all__ = [
     "SteeringVector",
     "Subspace",
     "Sweep",
+    "TrainedSae",
     "UnsupportedModelError",
     "ablate",
     "ablation_sweep",
@@ -155,9 +173,13 @@ __all__ = [
     "check_parity",
     "collect",
     "contrast_vector",
+    "describe_features",
     "edit_grid",
     "evaluate",
     "exactly",
+    "explore",
+    "feature_attribution",
+    "feature_circuit",
     "find_sinks",
     "fit_jacobian_lens",
     "generate_grid",
@@ -190,6 +212,7 @@ __all__ = [
     "splice_sae",
     "steering_sweep",
     "swap_subspace",
+    "train_sae",
     "transform",
 ]
 

@@ -46,7 +46,9 @@ def run(
     scenes: Annotated[
         Path | None, typer.Option(exists=True, help="steer: COCO-format annotations with colours.")
     ] = None,
-    coco: Annotated[Path | None, typer.Option(exists=True, help="coco, steer: a folder in COCO's layout.")] = None,
+    coco: Annotated[
+        Path | None, typer.Option(exists=True, help="Studies of photographs: a folder in COCO's layout.")
+    ] = None,
     grid: Annotated[int | None, typer.Option(min=2, max=3, help="rsa, entropy: only this grid size.")] = None,
     no_model: Annotated[bool, typer.Option("--no-model", help="composition: only the synthetic parts.")] = False,
     split_images: Annotated[bool, typer.Option("--split-images", help="Leave image splitting on.")] = False,
@@ -104,6 +106,35 @@ def run(
     if is_main():
         page = out / INDEX if studies_of(study) else out / chosen[0].name / REPORT
         print(*results, f"Report: {page}", sep="\n")
+
+
+@app.command()
+def explore(
+    image: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A picture, or a video with --video.")],
+    prompt: Annotated[str, typer.Argument(help="What to ask about it.")],
+    out: Annotated[Path, typer.Option(dir_okay=False, help="The page to write.")] = Path("explorer.html"),
+    model: Annotated[str | None, typer.Option(help="A Hub name or a folder. By default a 500M model.")] = None,
+    prefill: Annotated[str | None, typer.Option(help="The opening of the model's answer.")] = None,
+    method: Annotated[str | None, typer.Option(help="The saliency method. By default attention_shift.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 32,
+    video: Annotated[bool, typer.Option("--video", help="Read the file as a video.")] = False,
+    split_images: Annotated[bool, typer.Option("--split-images", help="Leave image splitting on.")] = False,
+    dtype: DtypeOption = None,
+    device: DeviceOption = None,
+) -> None:
+    """Write one offline page that shows why the model wrote each word of its answer."""
+    import vlmlens
+    from vlmlens.relevance.saliency import DEFAULT_METHOD, method_named
+
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"--out names the page to write, so it ends in .html; not {out}.")
+    chosen = method_named(method or DEFAULT_METHOD)
+    shown: Any = {"videos": vlmlens.load_video(image)} if video else {"images": vlmlens.load_image(image)}
+    loaded = _load(model, dtype, device)
+    loaded = loaded if split_images else loaded.without_splitting()
+    inputs = loaded.prepare(prompt, **shown, prefill=prefill)
+    vlmlens.explore(loaded, inputs, method=chosen, max_new_tokens=max_new_tokens).save(out)
+    print(f"Page: {out}")
 
 
 @app.command("list")
@@ -219,5 +250,6 @@ def main() -> None:
         print("vlmlens:", "\n  ".join(" ".join(line.split()) for line in lines), file=sys.stderr)
         status = 2 if usage else 1
     if status == 130:
-        print(f"vlmlens: Interrupted. {_how_to_resume(sys.argv[1:])}", file=sys.stderr)
+        advice = _how_to_resume(sys.argv[1:]) if "run" in sys.argv[1:2] else ""
+        print(f"vlmlens: Interrupted. {advice}".strip(), file=sys.stderr)
     sys.exit(status)

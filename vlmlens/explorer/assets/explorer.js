@@ -1,0 +1,148 @@
+// What is chosen, the map that follows from it, and the redrawing of every view.
+
+const FIRST_LENS_DEPTH = 0.85; // regions start to read as words late in the model
+
+/** With an edit, the answers may differ in length. The same word number is shown in both, as far as it goes. */
+function wordIn(run, state) {
+  return Math.min(state.word, run.words.length - 1);
+}
+
+function largestOnPictures(data, maps) {
+  const cells = data.views.flatMap((view) => view.cells);
+  const onCells = (values) => (cells.length ? cells.map((cell) => values[cell.position]) : Array.from(values));
+  return largestSize(maps.filter(Boolean).flatMap(onCells));
+}
+
+function lensMap(state, run) {
+  const lens = run.lenses[state.lens];
+  const best = (position) => lens.guessesAt(lens.nearestLayer(state.layer), position)[0];
+  const values = new Float32Array(run.width);
+  for (const position of lens.positions) values[position] = best(position).probability;
+  return {
+    values,
+    scale: probabilityScale(),
+    wordAt: (position) => readable(best(position).text),
+    describe: (position) => `${quoted(best(position).text)}: ${percent(values[position])}`,
+  };
+}
+
+/** For each run, a value at each position, or null. The runs share one scale. */
+function mapsOf(data, state) {
+  if (state.mode === "plain") return data.runs.map(() => null);
+  if (state.mode === "lens") return data.runs.map((run) => lensMap(state, run));
+  const isSaliency = state.mode === "saliency";
+  const all = data.runs.map((run) =>
+    isSaliency ? run.saliencyOf(wordIn(run, state)) : run.attentionOf(wordIn(run, state), state.head),
+  );
+  const top = largestOnPictures(data, all);
+  const scale = isSaliency
+    ? new Scale({ top, above: SUPPORTS, below: OPPOSES, format: signed, lowText: "against", highText: "supports" })
+    : attentionScale(top);
+  return all.map((values) => values && { values, scale, describe: (position) => scale.format(values[position]) });
+}
+
+function openingSentence(data, state, run) {
+  const word = run.words[wordIn(run, state)];
+  const lens = run.lenses[state.lens];
+  if (state.mode === "lens") return `Each region's likeliest token after layer ${lens.nearestLayer(state.layer)}.`;
+  if (state.mode === "attention")
+    return `Where ${headName(data, state.head)} looked when ${quoted(word.text)} was begun.`;
+  return `The model wrote ${quoted(word.text)} with probability ${percent(word.probability)}.`;
+}
+
+function summary(data, state, run, map) {
+  const view = data.views[state.view];
+  const sentences = [data.runs.length > 1 ? `${run.name}:` : "", openingSentence(data, state, run)];
+  if (data.placeless) sentences.push(`The picture has no map, since ${data.placeless}.`);
+  else if (state.mode === "attention" && !map) sentences.push("This page does not hold that head's map.");
+  else if (map && state.position !== null) sentences.push(`The chosen region has ${map.describe(state.position)}.`);
+  else if (map && !map.wordAt) {
+    const cell = strongestCell(view, map.values);
+    const what = state.mode === "saliency" ? "that supports it most" : "with the most attention";
+    sentences.push(`The region ${what} is at the ${placeInWords(cell, view.size)} (${map.describe(cell.position)}).`);
+  }
+  return sentences.join(" ").trim();
+}
+
+function marksInWords(state, run) {
+  const marks = [];
+  if (state.mode === "saliency" || state.mode === "attention") marks.push("Solid frame: the strongest region.");
+  if (state.position !== null) marks.push("Dashed frame: your choice.");
+  if (run.sinks.length) marks.push("✕ or dotted underline: an attention sink.");
+  return marks.join(" ");
+}
+
+function leftOut(data) {
+  const [run] = data.runs;
+  const notes = [];
+  if (run.keptHeads.length < run.nPatterns) {
+    const kept = `the maps of ${run.keptHeads.length} of ${run.nPatterns} heads`;
+    notes.push(`To stay small, this page holds ${kept}: those with the largest push or attention to the picture.`);
+  }
+  for (const lens of run.lenses.filter((lens) => lens.layers.length < data.nLayers)) {
+    notes.push(`The ${lens.name} shows ${lens.layers.length} of ${data.nLayers} layers.`);
+  }
+  return notes.join(" ");
+}
+
+/** The word with the strongest region, in the view that holds that region, and the head that pushes it most. */
+function firstState(data) {
+  const [run] = data.runs;
+  const word = run.firstWord;
+  const saliency = run.saliencyOf(word);
+  const strongest = data.views.map((view) => saliency[strongestCell(view, saliency)?.position] ?? 0);
+  const effects = run.directEffectsOf(word);
+  const attention = run.pictureAttentionOf(word);
+  return {
+    run: 0,
+    word,
+    view: indexOfLargest(strongest),
+    head: indexOfLargest(
+      effects.map((effect, head) => (run.keptHeads.includes(head) ? effect * attention[head] : NaN)),
+    ),
+    layer: Math.floor(FIRST_LENS_DEPTH * data.nLayers),
+    lens: 0,
+    position: null,
+    mode: "saliency",
+    headMeasure: "effect",
+  };
+}
+
+function start() {
+  const data = readData();
+  const state = firstState(data);
+  const prompt = new PromptView(data);
+  const answers = data.runs.map((run, number) => new AnswerView(run, number, choose));
+  const pictures = data.runs.map((_, number) => new PictureView(data, number, choose));
+  const heads = new HeadsView(data, choose);
+  const lens = new LensView(data, choose);
+
+  function choose(change) {
+    Object.assign(state, change);
+    const maps = mapsOf(data, state);
+    const run = data.runs[state.run];
+    const map = maps[state.run];
+    data.runs.forEach((each, number) => {
+      answers[number].draw(wordIn(each, state), maps[number]);
+      pictures[number].draw(state, maps[number]);
+    });
+    prompt.draw(run, map);
+    heads.draw(state, run, wordIn(run, state));
+    lens.draw(state, run, wordIn(run, state));
+    byId("modes").querySelector(`[value="${state.mode}"]`).checked = true;
+    byId("summary").textContent = summary(data, state, run, map);
+    byId("marks").textContent = marksInWords(state, run);
+    byId("map-legend").replaceChildren();
+    maps.find(Boolean)?.scale.drawLegend(byId("map-legend"));
+  }
+
+  byId("view").append(...data.views.map((view, number) => element("option", { value: number }, view.name)));
+  byId("view").value = state.view;
+  byId("view-choice").hidden = data.views.length === 1;
+  byId("view").addEventListener("change", (event) => choose({ view: Number(event.target.value), position: null }));
+  byId("modes").addEventListener("change", (event) => choose({ mode: event.target.value }));
+  byId("left-out").textContent = leftOut(data);
+  choose({});
+}
+
+start();
