@@ -86,6 +86,12 @@ def read_annotations(path: str | os.PathLike[str]) -> list[Photograph]:
     return sorted(photographs, key=lambda photograph: photograph.path)
 
 
+def read_categories(path: str | os.PathLike[str]) -> list[str]:
+    """Every kind of object that the annotators looked for, whether or not a photograph shows one."""
+    file = _annotation_file(Path(path).expanduser())
+    return sorted({str(entry["name"]) for entry in _entries(file, _read_json(file), "categories")})
+
+
 def fingerprints(photographs: list[Photograph]) -> dict[str, str]:
     """Settings that change with the pictures or their annotations, and not with the folder that they lie in.
 
