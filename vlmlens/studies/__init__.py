@@ -2,6 +2,8 @@
 
 from vlmlens.studies.discover import discover
 from vlmlens.studies.discovery import Discovery
+from vlmlens.studies.hallucination import hallucination
+from vlmlens.studies.lenses import lenses
 from vlmlens.studies.saliency import saliency
 
-__all__ = ["Discovery", "discover", "saliency"]
+__all__ = ["Discovery", "discover", "hallucination", "lenses", "saliency"]
