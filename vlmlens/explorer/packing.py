@@ -11,6 +11,7 @@ from torch import Tensor
 from vlmlens.explorer.measuring import Measured
 from vlmlens.inputs.batch import Inputs
 from vlmlens.inputs.rows import Picture
+from vlmlens.inputs.words import readable_pieces
 from vlmlens.plots.page import data_address
 from vlmlens.plots.panels import Panel, located, panels_of
 from vlmlens.readout.lens import Lens
@@ -42,18 +43,17 @@ def views_of(inputs: Inputs) -> list[dict[str, Any]]:
 def prompt_parts(inputs: Inputs) -> list[dict[str, Any]]:
     """The prompt's text tokens. All from a picture's first token to its last is one part."""
     row = inputs.rows[0]
-    texts = inputs.str_tokens()
     parts: list[dict[str, Any]] = []
-    column = 0
-    while column < len(row):
-        picture = int(row.image_index[column])
-        last = column if picture < 0 else int((row.image_index == picture).nonzero()[-1])
-        text = texts[column] if picture < 0 else "video" if row.pictures[picture].footage else "picture"
-        is_marker = picture < 0 and int(row.ids[column]) in row.vocabulary.special_ids
-        parts.append(
-            {"text": text, "first": column, "stop": last + 1, "isPicture": picture >= 0, "isMarker": is_marker}
-        )
-        column = last + 1
+    for piece in readable_pieces(row.vocabulary, row.ids.tolist()):
+        if parts and piece.start < parts[-1]["stop"]:
+            continue
+        part = {"text": piece.text, "first": piece.start, "stop": piece.start + len(piece.ids), "isPicture": False}
+        part["isMarker"] = piece.ids[0] in row.vocabulary.special_ids
+        if (picture := int(row.image_index[piece.start])) >= 0:
+            part["text"] = "video" if row.pictures[picture].footage else "picture"
+            part["stop"] = int((row.image_index == picture).nonzero()[-1]) + 1
+            part |= {"isPicture": True, "isMarker": False}
+        parts.append(part)
     return parts
 
 

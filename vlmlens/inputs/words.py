@@ -19,8 +19,13 @@ class Word(NamedTuple):
 
 def words_of(vocabulary: Vocabulary, ids: Sequence[int]) -> list[Word]:
     """Words and marks. In a script without spaces, each token that completes a character ends a word."""
+    return _joined(vocabulary, readable_pieces(vocabulary, ids), _continues_a_word)
+
+
+def readable_pieces(vocabulary: Vocabulary, ids: Sequence[int]) -> list[Word]:
+    """Each token by itself, except that the tokens which share a character's bytes stay together."""
     pieces = [Word(vocabulary.decode([token]), place, [token]) for place, token in enumerate(ids)]
-    return _joined(vocabulary, _joined(vocabulary, pieces, _ends_a_character), _continues_a_word)
+    return _joined(vocabulary, pieces, _ends_a_character)
 
 
 def _joined(vocabulary: Vocabulary, parts: list[Word], belongs: Callable[[str, str], bool]) -> list[Word]:
