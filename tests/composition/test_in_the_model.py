@@ -92,7 +92,7 @@ def test_id_subspace_tells_one_direction_from_two(model, monkeypatch, in_phrases
     swap = id_subspace.swap_subspace
     monkeypatch.setattr(id_subspace, "swap_subspace", lambda *given: bases.append(given[2]) or swap(*given))
     lab = PlantedStates(model, monkeypatch, composition.id_subspace, lambda x: features(x) + side(x) * ACROSS, of_text)
-    found = table(composition.id_subspace(lab, trials=8))["layer 2"]
+    found = table(composition.id_subspace(lab, trials=8, learn=False))["layer 2"]
     assert found["matched"] == 1
     assert (found["matched, fitted on shuffled partners"] < 0.8) == (cosine < 1)  # one direction matches under any map
     assert found["cosine of the two side directions"] == pytest.approx(cosine, abs=0.05)
@@ -101,7 +101,7 @@ def test_id_subspace_tells_one_direction_from_two(model, monkeypatch, in_phrases
 
 def test_the_id_swap_is_what_torch_hooks_give(model, plain, monkeypatch):
     monkeypatch.setattr(id_subspace, "WORLDS", 1)
-    found = composition.id_subspace(model, trials=4)
+    found = composition.id_subspace(model, trials=4, learn=False)
     shifts = []
     for context in (id_subspace.context(0, "test", index) for index in range(4)):
         encodings = [plain.encode([trial.scene.draw()], prefill=trial.stem) for trial in context]

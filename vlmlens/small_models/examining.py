@@ -70,7 +70,7 @@ def studied(lab: Lab, out: Path, trials: int, seed: int) -> dict[str, Any]:
     circuit = binding.circuit(lab, **up_to(48))
     binding.rsa(lab, grid=2, **up_to(96))
     keys = binding.keys(lab, circuit=circuit, **up_to(64))
-    subspace = composition.id_subspace(lab, **up_to(24))
+    subspace = composition.id_subspace(lab, learn=False, **up_to(24))
     unseen = [" ".join(kind) for kind in UNSEEN_KINDS]
     behaviour = composition.behaviour(lab, unseen=unseen, **up_to(64))
 

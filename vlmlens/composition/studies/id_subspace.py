@@ -12,6 +12,7 @@ from torch.nn.functional import cosine_similarity
 from vlmlens import HookedVLM, Site, at, collect, edit_grid, logit_diff, patch, swap_subspace
 from vlmlens.analysis import bootstrap, proportion, share
 from vlmlens.composition.detectors import agreement_map, match_rate, written_subspace
+from vlmlens.composition.id_dimensions import Context, Dimensions, context, id_dimensions
 from vlmlens.composition.measures import (
     IN_THE_MODEL,
     SYNTHETIC,
@@ -26,10 +27,7 @@ from vlmlens.composition.mechanisms import SharedIds
 from vlmlens.composition.replicates import SUITE, optional_lab, replicated, spread_layers
 from vlmlens.composition.sampling import draw_seed, seeded, unit_vectors
 from vlmlens.runs import Options, Report, Result, Run, register_study
-from vlmlens.tasks.description import Trial
 from vlmlens.tasks.lab import Lab
-from vlmlens.tasks.layouts import held_out_kinds, side_by_side
-from vlmlens.tasks.scenes import Stimulus
 from vlmlens.tasks.seeds import derived_seed
 
 D, ITEMS, CONTEXTS, WORLDS, RANK = 32, 4, 400, 10, 4
@@ -52,17 +50,6 @@ class Swap(StrEnum):
     EVERYTHING = "swap everything"
 
 
-class Context(NamedTuple):
-    """One named object, on the left and then on the right."""
-
-    left: Trial
-    right: Trial
-
-    @property
-    def scenes(self) -> list[Stimulus]:
-        return [trial.scene for trial in self]
-
-
 class Fit(NamedTuple):
     id_map: Float[Tensor, "rank d"]
     written: Float[Tensor, "rank d"]  # a direction for each of the phrase's tokens, and one for their mean
@@ -77,7 +64,7 @@ class Fit(NamedTuple):
         return match_rate(phrases.mean(2), objects, self.id_map)[:, 0]
 
 
-def id_subspace(model: HookedVLM | Lab | None = None, **options: Unpack[Options]) -> Result:
+def id_subspace(model: HookedVLM | Lab | None = None, *, learn: bool = True, **options: Unpack[Options]) -> Result:
     """Fit the low-rank map under which bound tokens agree, and test it on held-out contexts.
 
     In the synthetic part, pairs of tokens share a random ID in a hidden subspace; chance matching and chance
@@ -92,6 +79,16 @@ def id_subspace(model: HookedVLM | Lab | None = None, **options: Unpack[Options]
     the named colour's logit over the missing one's. The map's own rows move even a planted ID only part of the way, so
     the test uses the directions in which the phrase's tokens vary with the ID. It stands beside a random subspace and
     the whole residual stream. A trial is one phrase in both pictures.
+
+    Last, subspaces of rank 1 to 8 are learned for that swap, with `learn_subspace`. They are learned on the fitting
+    contexts, in the layer where swapping everything does most there. They are then tested on held-out contexts, and on
+    colours, shapes and a prompt that they have not seen. A swap succeeds if the named colour then leads the missing
+    one. The controls are a random subspace and one that was learned for shuffled targets, both of rank 8.
+
+    Args:
+        model: The model, or a `Lab`. Without one, only the synthetic part is run.
+        learn: Also learn subspaces, which takes most of the time.
+        **options: As for every study.
     """
     lab, omitted = optional_lab(model, options, places=True)
     layers = spread_layers(lab, (0.25, 0.5, 0.625, 0.75))
@@ -100,7 +97,8 @@ def id_subspace(model: HookedVLM | Lab | None = None, **options: Unpack[Options]
         ratios = measures((ONE_DIRECTION, TWO_DIRECTIONS), (Swap.WRITTEN, Swap.READ))
         planted = replicated(run, "worlds", WORLDS, id_world, shares=shares, ratios=ratios, given=_DESIGN)
         found = _in_the_model(run, lab, layers) if lab else {}
-        return run.finish(_report(planted, found, layers, omitted))
+        learned = id_dimensions(run, lab, layers) if lab and learn else None
+        return run.finish(_report(planted, found, learned, layers, omitted))
 
 
 def id_world(rng: Generator) -> dict[Measure, Tensor]:
@@ -145,13 +143,6 @@ def _planted_sides(rng: Generator) -> dict[Measure, Tensor]:
 def side_cosines(phrases: Phrases, objects: Objects) -> Float[Tensor, " context"]:
     """Between the phrases' mean direction from left to right, and each context's object's."""
     return cosine_similarity(phrases.mean((0, 2)).diff(dim=0), objects.diff(dim=1)[:, 0], dim=-1)
-
-
-def context(seed: int, part: str, index: int) -> Context:
-    named, other = held_out_kinds(seed, part, index // 2)
-    if index % 2:
-        named, other = other, named
-    return Context(Trial(side_by_side(named, other), (0,), 1), Trial(side_by_side(other, named), (1,), 0))
 
 
 def _in_the_model(run: Run, lab: Lab, layers: list[int]) -> Estimates:
@@ -230,7 +221,9 @@ def _swapped(lab: Lab, contexts: list[Context], fits: dict[int, Fit], seed: int,
     }
 
 
-def _report(planted: Estimates, found: Estimates, layers: list[int], omitted: list[str]) -> Report:
+def _report(
+    planted: Estimates, found: Estimates, learned: Dimensions | None, layers: list[int], omitted: list[str]
+) -> Report:
     matched = planted[Measure(PLANTED, PARTNERS)]
     null = planted[Measure(NULL, PARTNERS)]
     table = as_table(found, "where", map(Layer, layers), (MATCHED, MATCHED_IN_NULL, COSINE, *Swap, FLIPPED))
@@ -252,11 +245,12 @@ def _report(planted: Estimates, found: Estimates, layers: list[int], omitted: li
     ]
     return Report(
         headline={"planted_matched": matched, "null_matched": null},
-        findings=findings + omitted,
+        findings=findings + (learned.findings() if learned else []) + omitted,
         tables={
             SYNTHETIC: as_table(planted, "data", (PLANTED, NULL), (PARTNERS, OVERLAP)),
             "Planted sides; a swap is a share of the way": sides,
             IN_THE_MODEL: table,
+            **(learned.tables() if learned else {}),
         },
         arrays={**planted, **found},
     )
