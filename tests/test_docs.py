@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -32,6 +33,7 @@ def test_every_code_block(page, checkpoint, tmp_path, monkeypatch):
     namespace = {}
     load = hooked.load
     tiny = checkpoint("smolvlm" if "SmolVLM2" in page.read_text() else "idefics3")
+    shutil.copytree(ROOT / "examples" / "photographs", tmp_path / "examples" / "photographs")
     if "examples/colors" in page.read_text():  # a random model answers no row, and discover would rightly stop
         shutil.copytree(ROOT / "examples" / "colors", tmp_path / "examples" / "colors")
         tiny = taught(tiny, tmp_path / "examples" / "colors" / "task.csv", tmp_path / "taught")
@@ -50,7 +52,7 @@ def test_every_code_block(page, checkpoint, tmp_path, monkeypatch):
         elif language == "json":
             json.loads(code)
         for line in code.splitlines() if language == "bash" else ():
-            program, *arguments = line.partition("#")[0].split()
+            program, *arguments = shlex.split(line, comments=True)
             if program == "make":
                 assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text()
             else:

@@ -1,5 +1,6 @@
 """Every public call gives the CPU's result on the simulated devices, with the user's tensors on the device too."""
 
+import re
 from functools import cache
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from tests.accelerator.placements import Placement, placed
 from tests.checkpoints import FAMILIES
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import HookedVLM, Inputs, Site, analysis, at, circuits, plots
+from vlmlens.relevance.saliency import Method
 
 METRIC = vl.logit_diff("red", "blue")
 
@@ -171,7 +173,69 @@ def other_parts(model, base, source):
     return found
 
 
-CALLS = [forward, cache_methods, gradients, raw_hooks, generation, edits, sweeps, reading, own_circuit, analyses]
+def relevance(model, base, source):
+    found = [vl.saliency(model, base, metric=METRIC, method=method).scores for method in Method]
+    sinks = vl.find_sinks(model, base)
+    heads = vl.localising_heads(model, base[1:], where=at.last)
+    _, cache = model.run_with_cache(base[1], names_filter=lambda name: "vision.blocks.1" in name and "_p" in name)
+    return found, sinks.mask.float(), heads.attention, dict(cache)
+
+
+def exploring(model, base, source):
+    page = vl.explore(model, base[1], edit=vl.ablate(Site("z", heads=[(1, 0)])), max_new_tokens=2)
+    return torch.tensor(list(map(float, re.findall(r'"probability": ([^,}]+)', page.html))), device="cpu")
+
+
+def learning(model, base, source):
+    """Adam enlarges the last bits of a gradient near zero, so the steps are short."""
+    site = Site("resid_post", layers=1, where=at.last)
+    brief = {"held_out": [2], "steps": 2, "learning_rate": 1e-5}
+    subspace = vl.learn_subspace(model, site, base, source, metric=METRIC, rank=2, **brief)
+    learned = vl.learn_vector(model, site, base, metric=METRIC, **brief)
+    contrast = vl.contrast_vector(model, site, base, source, held_out=[1, 2])
+    swept = vl.steering_sweep(
+        model, contrast, source, metric=METRIC, unrelated=base, strengths=[1], held_out=[1], max_new_tokens=1
+    )
+    readers = [
+        vl.learn_tuned_lens(model, base, layers=1, **brief),
+        vl.fit_jacobian_lens(model, base[1], layers=1, where=at.last, held_out=0),
+        vl.Patchscope(),
+    ]
+    read = [vl.logit_lens(model, base, layers=1, through=reader).probabilities for reader in readers]
+    return subspace.basis, subspace.gain["learned subspace"].mean, learned.values.values, swept.effect.mean, read
+
+
+def autoencoders(model, base, source):
+    site = Site("resid_post", layers=1, where=at.image())
+    sae = vl.train_sae(
+        model, site, base, held_out=source, n_features=8, k=8, steps=2, learning_rate=1e-5, metric=METRIC
+    )
+    live = int(sae.frequency.argmax())
+    edits = {"splice": sae.splice(), "ablate": sae.ablate(live), "steer": sae.steer(live)}
+    described = vl.describe_features(model, sae, base, features=live)
+    return (
+        vl.edit_grid(model, base, edits, metric=METRIC).scores,
+        vl.feature_attribution(model, sae, base, metric=METRIC).scores,
+        len(described),
+    )
+
+
+CALLS = [
+    relevance,
+    exploring,
+    learning,
+    autoencoders,
+    forward,
+    cache_methods,
+    gradients,
+    raw_hooks,
+    generation,
+    edits,
+    sweeps,
+    reading,
+    own_circuit,
+    analyses,
+]
 
 
 @cache

@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_flatten
 from tests.accelerator.placements import Placement, placed
 from tests.binding.data import write_coco
 from tests.studies.taught import PLANTED_HEAD, taught, write_table
-from vlmlens import HookedVLM, binding, composition
+from vlmlens import HookedVLM, binding, composition, studies
 from vlmlens.binding.studies import counting
-from vlmlens.composition import geometry, replicates
+from vlmlens.composition import geometry, id_dimensions, replicates
 from vlmlens.composition.studies import differences, multiplicity
 from vlmlens.studies import discover
 
@@ -46,6 +46,7 @@ def briefly(monkeypatch):
     monkeypatch.setattr(counting, "MAX_TOKENS", 4)
     monkeypatch.setattr(differences, "SCRAMBLES", 1)
     monkeypatch.setattr(geometry, "geometry_scores", probed_once)
+    monkeypatch.setattr(id_dimensions, "STEPS", 1)
     monkeypatch.setattr(multiplicity, "STEPS", 2)
     monkeypatch.setattr(multiplicity, "WORDS", 24)
 
@@ -118,6 +119,20 @@ def test_a_study(checkpoint, data, name, placement):
     assert layout == expected_layout
     for first, second in zip(ours, theirs, strict=True):
         assert first == (pytest.approx(second, abs=tolerance) if isinstance(first, float) else second)
+
+
+@pytest.mark.parametrize("name", ["saliency", "hallucination", "lenses"])
+def test_a_study_of_photographs(checkpoint, name, tmp_path, monkeypatch):
+    study = getattr(studies, name)
+    monkeypatch.setitem(studies.lenses.__globals__, "STEPS", 1)
+    monkeypatch.setitem(studies.lenses.__globals__, "CAPTION_TOKENS", 3)
+    coco = write_coco(tmp_path, lambda content: content["categories"].append({"id": 3, "name": "bus"}))
+    options = {"coco": coco, "trials": 2} | ({"max_new_tokens": 3} if name == "hallucination" else {})
+    expected = study(HookedVLM.from_pretrained(checkpoint("qwen2_vl")), **options)
+    with placed(checkpoint("qwen2_vl"), Placement.TWO_DEVICES) as model:
+        found = study(model, **options)
+    torch.testing.assert_close(found.arrays, expected.arrays, atol=1e-2, rtol=1e-2, equal_nan=True)
+    assert found.records == expected.records
 
 
 @pytest.mark.parametrize("placement", Placement if EVERY_PLACEMENT else [Placement.TWO_DEVICES])

@@ -41,6 +41,7 @@ def test_a_planted_cure_is_found_at_its_strength_and_silence_is_no_cure(model, c
     assert (headline["strength"], headline["chair"], headline["chair_change"]) == (0.03, 0.5, -0.5)
     assert (headline["recall_change"], headline["random_chair_change"]) == (0.5, 0)
     assert rows["unsteered"]["CHAIR by caption"]["mean"] == 1 and rows["unsteered"]["words"]["mean"] == 5
+    assert result.tables["Changes from the unsteered run"][1]["recall"]["high"] is None
     assert rows["steered"]["CHAIR by object"]["high"] > 0.3  # four captions do not show that it is 0
 
 

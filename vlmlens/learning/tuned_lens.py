@@ -89,4 +89,5 @@ def _tuned_map(
         for batch in schedule.batches_of(len(states))
     ]
     ascend([correction, shift], batches, schedule, doing=f"Layer {layer}")
-    return torch.eye(width) + correction.detach().cpu(), (reach * shift - mean @ correction).detach().cpu()
+    correction, shift, mean = (x.detach().cpu() for x in (correction, shift, mean))
+    return torch.eye(width) + correction, reach * shift - mean @ correction

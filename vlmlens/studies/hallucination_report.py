@@ -100,11 +100,15 @@ class Answers:
 
 
 def estimate(tally: Tally, *, less: Tally | None = None) -> Interval:
-    """A rate, or its difference from another, with whole photographs resampled."""
+    """A rate, or its difference from another, with whole photographs resampled.
+
+    If no photograph differs, resampling finds no spread. The bounds are then undefined, and not of zero width.
+    """
     count = len(tally.above)
     weights = torch.cat([torch.ones(1, count), resampling_weights(count, None, _RESAMPLES, seed=0)])
     rates = tally.rate(weights) - (0 if less is None else less.rate(weights))
-    return percentiles(rates[0], rates[1:], count, None, 0.95)
+    resampled = rates[1:].where((rates - rates[0]).abs().nan_to_num().max() > 1e-9, torch.nan)
+    return percentiles(rates[0], resampled, count, None, 0.95)
 
 
 def _level(score: Score, tally: Tally) -> Interval:
