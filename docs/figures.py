@@ -29,12 +29,23 @@ def save(figure, name):
         page.locator(".js-plotly-plot").screenshot(path=DOCS / "images" / f"{name}.png")
 
 
+def save_page(path):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1366, "height": 768})
+        page.goto(path.absolute().as_uri())
+        page.screenshot(path=DOCS / "images" / f"{path.stem}.jpg", quality=85)
+
+
 def from_tutorial(path):
     numbers, namespace = count(1), {}
     show = patch.object(go.Figure, "show", lambda figure: save(figure, f"{path.stem}-{next(numbers)}"))
     with show, tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        Path("examples").symlink_to(DOCS.parent / "examples")
         for code in re.findall(r"```python\n(.*?)```", path.read_text(), re.S):
             exec(code, namespace)
+        for written in Path().glob("*.html"):
+            save_page(written)
 
 
 if __name__ == "__main__":
@@ -43,6 +54,6 @@ if __name__ == "__main__":
         if not pages or study in pages:
             figures = study_named(study).figures(Result.load(Path(results, study)))
             save(list(figures)[number], study)
-    for path in sorted(DOCS.glob("tutorials/*.md")):
+    for path in [*sorted(DOCS.glob("tutorials/*.md")), DOCS / "recipes" / "weigh-a-steering-vector.md"]:
         if not pages or path.stem in pages:
             from_tutorial(path)

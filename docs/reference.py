@@ -19,7 +19,7 @@ HIDDEN = re.compile(
     "from_leads|from_losses|full_widths|group_bounds|heads_by_layer|in_blocks|in_row|keep_features|kind|"
     "layers_with_it|listed_as|longest_answer|matched|measures_ends|named_layers|needs_all_rows|of_run|paired|"
     "preprocessed|prompter|reader|reading_for|reading_on_plain_model|relative|require_places|resumable_column|"
-    "row_indices|selector|setup|some_replies|source_reply|tapped|top_among|touches_tower|whole_vocabulary|widths|"
+    "row_indices|selector|setup|some_replies|source_reply|success|tapped|top_among|touches_tower|whole_vocabulary|widths|"
     "with_rows|written|written_ranks|zero_filled)$"
 )
 CORE_SECTIONS = {
@@ -29,6 +29,10 @@ CORE_SECTIONS = {
     "edits": "Edits",
     "readout": "Metrics and lenses",
     "sweeps": "Sweeps",
+    "relevance": "Saliency, sinks and localising heads",
+    "explorer": "The explorer",
+    "plots": "The explorer",
+    "learning": "Learned subspaces, vectors, lenses and autoencoders",
 }
 PACKAGE_SECTIONS = {
     "vlmlens.inputs.at": "Selectors",
@@ -37,7 +41,7 @@ PACKAGE_SECTIONS = {
     "vlmlens.plots": "Figures",
     "vlmlens.runs": "Runs",
     "vlmlens.tasks": "Tasks",
-    "vlmlens.studies": "Discovering a circuit",
+    "vlmlens.studies": "Studies of your own data",
     "vlmlens.binding": "Binding studies",
     "vlmlens.composition": "Composition studies",
     "vlmlens.small_models": "Small trained models",
@@ -62,7 +66,7 @@ def page():
     for package, title in PACKAGE_SECTIONS.items():
         for name, value in public_names(package):
             sections[title] += entry(package, name, value)
-    contents = "\n".join(f"- [{title}](#{title.lower().replace(' ', '-')})" for title in sections)
+    contents = "\n".join(f"- [{title}](#{title.lower().replace(',', '').replace(' ', '-')})" for title in sections)
     blocks = [block for title, entries in sections.items() for block in (f"## {title}", *entries)]
     return "\n\n".join([OPENING.strip(), contents, *filter(None, blocks)]) + "\n"
 
