@@ -105,3 +105,30 @@ def test_a_sweep_is_saved_and_drawn_and_a_vector_knows_its_model(swept, checkpoi
     other = HookedVLM.from_pretrained(checkpoint("qwen2_vl", seed=1))
     with pytest.raises(ValueError, match="not this model"), other.edited(vector.edit()):
         other(other.prepare(TEXT))
+
+
+def test_a_vector_is_added_where_and_how_it_was_learned(model, tmp_path):
+    rows = model.prepare([TEXT] * 4, [picture(n) for n in range(4)], prefill=STEM)
+    metric = vl.logit_diff("red", "blue")
+    site = Site("resid_pre", layers=[1, -1], where=at.image())
+    vl.learn_vector(model, site, rows, metric=metric, keep_norm=True, steps=3, held_out=[0, 1]).save(tmp_path / "v")
+    vector = vl.SteeringVector.load(tmp_path / "v")
+    gain = vl.edit_grid(model, rows[:2], {0: vector.edit(layers=[1, -1])}, metric=metric).scores.mean()
+    close(gain, vector.scores["gain"].mean)
+    with pytest.raises(ValueError, match=r"is for layers \[1, 3\]"):
+        vector.edit(layers=2)
+
+    vl.contrast_vector(model, Site("resid_pre", where=at.box(0, 0, 30, 30)), rows, rows[0]).save(tmp_path / "v")
+    with pytest.raises(ValueError, match="Pass `where=`"):
+        vl.SteeringVector.load(tmp_path / "v").edit()
+
+
+def test_fluency_is_that_of_the_tokens_that_transformers_writes(model, plain):
+    rows = model.prepare([TEXT] * 8, [picture(n) for n in range(8)], prefill=STEM)
+    vector = vl.contrast_vector(model, Site("resid_pre", layers=1, where=at.last), rows[0], rows[1])
+    options = {"metric": vl.logit_diff("red", "blue"), "unrelated": rows, "strengths": [1], "max_new_tokens": 6}
+    sweep = vl.steering_sweep(model, vector, rows, held_out=range(2, 8), **options)
+    asked = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    written = [plain.hf.generate(**plain.encode([picture(n)]), **asked) for n in range(2, 8)]
+    expected = [torch.cat(output.logits).log_softmax(-1).amax(-1).mean() for output in written]
+    close(sweep.fluency.mean[0, 0], torch.stack(expected).mean())

@@ -11,6 +11,7 @@ from tests.plain import STEM, TEXT, close, picture
 from vlmlens import HookedVLM, Site, at
 from vlmlens.edits.changes import Rewrite
 from vlmlens.edits.rules import Formula
+from vlmlens.learning.prefix import Prefix
 from vlmlens.learning.splitting import split_rows
 
 METRIC = vl.logit_diff("red", "blue")
@@ -212,3 +213,27 @@ def test_rows_of_one_picture_are_held_out_together(model):
 def test_a_wrong_option_is_named(model, options, message):
     with pytest.raises(ValueError, match=message):
         vl.learn_subspace(model, SITE, *pairs(model, 2), **{"metric": METRIC} | options)
+
+
+@pytest.mark.parametrize(
+    "metric",
+    [vl.recovery(vl.logit_diff(["red", "blue"] * 4, ["blue", "red"] * 4)), lambda logits: logits[:, -1, 7]],
+    ids=["recovery", "one function for all rows"],
+)
+def test_there_are_no_shuffled_targets_where_a_shuffle_changes_nothing(model, metric):
+    base, source = (model.prepare([TEXT] * 8, [picture(n + side) for n in range(8)], prefill=STEM) for side in (0, 8))
+    found = vl.learn_subspace(model, Site("resid_pre", layers=2, where=at.last), base, source, metric=metric, steps=1)
+    assert "learned subspace" in found.accuracy and "shuffled targets" not in found.accuracy
+
+
+def test_many_rows_on_a_cpu_still_run_their_earlier_tokens_once(model, monkeypatch):
+    columns = []
+    resumed = Prefix.resumed
+    monkeypatch.setattr("vlmlens.activations.budget._CPU_BYTES", 1000)
+    monkeypatch.setattr(
+        Prefix, "resumed", lambda prefix, *given: columns.append(prefix.column) or resumed(prefix, *given)
+    )
+    base, source = (model.prepare(TEXT, picture(n), prefill=STEM) for n in (0, 1))
+    site = Site("resid_pre", layers=2, where=at.last)
+    vl.learn_subspace(model, site, base, source, metric=vl.logit_diff("red", "blue"), steps=1)
+    assert columns == [base.shape[1] - 1]

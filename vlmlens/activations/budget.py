@@ -29,6 +29,7 @@ class Budget:
 
     cfg: Config
     bytes: int
+    spare: int = 0  # a CPU's default budget only limits chunks, so this much more may hold what saves work
 
     @classmethod
     def of(cls, cfg: Config, memory: float | None) -> Self:
@@ -42,7 +43,8 @@ class Budget:
             used = [n for n in range(torch.cuda.device_count()) if torch.cuda.memory_allocated(n)]  # by the model
             return cls(cfg, min(free_bytes(torch.device("cuda", n)) for n in used) // 2)
         half = free_bytes(cfg.device) // 2
-        return cls(cfg, half if cfg.device.type == "mps" else min(_CPU_BYTES, half))
+        for_chunks = half if cfg.device.type == "mps" else min(_CPU_BYTES, half)
+        return cls(cfg, for_chunks, half - for_chunks)
 
     @cached_property
     def working(self) -> int:

@@ -19,7 +19,7 @@ from vlmlens.model.overflow import NonFiniteError
 from vlmlens.readout.chunks import ChunkedMetric, ScoredRows
 from vlmlens.readout.metrics import logit_bytes
 from vlmlens.readout.reading import Metric
-from vlmlens.relevance.passes import graph_bytes
+from vlmlens.relevance.passes import differentiable, graph_bytes
 
 
 def edited_batches(
@@ -42,7 +42,8 @@ def edited_batches(
     n_read = metric.metric.longest_answer(inputs)
     width = inputs.shape[1] + n_read
     layer = min(site.heads_by_layer(model)) if site.in_blocks else None
-    keeps_keys = layer is not None and len(places) * (width * budget.past + budget.states) <= budget.bytes // 2
+    all_keys = len(places) * (width * budget.past + budget.states)
+    keeps_keys = layer is not None and all_keys <= (budget.bytes + budget.spare) // 2
     n_run = width - first_column(site.select(inputs)) if keeps_keys else width
     a_row = (len(model.blocks) - (layer or 0)) * graph_bytes(budget, n_run) + width * budget.working
     a_row += 2 * logit_bytes(model, metric.metric, n_read) + budget.cfg.n_vision_layers * budget.tower(inputs)
@@ -107,4 +108,4 @@ def _prefix(rows: ScoredRows, site: Site, *, keeps_keys: bool) -> Prefix:
 @contextmanager
 def _objective(rows: ScoredRows, prefix: Prefix, edit: Callable[[], Edit], batch_size: int) -> Iterator[Tensor]:
     with prefix.resumed(edit().compile(rows.model, rows.inputs)) as residual:
-        yield rows.score(residual).sum() / batch_size
+        yield differentiable(rows.score(residual)).sum() / batch_size

@@ -68,10 +68,15 @@ class Interchange:
             raise ValueError(f"{self.site} has no one width, so one basis cannot serve it.")
         return widths.pop()
 
-    @property
-    def has_several_answers(self) -> bool:
-        tokens = self.metric.metric.tokens(self.metric.base)
-        return tokens is None or len({tuple(row.ids) for row in tokens}) > 1
+    def is_changed_by(self, answers_of: dict[int, int]) -> bool:
+        """Whether these other answers make another task. A recovery is rescaled with its answer, so it is no other."""
+        if self.metric.metric.measures_ends:
+            return False
+        own, other = (
+            edited_scores(self.metric, list(answers_of), self.site, [Edit()], self.budget, answers_of=answers)
+            for answers in (None, answers_of)
+        )
+        return not torch.allclose(own, other)
 
     def swap(self, basis: Basis) -> Edit:
         (change,) = self.whole.changes

@@ -10,7 +10,7 @@ from torch import Tensor
 from vlmlens.activations.budget import Budget
 from vlmlens.activations.collecting import collect
 from vlmlens.activations.sites import Site
-from vlmlens.conversion import default_device_set_aside
+from vlmlens.conversion import default_device_set_aside, integer
 from vlmlens.edits.verbs import patch
 from vlmlens.inputs import at
 from vlmlens.inputs.batch import Inputs, first_column
@@ -21,6 +21,8 @@ from vlmlens.model.hooks.board import Rewriter, Setting
 from vlmlens.model.hooks.register import RESID_POST
 from vlmlens.readout.lens import States, Unembedding
 from vlmlens.sweeps.generation import generate_grid
+
+_QUESTION_MARK = at.text("?", occurrence=-1)[-1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +36,7 @@ class Patchscope:
     text: str = "Repeat each word."
     _: KW_ONLY
     prefill: str = "cat -> cat\n135 -> 135\nhello -> hello\n? ->"
-    slot: Where = at.prompt[-2]
+    slot: Where = _QUESTION_MARK
     name: str = "patchscope"
 
     def layers_in(self, model: HookedVLM) -> list[int]:
@@ -61,6 +63,7 @@ class Patchscope:
         self, model: HookedVLM, inputs: Inputs, *, layer: int, where: Where = at.last, max_new_tokens: int = 8
     ) -> list[list[str]]:
         """For each row and selected token, what the model writes with that token's state in the slot."""
+        layer = integer(layer, "`layer`")
         states = collect(model, inputs, Site(RESID_POST.name, layers=layer, where=where))
         assert states.counts is not None
         counts = states.counts.tolist()

@@ -10,12 +10,18 @@ from torch import Tensor
 from vlmlens.activations.sites import Site
 from vlmlens.analysis.intervals import Interval
 from vlmlens.edits.changes import Edit, EditPart
+from vlmlens.inputs import at
 from vlmlens.inputs.batch import Inputs
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.hooks.board import Change
 from vlmlens.model.identity import ModelIdentity
 from vlmlens.storage import PathLike, read_kind, write_tensors
 
+WHILE_ANSWERING = at.last | at.generated
+# The selectors that mean the same in any rows, so that a file can hold their names.
+SAVED_SELECTORS = {
+    str(where): where for where in (at.all, at.prompt, at.last, at.end, at.image(), ~at.image(), WHILE_ANSWERING)
+}
 _PARTS = ("mean", "low", "high")
 
 

@@ -15,17 +15,17 @@ from tqdm.auto import tqdm
 from vlmlens.analysis.intervals import Interval, bootstrap, share
 from vlmlens.conversion import default_device_set_aside, integer, listed, number
 from vlmlens.edits.changes import Edit
-from vlmlens.inputs.answers import answer_tokens, exactly
+from vlmlens.inputs.answers import exactly
 from vlmlens.inputs.batch import Inputs
-from vlmlens.inputs.selectors import Where
+from vlmlens.inputs.selectors import SelectionError, Where
 from vlmlens.learning.saving import Learned
 from vlmlens.learning.splitting import HeldOut, Split, picture_labels, row_label, split_rows
-from vlmlens.learning.vectors import WHILE_ANSWERING, SteeringVector
+from vlmlens.learning.vectors import SteeringVector
 from vlmlens.model.generation import Ending
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.identity import ModelIdentity
 from vlmlens.readout.metrics import MetricLike, answer_logprob, evaluate, kl_divergence
-from vlmlens.sweeps.generation import generate_grid
+from vlmlens.sweeps.generation import Tokens, token_grid
 from vlmlens.sweeps.grids import edit_grid
 from vlmlens.sweeps.run import check_sweepable
 
@@ -104,8 +104,8 @@ def steering_sweep(
     unrelated: Inputs,
     layers: int | Iterable[int] | None = None,
     strengths: Sequence[float] = (0.5, 1, 2, 4),
-    where: Where = WHILE_ANSWERING,
-    keep_norm: bool = False,
+    where: Where | None = None,
+    keep_norm: bool | None = None,
     max_divergence: float = 0.5,
     held_out: HeldOut = 0.5,
     max_new_tokens: int = 16,
@@ -122,8 +122,8 @@ def steering_sweep(
         unrelated: Rows that it should leave alone. Half choose the setting, and half are reported.
         layers: Only these of the vector's layers.
         strengths: Multiples of the vector.
-        where: The tokens to steer, in both kinds of row.
-        keep_norm: Keep each token's length; see `add`.
+        where: The tokens to steer, in both kinds of row. By default, as in `SteeringVector.edit`.
+        keep_norm: Keep each token's length; see `add`. By default, as the vector was learned.
         max_divergence: The most that the chosen setting may change unrelated rows. Strength 0 always passes.
         held_out: The rows of `inputs` that are reported: a share of its pictures, or a list. The others choose.
         max_new_tokens: The length of the texts whose fluency is measured.
@@ -136,7 +136,7 @@ def steering_sweep(
     own = split_rows(inputs, held_out, seed)
     other = split_rows(unrelated, 0.5, seed)
     _check_reported_rows(vector, inputs, own, other)
-    swept = list(vector.edit(layers=layers).sites[0].heads_by_layer(model))
+    swept = list(vector.edit(layers=layers, where=where).sites[0].heads_by_layer(model))
     amounts = list(dict.fromkeys([0.0, *(number(strength, "A strength") for strength in listed(strengths))]))
     settings = [Setting(layer, strength) for layer in swept for strength in amounts]
 
@@ -157,14 +157,18 @@ def steering_sweep(
         return interval(values.view(-1, len(swept), len(amounts)), groups=picture_labels(rows.chunk(places)))
 
     with model.vision.assumed_unchanged():
-        if not vector.edit().touches_tower:
+        if not vector.edit(where=where).touches_tower:
             inputs = model.encoded_if_possible(inputs)
         effects = grid(vector, inputs, metric)
         random = grid(vector.randomized(seed=seed), inputs, metric)
-        divergences = grid(vector, unrelated, kl_divergence())
+        try:
+            divergences = grid(vector, unrelated, kl_divergence())
+        except SelectionError as error:
+            raise SelectionError(f"The rows of `unrelated` cannot be steered: {error}") from None
         reported = inputs.chunk(own.held_out)
-        texts = generate_grid(model, reported, edits_of(vector), max_new_tokens=max_new_tokens, memory=memory)
-        fluency, repetition = _readability(model, inputs[own.held_out], texts.values(), memory)
+        ending = Ending.of(model, ())
+        written = token_grid(model, reported, edits_of(vector), max_new_tokens, ending, memory)
+        fluency, repetition = _readability(model, inputs[own.held_out], written.values(), memory)
     allowed = effects[own.fitted].mean(0).where(divergences[other.fitted].mean(0) <= limit, -torch.inf)
     return SteeringSweep(
         layers=swept,
@@ -175,7 +179,7 @@ def steering_sweep(
         divergence=estimate(divergences[other.held_out], unrelated, other.held_out).within(0, None),
         fluency=estimate(fluency, inputs, own.held_out).within(None, 0),
         repetition=estimate(repetition, inputs, own.held_out, share),
-        texts=texts,
+        texts={setting: list(map(ending.text, rows)) for setting, rows in written.items()},
         identity=ModelIdentity.of(model),
     )
 
@@ -190,22 +194,17 @@ def _check_reported_rows(vector: SteeringVector, inputs: Inputs, own: Split, oth
 
 
 def _readability(
-    model: HookedVLM, rows: Inputs, texts: Iterable[list[str]], memory: int | None
+    model: HookedVLM, rows: Inputs, answers: Iterable[Tokens], memory: int | None
 ) -> tuple[Float[Tensor, "row setting"], Float[Tensor, "row setting"]]:
-    """Fluency and repetition. An empty text is scored as the token that ends it."""
-    ending = [min(Ending.of(model, ()).tokens)]
+    """Fluency and repetition of the tokens as they were written, which their text need not give back."""
     rows = model.encoded_if_possible(rows)
-    known: dict[tuple[str, ...], Tensor] = {}
+    known: dict[str, Tensor] = {}
     found = []
-    for written in tqdm(list(map(tuple, texts)), "Reading the texts", delay=5, leave=False):
-        if written not in known:
-            ids = [
-                answer_tokens(row, exactly(text)) if text else ending
-                for row, text in zip(rows.rows, written, strict=True)
-            ]
+    for ids in tqdm(list(answers), "Reading the texts", delay=5, leave=False):
+        if (key := str(ids)) not in known:
             logprobs = evaluate(model, rows, answer_logprob(list(map(exactly, ids))), memory=memory)
             repeats = [1 - len(set(pairwise(row))) / (len(row) - 1) if len(row) > 1 else 0.0 for row in ids]
-            known[written] = torch.stack([logprobs / torch.tensor(list(map(len, ids))), torch.tensor(repeats)])
-        found.append(known[written])
+            known[key] = torch.stack([logprobs / torch.tensor(list(map(len, ids))), torch.tensor(repeats)])
+        found.append(known[key])
     fluency, repetition = torch.stack(found, dim=-1)
     return fluency, repetition

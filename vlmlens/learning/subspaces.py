@@ -31,13 +31,14 @@ class Subspace:
     """Orthonormal rows, in float32 on the CPU."""
     accuracy: Mapping[str, Interval]
     """Interchange accuracy of the "learned subspace", a "random subspace", one that was learned for "shuffled
-    targets", the "whole activation", and "no swap". There are no shuffled targets if all rows share one answer."""
+    targets", the "whole activation", and "no swap". There are no shuffled targets if all rows share one answer, or if
+    the metric is a `recovery`, which no shuffle changes."""
     gain: Mapping[str, Interval]
     """The metric's mean change under the same swaps."""
     held_out: list[int]
     """The rows that were not learned from."""
     site: str
-    """Where it was learned, in words."""
+    """Where it was scored, in words."""
     identity: ModelIdentity
 
     def swap(self, site: Site, source: Inputs, *, source_where: Where | None = None) -> Edit:
@@ -64,7 +65,7 @@ class Subspace:
             task = Interchange.of(model, site, base, source, metric, source_where, memory)
             rows = list(range(len(base)))
             accuracy, gain = task.scores(task.compared_with(self.basis, integer(seed, "The seed")), rows)
-        return replace(self, accuracy=accuracy, gain=gain, held_out=rows)
+        return replace(self, accuracy=accuracy, gain=gain, held_out=rows, site=str(site))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, with the scores and the model's identity."""
@@ -131,13 +132,12 @@ def learn_subspace(
         start = random_basis(_checked_rank(rank, task.width), task.width, schedule.seed)
         basis = task.learned(start, split.fitted, schedule)
         accuracy, gain = task.scores(task.compared_with(basis, schedule.seed), split.held_out)
-        if shuffled_control and split.held_out and task.has_several_answers:
-            answers_of = _shuffled(split, schedule)
-            control = task.swap(task.learned(start, split.fitted, schedule, answers_of))
-            for scores, more in zip(
-                (accuracy, gain), task.scores({SHUFFLED: control}, split.held_out, answers_of), strict=True
-            ):
-                scores |= more
+        answers_of = _shuffled(split, schedule)
+        if shuffled_control and split.held_out and task.is_changed_by(answers_of):
+            swap = task.swap(task.learned(start, split.fitted, schedule, answers_of))
+            control = task.scores({SHUFFLED: swap}, split.held_out, answers_of)
+            accuracy |= control.accuracy
+            gain |= control.gain
     return Subspace(basis, accuracy, gain, split.held_out, str(site), ModelIdentity.of(model))
 
 

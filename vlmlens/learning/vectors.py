@@ -16,14 +16,14 @@ from vlmlens.activations.collecting import collect
 from vlmlens.activations.sites import Head, Site
 from vlmlens.activations.values import Activations
 from vlmlens.analysis.intervals import Interval, bootstrap
-from vlmlens.conversion import default_device_set_aside, integer, listed, number
+from vlmlens.conversion import default_device_set_aside, indices, integer, number
 from vlmlens.edits.changes import Edit
 from vlmlens.edits.verbs import add
 from vlmlens.inputs import at
 from vlmlens.inputs.batch import Inputs
-from vlmlens.inputs.selectors import Where
+from vlmlens.inputs.selectors import Selector, Where
 from vlmlens.learning.edited_rows import edited_batches, edited_scores, learnable
-from vlmlens.learning.saving import Learned
+from vlmlens.learning.saving import SAVED_SELECTORS, WHILE_ANSWERING, Learned
 from vlmlens.learning.splitting import HeldOut, picture_labels, row_label, split_rows
 from vlmlens.learning.training import Schedule, ascend
 from vlmlens.model.hooked import HookedVLM
@@ -31,7 +31,6 @@ from vlmlens.readout.chunks import ChunkedMetric
 from vlmlens.readout.metrics import MetricLike, as_metric
 from vlmlens.sweeps.run import check_sweepable
 
-WHILE_ANSWERING = at.last | at.generated
 RANDOM = "random vector"
 
 
@@ -47,20 +46,32 @@ class SteeringVector:
     """The site's heads, if it named some."""
     fitted_rows: frozenset[str]
     """A digest of each row that it was made from."""
+    where: Selector | None
+    """The tokens that it was made at. One made at `at.last` also steers the tokens that are generated."""
+    keep_norm: bool
+    """Whether it was learned with that option."""
+    _depth: int  # of the decoder or the tower, from which negative layers count
 
     def edit(
         self,
         *,
         strength: float = 1,
         layers: int | Iterable[int] | None = None,
-        where: Where = WHILE_ANSWERING,
-        keep_norm: bool = False,
+        where: Where | None = None,
+        keep_norm: bool | None = None,
     ) -> Edit:
-        """Add it at some of its layers, by default all. See `add`."""
-        site = Site(self.values.activation, layers=self.values.layers if layers is None else layers, where=where)
+        """Add it at some of its layers, by default all; see `add`. `where` and `keep_norm` default to its own."""
+        where = self.where if where is None else where
+        if where is None:
+            raise ValueError("This vector was made at tokens that its file could not name. Pass `where=`.")
+        own = self.values.layers
+        chosen = own if layers is None else indices(layers, self._depth, "layers")
+        if missing := set(chosen) - set(own):
+            raise ValueError(f"This vector is for layers {list(own)}, and not for layer {min(missing)}.")
+        site = Site(self.values.activation, layers=chosen, where=where)
         if self.heads is not None:
-            site = replace(site, layers=None, heads=[head for head in self.heads if head[0] in listed(site.layers)])
-        return add(site, self.values, alpha=strength, keep_norm=keep_norm)
+            site = replace(site, layers=None, heads=[head for head in self.heads if head[0] in chosen])
+        return add(site, self.values, alpha=strength, keep_norm=self.keep_norm if keep_norm is None else keep_norm)
 
     def randomized(self, *, seed: int = 0) -> Self:
         """A control: a random direction of the same length in each layer."""
@@ -74,6 +85,9 @@ class SteeringVector:
             "layers": values.layers,
             "shapes": values.shapes,
             "heads": self.heads,
+            "where": str(self.where),
+            "keep_norm": self.keep_norm,
+            "depth": self._depth,
             "fitted_rows": sorted(self.fitted_rows),
         }
         Learned({"values": values.values}, values.model, self.scores, notes).write(path, "steering vector")
@@ -85,11 +99,12 @@ class SteeringVector:
         shapes, heads = (notes[name] and tuple(map(tuple, notes[name])) for name in ("shapes", "heads"))
         layers = tuple(notes["layers"])
         values = Activations(tensors["values"], notes["activation"], layers, None, identity, True, shapes=shapes)
-        return cls(values, scores, heads, frozenset(notes["fitted_rows"]))
+        where = SAVED_SELECTORS.get(notes["where"])
+        return cls(values, scores, heads, frozenset(notes["fitted_rows"]), where, notes["keep_norm"], notes["depth"])
 
     def __repr__(self) -> str:
         lines = [
-            f"{name}: {score.mean.round(decimals=2).tolist() if score.mean.ndim else score}"
+            f"{name}: {', '.join(f'{x:.2f}' for x in score.mean) if score.mean.ndim else score}"
             for name, score in self.scores.items()
         ]
         heading = f"SteeringVector({self.values.activation!r}, layers {list(self.values.layers)}), on held-out rows:"
@@ -112,10 +127,11 @@ def contrast_vector(
     For the difference that a picture makes, `away_from` is the same prompt with no picture. The score, "separation", is
     the share of held-out rows that lie on their own side of the midpoint, along the vector, in each layer.
     `held_out` is a share of each side's pictures, rounded down, or a list of rows for both.
+    A side of one row is never held out.
     """
     seed = integer(seed, "The seed", minimum=0)
     sides = [towards, away_from]
-    splits = [split_rows(side, held_out, seed) for side in sides]
+    splits = [split_rows(side, held_out if len(side) > 1 else 0, seed) for side in sides]
     recorded = [collect(model, side, site, pool=True, memory=memory) for side in sides]
     high, low = (values[split.fitted].mean() for values, split in zip(recorded, splits, strict=True))
     midpoint = (high + low) * 0.5
@@ -129,7 +145,7 @@ def contrast_vector(
     compared = {"separation": vector, RANDOM: vector.randomized(seed=seed)} if groups else {}
     scores = {name: bootstrap(is_on_its_side(each), groups=groups) for name, each in compared.items()}
     fitted = [row_label(side.rows[row]) for side, split in zip(sides, splits, strict=True) for row in split.fitted]
-    return SteeringVector(vector, scores, _heads(model, site), frozenset(fitted))
+    return _made_at(model, site, vector, scores, frozenset(fitted), keep_norm=False)
 
 
 @default_device_set_aside
@@ -188,7 +204,21 @@ def learn_vector(
                 RANDOM: bootstrap(random - before, groups=groups),
             }
     fitted = frozenset(row_label(inputs.rows[row]) for row in split.fitted)
-    return SteeringVector(vector(), scores, _heads(model, site), fitted)
+    return _made_at(model, site, vector(), scores, fitted, keep_norm=keep_norm)
+
+
+def _made_at(
+    model: HookedVLM,
+    site: Site,
+    values: Activations,
+    scores: Mapping[str, Interval],
+    fitted_rows: frozenset[str],
+    *,
+    keep_norm: bool,
+) -> SteeringVector:
+    where = WHILE_ANSWERING if site.selector.rule is at.last.rule else site.selector
+    depth = model.cfg.n_vision_layers if site.kind.in_tower else model.cfg.n_layers
+    return SteeringVector(values, scores, _heads(model, site), fitted_rows, where, keep_norm, depth)
 
 
 def _heads(model: HookedVLM, site: Site) -> tuple[Head, ...] | None:

@@ -16,7 +16,7 @@ from vlmlens.edits.changes import Edit
 from vlmlens.edits.verbs import add
 from vlmlens.inputs import at
 from vlmlens.inputs.batch import Inputs
-from vlmlens.learning.vectors import WHILE_ANSWERING
+from vlmlens.learning.saving import WHILE_ANSWERING
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.readout.metrics import evaluate, logit_diff
 from vlmlens.runs import Options, Result, Run, register_study

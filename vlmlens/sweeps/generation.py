@@ -23,10 +23,9 @@ from vlmlens.sweeps.plan import resumable_column
 from vlmlens.sweeps.run import SharedPast, check_sweepable
 
 Label = TypeVar("Label", bound=Hashable)
-Texts = list[list[str]]  # by edit, and then by row
+Tokens = list[list[int]]  # by row
 
 
-@torch.no_grad()
 @default_device_set_aside
 def generate_grid(
     model: HookedVLM,
@@ -39,11 +38,25 @@ def generate_grid(
 ) -> dict[Label, list[str]]:
     """Each row's greedy text under each edit. All that comes before the first edited token is run once."""
     check_sweepable(model, inputs)
+    ending = Ending.of(model, stop)
+    written = token_grid(model, inputs, edits, max_new_tokens, ending, memory)
+    return {label: list(map(ending.text, rows)) for label, rows in written.items()}
+
+
+@torch.no_grad()
+def token_grid(
+    model: HookedVLM,
+    inputs: Inputs,
+    edits: Mapping[Label, Edit],
+    max_new_tokens: int,
+    ending: Ending,
+    memory: int | None,
+) -> dict[Label, Tokens]:
+    """The ids behind `generate_grid`, with the one that ends a text."""
     if not edits:
         raise ValueError("There are no edits in the grid.")
-    ending = Ending.of(model, stop)
     budget = Budget.of(model.cfg, memory)
-    texts: dict[Label, list[str]] = {label: [] for label in edits}
+    texts: dict[Label, Tokens] = {label: [] for label in edits}
     with model.vision.assumed_unchanged():
         fetched = {label: edit.fetched(model, memory) for label, edit in edits.items()}
         encoded = inputs if all(edit.touches_tower for edit in fetched.values()) else model.encoded_if_possible(inputs)
@@ -55,7 +68,9 @@ def generate_grid(
                 prompts = inputs if group_edits[0].touches_tower else encoded
                 whole = with_room(model, prompts, max_new_tokens)
 
-                def write(rows: range, budget: Budget, edits: list[Edit] = group_edits, whole: Inputs = whole) -> Texts:
+                def write(
+                    rows: range, budget: Budget, edits: list[Edit] = group_edits, whole: Inputs = whole
+                ) -> list[Tokens]:
                     found = _write(model, whole.chunk(rows), edits, ending, budget)
                     progress.update(len(rows) * len(edits))
                     return found
@@ -85,7 +100,7 @@ def _rows_that_fit(whole: Inputs, start: int, budget: Budget) -> int:
     return budget.count(a_row, share=0.5)
 
 
-def _write(model: HookedVLM, whole: Inputs, edits: Sequence[Edit], ending: Ending, budget: Budget) -> Texts:
+def _write(model: HookedVLM, whole: Inputs, edits: Sequence[Edit], ending: Ending, budget: Budget) -> list[Tokens]:
     """Generate for as many edits at once as fit, each as one variant of the rows. `whole` has room for new tokens."""
     prompt_width = whole.shape[1] - whole.rows[0].n_appended
     if not can_resume(edits[0]):
@@ -94,8 +109,7 @@ def _write(model: HookedVLM, whole: Inputs, edits: Sequence[Edit], ending: Endin
             prompt = slice(0, prompt_width)
             pasts = [Past() for _ in model.blocks]
             step = replace(first_step(embedded, prompt, pasts), block_entries=budget.block_entries)
-            tokens = generate_tokens(run, embedded, step, ending, choose=greedy)
-        return [[ending.text(row) for row in tokens]]
+            return [generate_tokens(run, embedded, step, ending, choose=greedy)]
 
     first_changed = min(prompt_width - 1, *(first_changed_column(edit, whole) for edit in edits))
     start = resumable_column(model, whole, first_changed)
@@ -109,7 +123,7 @@ def _write(model: HookedVLM, whole: Inputs, edits: Sequence[Edit], ending: Endin
     opening = (prompt_width - start) * budget.working + budget.attention(prompt_width - start, whole.shape[1])
     later_steps = 2 * (whole.shape[1] - start) * budget.past + budget.attention(1, whole.shape[1]) + budget.states
     size = budget.count(len(whole) * (opening + later_steps + 8 * budget.cfg.d_vocab), share=0.5)
-    texts: Texts = []
+    texts: list[Tokens] = []
     for first in range(0, len(edits), size):
         batch = edits[first : first + size]
         changes = [
@@ -120,6 +134,6 @@ def _write(model: HookedVLM, whole: Inputs, edits: Sequence[Edit], ending: Endin
         step = first_step(embedded, slice(start, prompt_width), past.before(start), variants=len(batch))
         step = replace(step, block_entries=budget.block_entries)
         with Pass(model, whole, changes=changes) as run:
-            written = [ending.text(row) for row in generate_tokens(run, embedded, step, ending, choose=greedy)]
+            written = generate_tokens(run, embedded, step, ending, choose=greedy)
         texts += [written[variant * len(whole) : (variant + 1) * len(whole)] for variant in range(len(batch))]
     return texts

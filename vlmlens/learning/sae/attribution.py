@@ -20,7 +20,7 @@ from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.running import check_can_differentiate
 from vlmlens.readout.chunks import ChunkedMetric, ScoredRows
 from vlmlens.readout.metrics import MetricLike, as_metric, evaluate
-from vlmlens.relevance.passes import gradients, graph_bytes
+from vlmlens.relevance.passes import check_has_one_scale, gradients, graph_bytes
 from vlmlens.sweeps.grids import edit_grid
 from vlmlens.sweeps.results import Sweep
 from vlmlens.sweeps.run import check_sweepable
@@ -54,14 +54,14 @@ def feature_attribution(
     sae.identity.check(model, "This autoencoder")
     site = sae.site if where is None else replace(sae.site, where=where)
     bound = learnable(as_metric(metric), site)
+    check_has_one_scale(model, bound)
     rescore = min(integer(rescore, "`rescore`", minimum=0), len(sae.frequency))
     budget = Budget.of(model.cfg, memory)
     with model.vision.assumed_unchanged():
         inputs = inputs if site.kind.in_tower else model.encoded_if_possible(inputs)
         chunked = ChunkedMetric(model, inputs, None, bound, budget)
-        a_row = len(model.blocks) * graph_bytes(budget, inputs.shape[1]) + model.cfg.n_vision_layers * budget.tower(
-            inputs
-        )
+        a_row = len(model.blocks) * graph_bytes(budget, inputs.shape[1])
+        a_row += model.cfg.n_vision_layers * budget.tower(inputs)
 
         def estimate(places: range, budget: Budget) -> Tensor:
             found = slopes_at(chunked.rows(places, budget), site)

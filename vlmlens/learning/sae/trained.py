@@ -11,18 +11,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmlens.activations.sites import Site
-from vlmlens.conversion import indices, number
+from vlmlens.conversion import indices, number, tensor
 from vlmlens.edits.changes import Edit, Rewrite
 from vlmlens.edits.rules import Formula
 from vlmlens.edits.verbs import splice_sae
 from vlmlens.extras import require
-from vlmlens.inputs import at
 from vlmlens.inputs.selectors import Where
 from vlmlens.learning.sae.quality import Quality
-from vlmlens.learning.saving import Learned, for_one_model
+from vlmlens.learning.saving import SAVED_SELECTORS, Learned, for_one_model
 from vlmlens.model.identity import ModelIdentity
-
-_SAVED_SELECTORS = {str(where): where for where in (at.all, at.prompt, at.last, at.end, at.image(), ~at.image())}
 
 Features = int | Iterable[int]
 
@@ -51,6 +48,7 @@ class TrainedSae:
 
     def encode(self, x: Float[Tensor, "... feature"]) -> Float[Tensor, "... sae_feature"]:
         """The features of some activations, on their device. Heads lie side by side."""
+        x = tensor(x)
         return self.sae.encode(x.cpu().float()).to(x.device)
 
     def splice(self, *, where: Where | None = None) -> Edit:
@@ -86,12 +84,12 @@ class TrainedSae:
         from sae_lens import SAE
 
         tensors, identity, scores, notes = Learned.read(path, "sparse autoencoder")
-        if where is None and notes["where"] not in _SAVED_SELECTORS:
+        if where is None and notes["where"] not in SAVED_SELECTORS:
             raise ValueError(f"{path} was trained at {notes['where']}, which a file cannot hold. Pass `where=`.")
         with torch.random.fork_rng(devices=[]):  # building one draws weights, which are then replaced
             sae = SAE.from_dict(notes["config"])
         sae.load_state_dict({name: tensors[name] for name in sae.state_dict()})
-        selector = _SAVED_SELECTORS[notes["where"]] if where is None else where
+        selector = SAVED_SELECTORS[notes["where"]] if where is None else where
         return cls(
             sae.requires_grad_(False).eval(),
             Site(notes["activation"], layers=notes["layers"], where=selector),
