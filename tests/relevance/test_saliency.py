@@ -211,3 +211,34 @@ def test_a_clip_is_drawn_frame_by_frame_from_a_saved_map(model, tmp_path):
 def test_a_wrong_option_is_named(model, inputs, options, message):
     with pytest.raises(ValueError, match=message):
         vl.saliency(model, inputs, metric=METRIC, **options)
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "llava"])
+@pytest.mark.parametrize("activation", ["embed", "resid_pre"])
+@pytest.mark.parametrize("method", ["occlusion", "gradient_x_input"])
+def test_a_picture_that_an_open_edit_removes_scores_nothing(model, inputs, activation, method):
+    with model.edited(vl.ablate(Site(activation, layers=0, where=at.image()))):
+        found = scores(model, inputs, method)
+    is_image = inputs.image_index >= 0
+    assert found[is_image].abs().max() < 1e-4 < found[~is_image].abs().max()
+
+
+def test_a_mask_of_the_prompt_serves_every_word_of_the_answer(model):
+    inputs = model.prepare(TEXT, picture(0, (140, 100)), prefill=STEM)
+    (by_mask,), (by_name,) = (
+        vl.answer_saliency(model, inputs, where=where, max_new_tokens=8)
+        for where in (inputs.image_index >= 0, at.image())
+    )
+    assert len(by_mask) > 1 and by_mask.scores.equal(by_name.scores)
+
+
+def test_a_metric_with_no_gradient_or_no_one_scale_is_refused(model, inputs):
+    with pytest.raises(ValueError, match="no gradient"):
+        vl.saliency(model, inputs, metric=lambda logits: logits[:, -1].argmax(-1))
+    with model.edited(vl.ablate(Site("z", layers=0))), pytest.raises(ValueError, match="which run is the base"):
+        vl.saliency(model, inputs, metric=vl.recovery(METRIC, source=inputs))
+
+
+def test_no_patch_is_a_generated_token(inputs):
+    with pytest.raises(vl.SelectionError):
+        inputs.select(at.last | at.generated, axis="patch")

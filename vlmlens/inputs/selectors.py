@@ -83,7 +83,7 @@ def prompt_tokens(row: Row, place: RowNumber) -> Mask:
 
 
 def generated_tokens(row: Row, place: RowNumber) -> Mask:
-    return torch.arange(len(row)) >= row.n_prompt
+    return (torch.arange(len(row)) >= row.n_prompt) & (not row.holds_patches)
 
 
 PROMPT = Selector("at.prompt", prompt_tokens)
@@ -187,6 +187,8 @@ class Marked:
         if self.mask.ndim > 2 or (self.mask.ndim == 2 and len(self.mask) not in (1, place.total)):
             raise SelectionError(f"a mask is [pos] or [{place.total}, pos], not {list(self.mask.shape)}")
         marks = self.mask if self.mask.ndim == 1 else self.mask[place.number % len(self.mask)]
+        if place.total == 1 and len(marks) == row.n_prompt:  # a lone row's prompt, which its answer may follow
+            return torch.cat([marks, marks.new_zeros(len(row) - len(marks))])
         if len(marks) < row.n_given:
             raise SelectionError(f"the mask has {len(marks)} entries, but the row has {row.n_given} tokens")
         return torch.cat([marks[len(marks) - row.n_given :], marks.new_zeros(row.n_appended)])

@@ -86,6 +86,7 @@ class Pass:
         all_changes = [*open_changes, *changes]
         self.cuts = [change for change in all_changes if isinstance(change, Cut)]
         rewriters = [change for change in all_changes if isinstance(change, Rewriter)]
+        rewriters.sort(key=lambda rewriter: not rewriter.goes_first)
 
         before: dict[str, list[Step]] = defaultdict(list)
         after: dict[str, list[Step]] = defaultdict(list)

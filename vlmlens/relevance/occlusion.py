@@ -34,7 +34,7 @@ class Blanks:
     numbers: tuple[int, ...]
     image: Float[Tensor, "row stream d_model"]
     text: Float[Tensor, "row stream d_model"]
-    is_resumable: bool  # nothing but the first block reads the embeddings
+    is_resumable: bool  # nothing but the first block reads or edits the embeddings
 
     @classmethod
     @torch.no_grad()
@@ -47,7 +47,9 @@ class Blanks:
             is_image = (row.image_index[0] >= 0).int()
             image.append(blank[:, is_image.argmax()].clone())
             text.append(blank[:, is_image.argmin()].clone())
-        return cls(inputs.numbers, torch.stack(image), torch.stack(text), model.decoder.ends.per_layer_inputs is None)
+        is_edited = any(site.kind is EMBED for edit in model.edits for site in edit.sites)
+        is_resumable = model.decoder.ends.per_layer_inputs is None and not is_edited
+        return cls(inputs.numbers, torch.stack(image), torch.stack(text), is_resumable)
 
     def edit(self, tokens: Bool[Tensor, "row pos"]) -> Edit:
         """An edit of these rows that gives some tokens their blanks."""
@@ -84,8 +86,8 @@ class Occlusion:
         is_image = inputs.image_index >= 0
         for stream, site in enumerate(self.sites):
             name = site.hook_name(min(site.heads_by_layer(model)))
-            yield Rewriter(name, partial(_replaced, chosen & is_image, self.blanks.image[rows, stream]))
-            yield Rewriter(name, partial(_replaced, chosen & ~is_image, self.blanks.text[rows, stream]))
+            for kind, blank in ((is_image, self.blanks.image), (~is_image, self.blanks.text)):
+                yield Rewriter(name, partial(_replaced, chosen & kind, blank[rows, stream]), goes_first=True)
 
 
 def occlusion(

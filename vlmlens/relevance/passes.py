@@ -11,7 +11,9 @@ from vlmlens.activations.budget import Budget
 from vlmlens.model.backward import through_bands
 from vlmlens.model.decoder.span import Embedded, Residual
 from vlmlens.model.forward import Pass, Segment, Watcher
+from vlmlens.model.hooked import HookedVLM
 from vlmlens.readout.chunks import ScoredRows
+from vlmlens.readout.reading import Metric
 
 TokenScores = Float[Tensor, "row pos"]  # on the CPU, with a column for each token that the metric appends too
 
@@ -55,10 +57,23 @@ def gradients(
     segment = Segment(watched_queries=watched_queries, block_entries=budget.block_entries)
     with torch.enable_grad(), Pass(rows.model, rows.inputs, watchers=watchers) as run:
         residual = through_bands(run, embedded or run.embed(), segment, layers_at_once)
-        scores = rows.score(residual)
+        scores = differentiable(rows.score(residual))
         found = torch.autograd.grad(scores.sum(), leaves(), materialize_grads=True)
     overflowed = ~scores.detach().isfinite()
     return [gradient.float().masked_fill(_by_row(overflowed, gradient), torch.nan) for gradient in found]
+
+
+def differentiable(scores: Float[Tensor, " row"]) -> Float[Tensor, " row"]:
+    if not scores.requires_grad:
+        raise ValueError("The metric has no gradient. Compute it from the logits without argmax, detach or numpy.")
+    return scores
+
+
+def check_has_one_scale(model: HookedVLM, metric: Metric) -> None:
+    if metric.measures_ends and model.edits:
+        raise ValueError(
+            f"Inside `model.edited`, it is unclear which run is the base of {metric}. Use its inner metric."
+        )
 
 
 @torch.no_grad()

@@ -27,7 +27,7 @@ from vlmlens.readout.reading import Metric
 from vlmlens.relevance import attention, embeddings
 from vlmlens.relevance.grad_cam import grad_cam
 from vlmlens.relevance.occlusion import occlusion
-from vlmlens.relevance.passes import Found, Settings, graph_bytes
+from vlmlens.relevance.passes import Found, Settings, check_has_one_scale, graph_bytes
 from vlmlens.storage import read_kind, write_tensors
 from vlmlens.sweeps.run import check_sweepable
 
@@ -130,6 +130,7 @@ def saliency(
     bound = as_metric(metric)
     settings = _settings(model, chosen, layers, steps)
     _check_suits(chosen, bound, inputs)
+    check_has_one_scale(model, bound)
     scored = inputs.select(where)
     budget = Budget.of(model.cfg, memory)
     with model.vision.assumed_unchanged():

@@ -28,6 +28,7 @@ class Rewriter:
     apply: Callable[[Tensor, slice], Tensor]
     variants: slice | None = None  # None for all
     calls_user_code: bool = False  # which may ask for gradients, as a raw hook may
+    goes_first: bool = False  # it changes the input, so it comes ahead of the open edits
 
 
 Change = Rewriter | Cut
