@@ -15,7 +15,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	npx --yes @biomejs/biome@2 ci --error-on-warnings
+	npx --yes @biomejs/biome@2.6.12 ci --error-on-warnings
 
 docs: $(INSTALLED)
 	$(BIN)/mkdocs build --strict

@@ -16,6 +16,7 @@ nav:
   - Tutorials:
       - tutorials/your-own-task.md
       - tutorials/first-look.md
+      - tutorials/why-that-word.md
       - tutorials/find-the-circuit.md
       - tutorials/steer-and-ablate.md
       - tutorials/own-photographs.md
@@ -25,6 +26,10 @@ nav:
       - recipes/which-heads-read-a-box.md
       - recipes/where-the-picture-stops-mattering.md
       - recipes/steer-a-generation.md
+      - recipes/weigh-a-steering-vector.md
+      - recipes/learn-a-subspace.md
+      - recipes/train-an-autoencoder.md
+      - recipes/choose-a-lens.md
       - recipes/work-on-a-fine-tune.md
       - recipes/add-a-study.md
   - Reference:
@@ -34,6 +39,8 @@ nav:
       - reference/answers.md
       - reference/edits.md
       - reference/sweeps.md
+      - reference/saliency.md
+      - reference/learning.md
       - reference/tasks.md
       - reference/circuits.md
       - reference/models.md
@@ -45,6 +52,8 @@ nav:
       - reference/api.md
   - Findings:
       - findings/own-tasks.md
+      - findings/saliency.md
+      - findings/learning.md
       - findings/binding.md
       - findings/composition.md
       - findings/small-models.md

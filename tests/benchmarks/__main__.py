@@ -20,6 +20,8 @@ PARTS = {
     "scaling": "sweep",
     "rsa": "studies",
     "attribution": "studies",
+    "explorer": "pages",
+    "autoencoder": "pages",
     "sweep_7b": "sweep",
     "circuit_7b": "studies",
 }

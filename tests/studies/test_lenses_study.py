@@ -39,5 +39,5 @@ def test_a_name_that_is_planted_in_the_objects_tokens_is_read_there_alone(model,
 
     monkeypatch.setattr(study, "logit_lens", with_a_cat)
     result = studies.lenses(model, coco=write_coco(tmp_path), trials=2)
-    own, elsewhere = (result.interval(study.Scored("logit lens", score)).mean for score in list(study.Score)[1:])
+    own, elsewhere = (result.interval(study.Scored("logit lens", score)).mean for score in list(study.Score)[1:3])
     assert (own == 1).all() and (elsewhere == 0).all()

@@ -127,8 +127,10 @@ def report(
     photographs: Sequence[Photograph],
 ) -> Report:
     tallies = {arm: captions[arm].tallies() | answers[arm].tallies() for arm in Arm}
-    levels = {arm: {score: _level(score, tally) for score, tally in tallies[arm].items()} for arm in Arm}
-    changes = {
+    levels: dict[Arm, dict[str, Interval]] = {
+        arm: {score: _level(score, tally) for score, tally in tallies[arm].items()} for arm in Arm
+    }
+    changes: dict[Arm, dict[str, Interval]] = {
         arm: {score: estimate(tally, less=tallies[Arm.NONE][score]) for score, tally in tallies[arm].items()}
         for arm in Arm
         if arm != Arm.NONE
@@ -172,5 +174,5 @@ def report(
 
 def figures(result: Result) -> Iterator[go.Figure]:
     rows = result.tables[_SCORES]
-    shares = {score: {row["run"]: row[score] for row in rows} for score in Score if score != Score.WORDS}
+    shares = {str(score): {row["run"]: row[score] for row in rows} for score in Score if score != Score.WORDS}
     yield bars(shares, y_title="share", title="Hallucination, and what is said at all")

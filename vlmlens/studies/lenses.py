@@ -28,7 +28,7 @@ from vlmlens.sweeps.generation import written_tokens
 from vlmlens.tasks.annotations import Photograph, fingerprints, read_annotations
 from vlmlens.tasks.lab import Lab
 from vlmlens.tasks.mentions import words_for
-from vlmlens.tasks.objects import NamedObject, halves, objects_to_point_at
+from vlmlens.tasks.objects import NamedObject, halves, objects_to_point_at, with_article
 
 REQUEST = "Describe the image."
 CAPTION_TOKENS = 32
@@ -44,6 +44,7 @@ class Score(StrEnum):
     DIVERGENCE = "divergence from the final prediction, in nats"
     OWN = "the object's tokens that read as its name"
     ELSEWHERE = "other image tokens that read as its name"
+    WRITTEN = "the name's own last token, in text, that reads as its name"
 
 
 class Scored(NamedTuple):
@@ -66,7 +67,8 @@ def lenses(model: HookedVLM | Lab, *, coco: str | os.PathLike[str], **options: U
 
     On the picture, the named object is the category whose boxes cover most of it, among those that cover 2% to 50%. An
     image token reads as its name if the lens's five likeliest tokens include the first token of a word for it. The
-    tokens whose centres lie in its boxes stand beside all the other image tokens.
+    tokens whose centres lie in its boxes stand beside all the other image tokens. As a planted case, the name is also
+    written after "There is a", and its own last token is read.
 
     Args:
         model: The model, or a `Lab`.
@@ -129,6 +131,7 @@ def _read_one(lab: Lab, target: NamedObject, readers: list[Reader], layers: list
     captioned = prompt.extended(written_tokens(model, prompt, CAPTION_TOKENS, None))
     is_own = target.holds_cells(prompt.boxes[prompt.image_index >= 0])
     names = _first_tokens(prompt, target.name)
+    written = lab.prepare([target.photograph], REQUEST, f"There is {with_article(target.name)}")
     found = {}
     for reader in readers:
         guesses = logit_lens(model, prompt, where=at.image(), k=_TOP, layers=layers, through=reader).tokens[0]
@@ -137,6 +140,8 @@ def _read_one(lab: Lab, target: NamedObject, readers: list[Reader], layers: list
         found[Scored(reader.name, Score.DIVERGENCE)] = divergence[0]
         found[Scored(reader.name, Score.OWN)] = is_named[:, is_own].mean(1)
         found[Scored(reader.name, Score.ELSEWHERE)] = is_named[:, ~is_own].mean(1)
+        guesses = logit_lens(model, written, k=_TOP, layers=layers, through=reader).tokens[0, :, 0]
+        found[Scored(reader.name, Score.WRITTEN)] = torch.isin(guesses, names).any(-1)
     return found
 
 
@@ -151,6 +156,7 @@ def _report(tested: Trials, names: list[str], layers: list[int]) -> Report:
     found = {}
     for name in names:
         found[Scored(name, Score.DIVERGENCE)] = bootstrap(tested[Scored(name, Score.DIVERGENCE)]).within(0, None)
+        found[Scored(name, Score.WRITTEN)] = share(tested[Scored(name, Score.WRITTEN)])
         for score in (Score.OWN, Score.ELSEWHERE):
             found[Scored(name, score)] = share(tested[Scored(name, score)][has_both])
     last = {name: {score: found[Scored(name, score)][-1] for score in Score} for name in names}

@@ -1,0 +1,56 @@
+"""The explorer's page, and a real sparse autoencoder with its page of features."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+from tests.benchmarks.measuring import Timing, timed
+from tests.benchmarks.subjects import SMALL
+from vlmlens import HookedVLM, Site, at, describe_features, explore, plots, train_sae
+from vlmlens.tasks.annotations import read_annotations
+
+PHOTOGRAPH = Path(__file__).parents[2] / "examples" / "photographs" / "coffee.jpg"
+REQUEST = "Describe the image."
+_DRAWN = "new Promise(done => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"
+
+
+def explorer(device):
+    """The explorer of one photograph and a 32-token answer on SmolVLM-256M"""
+    model = HookedVLM.from_pretrained(SMALL, device=device)
+    for name, own in {"One tile": model.without_splitting(), "Split into tiles": model}.items():
+        inputs = own.prepare(REQUEST, PHOTOGRAPH)
+        seconds, page = timed(lambda own=own, inputs=inputs: explore(own, inputs))
+        print(f"  {name}, {inputs.shape[1]} tokens: {page} in {seconds:.0f} s; opens in {opening(page)}", flush=True)
+
+
+def opening(page):
+    """Until the first view has been drawn, each time in a new tab."""
+    seconds = []
+    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+        page.save(path := Path(folder, "page.html"))
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        for _ in range(5):
+            tab = browser.new_context(offline=True).new_page()
+            tab.goto(path.as_uri())
+            seconds.append(tab.evaluate(_DRAWN) / 1000)
+            assert tab.inner_text("#summary")
+            tab.close()
+    return Timing.of(seconds)
+
+
+def autoencoder(device):
+    """A sparse autoencoder on SmolVLM-256M's image tokens, from pixels to its page of features"""
+    if not (coco := os.environ.get("VLMLENS_COCO")):
+        print("  Skipped: set VLMLENS_COCO to a folder of photographs in COCO's layout.")
+        return
+    model = HookedVLM.from_pretrained(SMALL, device=device).without_splitting()
+    paths = [photograph.path for photograph in read_annotations(coco)][:50]
+    site = Site("resid_post", layers=model.cfg.n_layers // 2, where=at.image())
+    encoding, data = timed(lambda: model.encode(model.prepare([REQUEST] * len(paths), paths)))
+    training, sae = timed(lambda: train_sae(model, site, data))
+    describing, page = timed(lambda: plots.feature_page(describe_features(model, sae, data)))
+    page.save(Path("results", "features.html"))
+    print(f"  Encoding {encoding:.0f} s, training and scoring {training:.0f} s, the page {describing:.0f} s\n  {sae}")
