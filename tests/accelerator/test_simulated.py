@@ -8,6 +8,7 @@ import pytest
 
 
 @pytest.mark.parametrize("group", ["public_surface", "studies", "habits"])
+@pytest.mark.slow
 def test_the_simulated_accelerator_agrees_with_the_cpu(group):
     checks = Path(__file__).with_name(f"check_{group}.py")
     command = [sys.executable, "-m", "pytest", str(checks), "-q", "--tb=short", "-p", "no:cacheprovider"]

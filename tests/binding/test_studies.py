@@ -12,6 +12,7 @@ from vlmlens.runs import NotApplicableError, Result
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "llava", "idefics2", "qwen3_5_moe", "gemma4"])
+@pytest.mark.slow
 def test_every_study_runs_and_reopens(model, family, tmp_path):
     data = {
         "qwen2_vl": {"coco": write_coco(tmp_path / "a")},

@@ -106,6 +106,7 @@ def test_an_overflow_gives_no_ranking(checkpoint):
 
 
 @pytest.mark.parametrize("step", ["ranking", "flow", "edges", "neurons"])
+@pytest.mark.slow
 def test_each_step_keeps_within_memory(model, step):
     base, source = (
         model.encode(model.prepare([TEXT * 12] * 16, [picture(first + row) for row in range(16)])) for first in (0, 20)

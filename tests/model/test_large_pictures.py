@@ -119,6 +119,7 @@ def narrow():
 
 
 @pytest.mark.parametrize("work", WORK.values(), ids=WORK)
+@pytest.mark.slow
 def test_seven_billion_weights_need_under_8_gb(seven_billion, work):
     meter = peak_at_seven_billion(work, seven_billion)
     print(f"{meter.peak / 1e9:.1f} GB")

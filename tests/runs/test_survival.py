@@ -93,6 +93,7 @@ def test_a_full_disk_loses_nothing(model, unbroken, tmp_path, monkeypatch, write
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+@pytest.mark.slow
 def test_two_processes_give_the_results_of_one(checkpoint, unbroken, tmp_path, launcher):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -146,6 +146,7 @@ def test_a_task_that_mostly_fails_shows_a_reply(planted, frame, out):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_every_family_with_pictures_of_many_sizes(checkpoint, family, tmp_path):
     table = write_table(tmp_path, rows=8, sizes=[(64, 64), (120, 48), (40, 90), (70, 50)])
     model = HookedVLM.from_pretrained(taught(checkpoint(family), table, tmp_path / "model"))
@@ -190,6 +191,7 @@ def test_it_resumes_in_any_memory_and_refuses_another_table(planted_folder, tabl
     assert status == 1 and "choose another --out" in errors
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_results_of_one(planted_folder, table, out, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
