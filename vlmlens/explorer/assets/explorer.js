@@ -64,11 +64,11 @@ function summary(data, state, run, map) {
   return sentences.join(" ").trim();
 }
 
-function marksInWords(state, run) {
+function marksInWords(data, state) {
   const marks = [];
   if (state.mode === "saliency" || state.mode === "attention") marks.push("Solid frame: the strongest region.");
   if (state.position !== null) marks.push("Dashed frame: your choice.");
-  if (run.sinks.length) marks.push("✕ or dotted underline: an attention sink.");
+  if (data.runs.some((run) => run.sinks.length)) marks.push("✕ or dotted underline: an attention sink.");
   return marks.join(" ");
 }
 
@@ -131,7 +131,7 @@ function start() {
     lens.draw(state, run, wordIn(run, state));
     byId("modes").querySelector(`[value="${state.mode}"]`).checked = true;
     byId("summary").textContent = summary(data, state, run, map);
-    byId("marks").textContent = marksInWords(state, run);
+    byId("marks").textContent = marksInWords(data, state);
     byId("map-legend").replaceChildren();
     maps.find(Boolean)?.scale.drawLegend(byId("map-legend"));
   }
