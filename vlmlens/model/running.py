@@ -1,7 +1,6 @@
 """The runs that `HookedVLM` offers: a plain one, a cached one, and generation with or without a cache."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from vlmlens.inputs.batch import Inputs
 from vlmlens.inputs.selectors import Where
-from vlmlens.model.decoder.span import DEFAULT_BLOCK_ENTRIES, Past, Residual
+from vlmlens.model.decoder.span import Past, Residual
 from vlmlens.model.forward import Pass, Segment, Watcher
 from vlmlens.model.generation import Choose, Ending, fed_columns, first_step, generate_tokens, with_room
 from vlmlens.model.hooks.cache import Cache, Keeper, check_cache_fits, names_to_cache, sliced_columns
@@ -82,14 +81,12 @@ def generated_tokens(
     *,
     use_cache: bool = True,
     watchers: Iterable[Watcher] = (),
-    block_entries: int = DEFAULT_BLOCK_ENTRIES,
 ) -> list[list[int]]:
     prompt = slice(0, inputs.shape[1])
     with Pass(model, with_room(model, inputs, max_new_tokens), watchers=watchers) as run:
         embedded = run.embed()
         pasts = [Past() for _ in model.blocks] if use_cache else None
-        step = replace(first_step(embedded, prompt, pasts), block_entries=block_entries)
-        return generate_tokens(run, embedded, step, ending, choose=choose, progress=True)
+        return generate_tokens(run, embedded, first_step(embedded, prompt, pasts), ending, choose=choose, progress=True)
 
 
 def cached_generation(
@@ -135,5 +132,4 @@ def _normed(model: "HookedVLM", run: Pass, segment: Segment) -> Residual:
 
 
 def _has_raw_hook_on_a_map(model: "HookedVLM") -> bool:
-    hooked = [point.activation for point in model.hook_dict.values() if point.has_raw_hooks]
-    return any(activation.is_map and not activation.in_tower for activation in hooked)
+    return any(point.activation.is_map and point.has_raw_hooks for point in model.hook_dict.values())

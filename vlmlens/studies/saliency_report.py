@@ -9,6 +9,7 @@ import plotly.graph_objects as go
 from vlmlens.activations.sites import Head
 from vlmlens.analysis.intervals import bootstrap, proportion, share
 from vlmlens.plots.charts import bars, curves
+from vlmlens.plots.style import text
 from vlmlens.relevance.saliency import DEFAULT_METHOD, Method
 from vlmlens.runs import Report, Result
 from vlmlens.runs.trials import Trials
@@ -109,6 +110,9 @@ def figures(result: Result) -> Iterator[go.Figure]:
     )
     for curve in (Score.DELETION, Score.INSERTION):
         series = {row["map"]: result.interval(Scored(row["map"], curve)).mean for row in table}
-        yield curves(
+        figure = curves(
             series, x=SHARES, x_title="share of tokens", y_title="change in log-probability", title=curve.capitalize()
         )
+        for control in (CENTRE, RANDOM):  # there are more maps than colours
+            figure.update_traces(line_dash="dot", selector={"name": text(control)})
+        yield figure.update_layout(height=460)
