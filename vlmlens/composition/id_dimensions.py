@@ -119,11 +119,11 @@ def _swaps() -> list[str]:
     return [*map(_rank, RANKS), RANDOM, EVERYTHING, SHUFFLED]
 
 
-def _site(trials: Sequence[Trial], layers: int | list[int]) -> Site:
+def phrase_site(trials: Sequence[Trial], layers: int | list[int]) -> Site:
     return Site("resid_pre", layers=layers, where=at.each([trial.phrase for trial in trials]))
 
 
-def _named_over_missing(trials: Sequence[Trial]) -> Metric:
+def named_over_missing(trials: Sequence[Trial]) -> Metric:
     return logit_diff([trial.named[0].color for trial in trials], [trial.answer.color for trial in trials])
 
 
@@ -137,9 +137,9 @@ def _inputs(lab: Lab, trials: Sequence[Trial], rows: Rows) -> Inputs:
 def _whole_swaps(lab: Lab, contexts: list[Context], layers: list[int], chunk: range) -> dict[str, Tensor]:
     trials = [trial for index in chunk for trial in contexts[index]]
     inputs = lab.inputs(trials)
-    mirrored = collect(lab.model, inputs, _site(trials, layers))[_mirrors(len(trials))]
-    edits = {layer: patch(_site(trials, layer), mirrored) for layer in layers}
-    scores = edit_grid(lab.model, inputs, edits, metric=_named_over_missing(trials)).scores
+    mirrored = collect(lab.model, inputs, phrase_site(trials, layers))[_mirrors(len(trials))]
+    edits = {layer: patch(phrase_site(trials, layer), mirrored) for layer in layers}
+    scores = edit_grid(lab.model, inputs, edits, metric=named_over_missing(trials)).scores
     return {"effects": scores.unflatten(0, (-1, 2)).mean(1)}
 
 
@@ -157,10 +157,10 @@ def _learned(lab: Lab, contexts: list[Context], layer: int, seed: int, chunk: ra
         rank, targets = (RANKS[index], trials) if index < len(RANKS) else (RANKS[-1], shuffled)
         subspace = learn_subspace(
             lab.model,
-            _site(trials, layer),
+            phrase_site(trials, layer),
             inputs,
             inputs[_mirrors(len(trials))],
-            metric=_named_over_missing(targets),
+            metric=named_over_missing(targets),
             rank=rank,
             held_out=0,
             steps=STEPS,
@@ -178,7 +178,7 @@ def _swapped(
     for index in chunk:
         trials = contexts[index]
         inputs = _inputs(lab, trials, rows)
-        site = _site(trials, layer)
+        site = phrase_site(trials, layer)
         mirrored = collect(lab.model, inputs, site)[[1, 0]]
         random = unit_vectors(seeded(derived_seed(seed, "random subspace", index)), *bases[SHUFFLED].shape)
         edits: dict[str, Edit] = {name: swap_subspace(site, mirrored, x) for name, x in bases.items()}
@@ -186,8 +186,8 @@ def _swapped(
         edits |= {RANDOM: swap_subspace(site, mirrored, random), EVERYTHING: patch(site, mirrored)}
         stranger = contexts[generator(seed, "shuffled test targets", index).integers(len(contexts))]
         grids = [
-            edit_grid(lab.model, inputs, edits, metric=_named_over_missing(trials)),
-            edit_grid(lab.model, inputs, control, metric=_named_over_missing(stranger)),
+            edit_grid(lab.model, inputs, edits, metric=named_over_missing(trials)),
+            edit_grid(lab.model, inputs, control, metric=named_over_missing(stranger)),
         ]
         before.append(torch.cat([grid.baseline[:, None].expand_as(grid.scores) for grid in grids], dim=1))
         change.append(torch.cat([grid.scores for grid in grids], dim=1))

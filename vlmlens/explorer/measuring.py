@@ -7,23 +7,20 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
-from tqdm.auto import tqdm
 
 from vlmlens.activations.budget import Budget
 from vlmlens.activations.sites import Site
 from vlmlens.inputs import at
-from vlmlens.inputs.answers import exactly
 from vlmlens.inputs.batch import Inputs
 from vlmlens.inputs.words import Word, words_of
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.hooks.register import ROTATED_QUERIES
 from vlmlens.readout.direct_effects import direct_effects_at, writes_past_the_heads
 from vlmlens.readout.lens import Lens, Reader, logit_lens
-from vlmlens.readout.metrics import answer_logprob
 from vlmlens.readout.reading import final_states
 from vlmlens.relevance.attention import patterns_from
-from vlmlens.relevance.saliency import saliency
 from vlmlens.relevance.sinks import find_sinks
+from vlmlens.relevance.words import by_each_word
 from vlmlens.sweeps.generation import written_tokens
 
 N_GUESSES = 3
@@ -63,12 +60,8 @@ def measured(model: HookedVLM, prompt: Inputs, settings: Settings) -> Measured:
     whole = prompt.extended([ids])
     width = whole.shape[1]
     queries = [prompt.shape[1] - 1 + word.start for word in words]
-    maps = []
-    for word in tqdm(words, "Explaining", unit="word", delay=5, leave=False):
-        before = prompt.extended([ids[: word.start]])
-        metric = answer_logprob(exactly(word.ids))
-        scores = saliency(model, before, metric=metric, method=settings.method, memory=settings.memory).scores[0]
-        maps.append(pad(scores, (0, width - len(scores))))
+    by_word = by_each_word(model, prompt, words, method=settings.method, memory=settings.memory)
+    maps = [pad(found.scores[0], (0, width - found.scores.shape[1])) for found in by_word]
     is_query = torch.isin(torch.arange(width), torch.tensor(queries))
     first_tokens = torch.tensor([word.ids[0] for word in words])
     return Measured(

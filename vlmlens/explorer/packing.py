@@ -67,7 +67,7 @@ def run_data(run: Measured, name: str, n_heads_kept: int) -> dict[str, Any]:
         "words": [
             {
                 "text": word.text,
-                "firstToken": run.inputs.str_tokens()[query + 1],
+                "firstToken": run.inputs.rows[0].vocabulary.decode(word.ids[:1]),
                 "query": query,
                 "size": len(word.ids),
                 "probability": probability,

@@ -135,7 +135,9 @@ def contrast_vector(
     recorded = [collect(model, side, site, pool=True, memory=memory) for side in sides]
     high, low = (values[split.fitted].mean() for values, split in zip(recorded, splits, strict=True))
     midpoint = (high + low) * 0.5
-    groups = [picture_labels(side)[row] for side, split in zip(sides, splits, strict=True) for row in split.held_out]
+    groups = [
+        labels[row] for labels, split in zip(map(picture_labels, sides), splits, strict=True) for row in split.held_out
+    ]
 
     def is_on_its_side(vector: Activations) -> Bool[Tensor, "row layer"]:
         along = [((values - midpoint).values * vector.values).flatten(2).nansum(2) for values in recorded]

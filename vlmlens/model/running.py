@@ -132,4 +132,5 @@ def _normed(model: "HookedVLM", run: Pass, segment: Segment) -> Residual:
 
 
 def _has_raw_hook_on_a_map(model: "HookedVLM") -> bool:
-    return any(point.activation.is_map and point.has_raw_hooks for point in model.hook_dict.values())
+    hooked = [point.activation for point in model.hook_dict.values() if point.has_raw_hooks]
+    return any(activation.is_map and not activation.in_tower for activation in hooked)

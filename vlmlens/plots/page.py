@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from PIL import Image, ImageOps
 
 from vlmlens.storage import write_files
@@ -37,7 +37,8 @@ class Page:
 
 
 def rendered(package: str, folder: str, template: str, title: str, **content: Any) -> Page:
-    pages = Environment(loader=PackageLoader(package, folder), autoescape=True, undefined=StrictUndefined)
+    loader = ChoiceLoader([PackageLoader(package, folder), PackageLoader("vlmlens.plots")])
+    pages = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
     return Page(title, pages.get_template(template).render(title=title, **content))
 
 

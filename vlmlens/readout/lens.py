@@ -126,9 +126,9 @@ def logit_lens(
     tokens = torch.full(probabilities.shape, -1)
     for place, layer in enumerate(tqdm(residuals.layers, "Reading layers", delay=5, leave=False)):
         states = residuals.in_layer(layer)
-        for rows, columns in (
-            part.T for part in states.isfinite().all(-1).nonzero().split(TOKENS_AT_ONCE) if len(part)
-        ):
+        readable = states.isfinite().all(-1).nonzero()
+        for start in range(0, len(readable), TOKENS_AT_ONCE):
+            rows, columns = readable[start : start + TOKENS_AT_ONCE].T
             top = reader.logits(model, states[rows, columns], layer).softmax(-1).topk(k)
             probabilities[rows, place, columns] = top.values.cpu()
             tokens[rows, place, columns] = top.indices.cpu()

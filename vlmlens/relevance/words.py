@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -13,7 +14,7 @@ from vlmlens.inputs import at
 from vlmlens.inputs.answers import exactly
 from vlmlens.inputs.batch import Inputs
 from vlmlens.inputs.selectors import Where
-from vlmlens.inputs.words import words_of
+from vlmlens.inputs.words import Word, words_of
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.readout.metrics import answer_logprob
 from vlmlens.relevance.saliency import DEFAULT_METHOD, Saliency, saliency
@@ -74,18 +75,19 @@ def answer_saliency(
         inputs = model.encoded_if_possible(inputs)
         for row, ids in zip(inputs.chunks(1), written_tokens(model, inputs, max_new_tokens, memory), strict=True):
             words = words_of(row.rows[0].vocabulary, ids)
-            by_word = []
-            for word in tqdm(words, "Explaining", unit="word", delay=5, leave=False):
-                found = saliency(
-                    model,
-                    row.extended([ids[: word.start]]),
-                    metric=answer_logprob(exactly(word.ids)),
-                    method=method,
-                    where=where,
-                    layers=layers,
-                    steps=steps,
-                    memory=memory,
-                )
-                by_word.append(replace(found, explained=repr(word.text.strip())))
+            by_word = by_each_word(
+                model, row, words, method=method, where=where, layers=layers, steps=steps, memory=memory
+            )
             answers.append(AnswerSaliency([word.text for word in words], by_word))
     return answers
+
+
+def by_each_word(model: HookedVLM, row: Inputs, words: list[Word], **options: Any) -> list[Saliency]:
+    """Each word of an answer to one row, explained after the words before it. The options are those of `saliency`."""
+    ids = [token for word in words for token in word.ids]
+    maps = []
+    for word in tqdm(words, "Explaining", unit="word", delay=5, leave=False):
+        before = row.extended([ids[: word.start]])
+        found = saliency(model, before, metric=answer_logprob(exactly(word.ids)), **options)
+        maps.append(replace(found, explained=repr(word.text.strip())))
+    return maps

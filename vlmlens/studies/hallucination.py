@@ -24,12 +24,12 @@ from vlmlens.studies.hallucination_report import Answers, Arm, Captions, figures
 from vlmlens.sweeps.generation import generate_grid
 from vlmlens.sweeps.grids import edit_grid
 from vlmlens.tasks.annotations import Photograph, fingerprints, read_annotations, read_categories
+from vlmlens.tasks.description import REQUEST
 from vlmlens.tasks.lab import Lab
 from vlmlens.tasks.mentions import Mentions, words_for
 from vlmlens.tasks.objects import halves, with_article
 from vlmlens.tasks.seeds import derived_seed, generator
 
-REQUEST = "Describe the image."
 STRENGTHS = (0.01, 0.03, 0.1, 0.3)
 _PLANTED_IN_ONE_OF = 4
 _QUESTIONS = 3  # about objects that are there, and as many about objects that are not

@@ -16,6 +16,7 @@ from vlmlens.inputs.batch import Inputs
 from vlmlens.learning.jacobian_lens import fit_jacobian_lens
 from vlmlens.learning.lenses import LinearLens
 from vlmlens.learning.patchscopes import Patchscope
+from vlmlens.learning.saving import WHILE_ANSWERING
 from vlmlens.learning.tuned_lens import learn_tuned_lens
 from vlmlens.model.hooked import HookedVLM
 from vlmlens.model.identity import ModelIdentity
@@ -26,17 +27,16 @@ from vlmlens.runs import Options, Report, Result, Run, register_study
 from vlmlens.runs.trials import Trials
 from vlmlens.sweeps.generation import written_tokens
 from vlmlens.tasks.annotations import Photograph, fingerprints, read_annotations
+from vlmlens.tasks.description import REQUEST
 from vlmlens.tasks.lab import Lab
 from vlmlens.tasks.mentions import words_for
 from vlmlens.tasks.objects import NamedObject, halves, objects_to_point_at, with_article
 
-REQUEST = "Describe the image."
 CAPTION_TOKENS = 32
 JACOBIAN_ROWS = 4
 STEPS = 200
 _DEPTHS = (0.2, 0.4, 0.6, 0.7, 0.8, 0.9)
 _TOP = 5
-_CAPTION = at.last | at.generated
 _FITTED = ("tuned lens", "Jacobian lens")
 
 
@@ -110,7 +110,7 @@ def _fitted(
         partial(learn_tuned_lens, lab.model, inputs, steps=STEPS),
         partial(fit_jacobian_lens, lab.model, inputs[:JACOBIAN_ROWS]),
     ]
-    found = [fits[index](where=_CAPTION, layers=layers, held_out=0, seed=seed) for index in chunk]
+    found = [fits[index](where=WHILE_ANSWERING, layers=layers, held_out=0, seed=seed) for index in chunk]
     return {
         "matrices": torch.stack([lens.matrices for lens in found]),
         "biases": torch.stack([lens.biases for lens in found]),
@@ -136,7 +136,7 @@ def _read_one(lab: Lab, target: NamedObject, readers: list[Reader], layers: list
     for reader in readers:
         guesses = logit_lens(model, prompt, where=at.image(), k=_TOP, layers=layers, through=reader).tokens[0]
         is_named = torch.isin(guesses, names).any(-1).float()
-        divergence = lens_divergence(model, captioned, through=reader, where=_CAPTION, layers=layers)
+        divergence = lens_divergence(model, captioned, through=reader, where=WHILE_ANSWERING, layers=layers)
         found[Scored(reader.name, Score.DIVERGENCE)] = divergence[0]
         found[Scored(reader.name, Score.OWN)] = is_named[:, is_own].mean(1)
         found[Scored(reader.name, Score.ELSEWHERE)] = is_named[:, ~is_own].mean(1)

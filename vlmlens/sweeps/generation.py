@@ -17,7 +17,6 @@ from vlmlens.model.decoder.span import Past
 from vlmlens.model.forward import Pass
 from vlmlens.model.generation import Ending, first_step, generate_tokens, greedy, with_room
 from vlmlens.model.hooked import HookedVLM
-from vlmlens.model.running import generated_tokens
 from vlmlens.sweeps.grids import can_resume, first_changed_column
 from vlmlens.sweeps.plan import resumable_column
 from vlmlens.sweeps.run import SharedPast, check_sweepable
@@ -56,7 +55,7 @@ def token_grid(
     if not edits:
         raise ValueError("There are no edits in the grid.")
     budget = Budget.of(model.cfg, memory)
-    texts: dict[Label, Tokens] = {label: [] for label in edits}
+    written: dict[Label, Tokens] = {label: [] for label in edits}
     with model.vision.assumed_unchanged():
         fetched = {label: edit.fetched(model, memory) for label, edit in edits.items()}
         encoded = inputs if all(edit.touches_tower for edit in fetched.values()) else model.encoded_if_possible(inputs)
@@ -77,22 +76,15 @@ def token_grid(
 
                 for found in in_chunks(len(inputs), budget, partial(_rows_that_fit, whole), write):
                     for label, rows in zip(group, found, strict=True):
-                        texts[label] += rows
-    return texts
+                        written[label] += rows
+    return written
 
 
-def written_tokens(model: HookedVLM, inputs: Inputs, max_new_tokens: int, memory: int | None) -> list[list[int]]:
+def written_tokens(model: HookedVLM, inputs: Inputs, max_new_tokens: int, memory: int | None) -> Tokens:
     """Each row's greedy answer under the open edits, as token ids and without the token that ends it."""
     ending = Ending.of(model, ())
-    whole = with_room(model, inputs, max_new_tokens)
-
-    def write(rows: range, budget: Budget) -> list[list[int]]:
-        return generated_tokens(
-            model, inputs.chunk(rows), max_new_tokens, ending, greedy, block_entries=budget.block_entries
-        )
-
-    chunks = in_chunks(len(inputs), Budget.of(model.cfg, memory), partial(_rows_that_fit, whole), write)
-    return [[token for token in row if token not in ending.tokens] for chunk in chunks for row in chunk]
+    (written,) = token_grid(model, inputs, {None: Edit()}, max_new_tokens, ending, memory).values()
+    return [[token for token in row if token not in ending.tokens] for row in written]
 
 
 def _rows_that_fit(whole: Inputs, start: int, budget: Budget) -> int:
@@ -123,7 +115,7 @@ def _write(model: HookedVLM, whole: Inputs, edits: Sequence[Edit], ending: Endin
     opening = (prompt_width - start) * budget.working + budget.attention(prompt_width - start, whole.shape[1])
     later_steps = 2 * (whole.shape[1] - start) * budget.past + budget.attention(1, whole.shape[1]) + budget.states
     size = budget.count(len(whole) * (opening + later_steps + 8 * budget.cfg.d_vocab), share=0.5)
-    texts: list[Tokens] = []
+    by_edit: list[Tokens] = []
     for first in range(0, len(edits), size):
         batch = edits[first : first + size]
         changes = [
@@ -135,5 +127,5 @@ def _write(model: HookedVLM, whole: Inputs, edits: Sequence[Edit], ending: Endin
         step = replace(step, block_entries=budget.block_entries)
         with Pass(model, whole, changes=changes) as run:
             written = generate_tokens(run, embedded, step, ending, choose=greedy)
-        texts += [written[variant * len(whole) : (variant + 1) * len(whole)] for variant in range(len(batch))]
-    return texts
+        by_edit += [written[variant * len(whole) : (variant + 1) * len(whole)] for variant in range(len(batch))]
+    return by_edit

@@ -9,10 +9,17 @@ from jaxtyping import Bool, Float
 from torch import Generator, Tensor
 from torch.nn.functional import cosine_similarity
 
-from vlmlens import HookedVLM, Site, at, collect, edit_grid, logit_diff, patch, swap_subspace
+from vlmlens import HookedVLM, Site, at, collect, edit_grid, patch, swap_subspace
 from vlmlens.analysis import bootstrap, proportion, share
 from vlmlens.composition.detectors import agreement_map, match_rate, written_subspace
-from vlmlens.composition.id_dimensions import Context, Dimensions, context, id_dimensions
+from vlmlens.composition.id_dimensions import (
+    Context,
+    Dimensions,
+    context,
+    id_dimensions,
+    named_over_missing,
+    phrase_site,
+)
 from vlmlens.composition.measures import (
     IN_THE_MODEL,
     SYNTHETIC,
@@ -203,17 +210,16 @@ def _swapped(lab: Lab, contexts: list[Context], fits: dict[int, Fit], seed: int,
     for index in chunk:
         trials = contexts[index]
         inputs = lab.inputs(trials)
-        phrase = at.each([trial.phrase for trial in trials])
-        mirrored = collect(lab.model, inputs, Site("resid_pre", layers=list(fits), where=phrase))[[1, 0]]
+        mirrored = collect(lab.model, inputs, phrase_site(trials, list(fits)))[[1, 0]]
         edits = {}
         for layer, fit in fits.items():
-            site = Site("resid_pre", layers=layer, where=phrase)
+            site = phrase_site(trials, layer)
             random = unit_vectors(seeded(derived_seed(seed, "random subspace", index)), *fit.written.shape)
             edits[layer, Swap.WRITTEN] = swap_subspace(site, mirrored, fit.written)
             edits[layer, Swap.READ] = swap_subspace(site, mirrored, fit.id_map)
             edits[layer, Swap.RANDOM] = swap_subspace(site, mirrored, random)
             edits[layer, Swap.EVERYTHING] = patch(site, mirrored)
-        metric = logit_diff([trial.named[0].color for trial in trials], [trial.answer.color for trial in trials])
+        metric = named_over_missing(trials)
         grids.append(edit_grid(lab.model, inputs, edits, metric=metric, axes=["layer", "swap"]))
     return {
         "effects": torch.stack([grid.scores for grid in grids]),
