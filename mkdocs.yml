@@ -10,6 +10,18 @@ validation:
 markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences]
 plugins:
   - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [., adapters]
+          options:
+            filters: public
+            heading_level: 3
+            separate_signature: true
+            show_root_toc_entry: false
+            show_signature_annotations: true
+            show_source: false
+            docstring_options: {warn_missing_types: false}
 nav:
   - index.md
   - concepts.md

@@ -14,7 +14,7 @@ from playwright.sync_api import sync_playwright
 
 from vlmlens import binding, composition, small_models, studies  # noqa: F401 (their studies register)
 from vlmlens.runs import Result
-from vlmlens.runs.study import study_named
+from vlmlens.runs._study import study_named
 
 DOCS = Path(__file__).parent.absolute()
 FROM_STUDIES = {"circuit": 0, "rsa": 0, "keys": 0, "mechanism": 1, "discover": 0}  # each study's figure, by its number

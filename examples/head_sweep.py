@@ -3,7 +3,7 @@
 import argparse
 
 from vlmlens import HookedVLM, at, logit_diff, patch_sweep, plots
-from vlmlens.binding import Item, Scene
+from vlmlens.tasks import Item, Scene
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")

@@ -4,7 +4,7 @@ import argparse
 from itertools import permutations
 
 from vlmlens import HookedVLM, Site, analysis, at, collect
-from vlmlens.binding import Item, Scene
+from vlmlens.tasks import Item, Scene
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")

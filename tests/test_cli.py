@@ -4,8 +4,8 @@ import sys
 import pytest
 from vlmlens_adapters import ADAPTERS
 
-from vlmlens import binding, composition, extras
-from vlmlens.model import adapter
+from vlmlens import _extras as extras, binding, composition
+from vlmlens._model import adapter
 
 
 def test_help_imports_nothing_heavy():

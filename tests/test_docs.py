@@ -13,16 +13,14 @@ import plotly.graph_objects as go
 import pytest
 from nbclient import NotebookClient
 
-from docs import reference
 from tests.studies.taught import taught
 from vlmlens import binding, cli, composition, small_models, studies  # noqa: F401 (their studies register first)
-from vlmlens.model import adapter, hooked
-from vlmlens.runs import study
+from vlmlens._model import adapter, hooked
+from vlmlens.runs import _study as study
 from vlmlens.tasks import Task
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))] if "```" in page.read_text()]
-PAGES.remove(reference.PAGE)
 DRAWING = ROOT / "examples" / "draw_task.py"
 SCRIPTS = sorted(set(ROOT.glob("examples/*.py")) - {DRAWING})
 
@@ -58,11 +56,6 @@ def test_every_code_block(page, checkpoint, tmp_path, monkeypatch):
             else:
                 assert program == "vlmlens" and not cli.app(arguments, standalone_mode=False)
     assert len(shown) == page.read_text().count(".show()")
-
-
-def test_the_api_page_is_current():
-    """`python -m docs.reference` rewrites it."""
-    assert reference.PAGE.read_text() == reference.page()
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "llava", "idefics2"])

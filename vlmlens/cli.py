@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from vlmlens.errors import ListedError
+from vlmlens._errors import ListedError
 
 if TYPE_CHECKING:
     from vlmlens import HookedVLM
-    from vlmlens.runs.study import Study
+    from vlmlens.runs._study import Study
 
 app = typer.Typer(
     help="Hook points, exact patching sweeps and ready-made studies for vision-language models.",
@@ -62,12 +62,12 @@ def run(
 ) -> None:
     """Run a study, or resume it, and write its results and report. A study's own options follow its name."""
     from vlmlens import binding, composition
-    from vlmlens.runs.folder import REPORT
-    from vlmlens.runs.outside import options_from_flags
-    from vlmlens.runs.processes import is_main
-    from vlmlens.runs.report import INDEX
-    from vlmlens.runs.study import studies_of
-    from vlmlens.runs.suite import run_suite
+    from vlmlens._work.processes import is_main
+    from vlmlens.runs._folder import REPORT
+    from vlmlens.runs._outside import options_from_flags
+    from vlmlens.runs._report import INDEX
+    from vlmlens.runs._study import studies_of
+    from vlmlens.runs._suite import run_suite
 
     _register(load)
     chosen = list(studies_of(study).values()) or [_one_study(study)]
@@ -124,7 +124,7 @@ def explore(
 ) -> None:
     """Write one offline page that shows why the model wrote each word of its answer."""
     import vlmlens
-    from vlmlens.relevance.saliency import DEFAULT_METHOD, method_named
+    from vlmlens._saliency.saliency import DEFAULT_METHOD, method_named
 
     if out.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"--out names the page to write, so it ends in .html; not {out}.")
@@ -140,7 +140,7 @@ def explore(
 @app.command("list")
 def list_studies(load: LoadOption = None) -> None:
     """Name the studies."""
-    from vlmlens.runs.study import registered_studies
+    from vlmlens.runs._study import registered_studies
 
     _register(load)
     for suite, studies in groupby(registered_studies().values(), lambda study: study.suite):
@@ -177,9 +177,9 @@ def report(
     load: LoadOption = None,
 ) -> None:
     """Redraw the reports from stored results, with no model."""
-    from vlmlens.runs.report import write_index, write_report
-    from vlmlens.runs.result import RESULTS, Result
-    from vlmlens.runs.study import study_named
+    from vlmlens.runs._report import write_index, write_report
+    from vlmlens.runs._result import RESULTS, Result
+    from vlmlens.runs._study import study_named
 
     _register(load)
     is_one_study = (folder / RESULTS).exists()
@@ -202,15 +202,15 @@ def report(
 def _register(files: list[Path] | None) -> None:
     """A study registers itself when its module is imported."""
     from vlmlens import binding, composition, small_models, studies  # noqa: F401
-    from vlmlens.runs.outside import load_studies
+    from vlmlens.runs._outside import load_studies
 
     for file in files or []:
         load_studies(file)
 
 
 def _one_study(name: str) -> "Study":
-    from vlmlens.runs.outside import load_studies
-    from vlmlens.runs.study import study_named
+    from vlmlens.runs._outside import load_studies
+    from vlmlens.runs._study import study_named
 
     if not name.endswith(".py"):
         return study_named(name)
@@ -225,7 +225,7 @@ def _load(name: str | None, dtype: Dtype | None, device: str | None) -> "HookedV
     from vlmlens_adapters import DEFAULT_MODEL
 
     from vlmlens import HookedVLM
-    from vlmlens.model.devices import default_device
+    from vlmlens._model.devices import default_device
 
     return HookedVLM.from_pretrained(
         name or DEFAULT_MODEL, dtype=dtype and dtype.value, device=device or default_device()

@@ -1,4 +1,4 @@
-"""What most families share. `vlmlens.model.adapter.Adapter` says what each member means."""
+"""What most families share. `vlmlens.Adapter` says what each member means."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence

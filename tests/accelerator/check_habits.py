@@ -10,7 +10,7 @@ from tests.accelerator import simulated
 from tests.accelerator.placements import Placement, placed
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import Site, at, binding
-from vlmlens.inputs.prompts import Prompter
+from vlmlens._inputs.prompts import Prompter
 
 METRIC = vl.logit_diff("red", "blue")
 
@@ -67,7 +67,7 @@ def test_later_pictures_are_prepared_beside_the_model(on_device, monkeypatch):
         "processed",
         lambda *args, **options: threads.append(threading.current_thread()) or processed(*args, **options),
     )
-    monkeypatch.setattr("vlmlens.runs.run._CHUNKS_ON_AN_ACCELERATOR", 1)
+    monkeypatch.setattr("vlmlens.runs._run._CHUNKS_ON_AN_ACCELERATOR", 1)
     binding.circuit(on_device, trials=6)
     in_the_background = [thread for thread in threads if thread is not threading.main_thread()]
     assert len(in_the_background) >= 4 * 3  # the three pictures of each trial after the first chunk

@@ -14,7 +14,7 @@ from tests.accelerator.placements import Placement, placed
 from tests.checkpoints import FAMILIES
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import HookedVLM, Inputs, Site, analysis, at, circuits, plots
-from vlmlens.relevance.saliency import Method
+from vlmlens._saliency.saliency import Method
 
 METRIC = vl.logit_diff("red", "blue")
 

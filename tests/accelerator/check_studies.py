@@ -15,9 +15,9 @@ from tests.accelerator.placements import Placement, placed
 from tests.binding.data import write_coco
 from tests.studies.taught import PLANTED_HEAD, taught, write_table
 from vlmlens import HookedVLM, binding, composition, studies
-from vlmlens.binding.studies import counting
-from vlmlens.composition import geometry, id_dimensions, replicates
-from vlmlens.composition.studies import differences, multiplicity
+from vlmlens.binding._studies import counting
+from vlmlens.composition import _geometry as geometry, _id_dimensions as id_dimensions, _replicates as replicates
+from vlmlens.composition._studies import differences, multiplicity
 from vlmlens.studies import discover
 
 STUDIES = {

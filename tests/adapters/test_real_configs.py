@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from tests.plain import STEM, TEXT, picture
 from vlmlens import HookedVLM, at
-from vlmlens.inputs.answers import answer_tokens
+from vlmlens._inputs.answers import answer_tokens
 
 SHAPES = {  # layers, heads, key-value heads, d_head, d_model, d_mlp
     "Qwen2-VL-2B-Instruct": (28, 12, 2, 128, 1536, 8960),

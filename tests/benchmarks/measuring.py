@@ -9,7 +9,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from vlmlens.model.kernels import projected
+from vlmlens._model.kernels import projected
 
 
 class Timing(NamedTuple):

@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 from tests.benchmarks.measuring import Timing, timed
 from tests.benchmarks.subjects import SMALL
 from vlmlens import HookedVLM, Site, at, describe_features, explore, plots, train_sae
-from vlmlens.tasks.annotations import read_annotations
+from vlmlens._stimuli.annotations import read_annotations
 
 PHOTOGRAPH = Path(__file__).parents[2] / "examples" / "photographs" / "coffee.jpg"
 REQUEST = "Describe the image."

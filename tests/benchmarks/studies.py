@@ -6,16 +6,18 @@ from scipy.stats import spearmanr
 from tests.benchmarks.measuring import Timing, agree, show, timed
 from tests.benchmarks.subjects import small, wide
 from vlmlens import HookedVLM, Site, analysis, at, attribution_sweep, binding, collect, logit_diff, patch_sweep
-from vlmlens.binding.studies.circuit import contexts
-from vlmlens.tasks.description import grid_trial
-from vlmlens.tasks.layouts import distinct
+from vlmlens._stimuli.asking import trial_inputs
+from vlmlens._stimuli.description import grid_trial
+from vlmlens._stimuli.layouts import distinct
+from vlmlens.binding._studies.circuit import contexts
+from vlmlens.tasks import Lab
 
 
 def rsa(device):
     """A 2×2 rsa study of 1,600 trials on SmolVLM-256M, analysis included"""
     plain = small(device)
     lab, trials = (
-        binding.Lab(HookedVLM.from_hf(plain.hf, plain.processor)),
+        Lab(HookedVLM.from_hf(plain.hf, plain.processor)),
         [grid_trial(distinct(4), 2, 0, n) for n in range(6)],
     )
     ours = Timing.of([timed(lambda: binding.rsa(lab, grid=2, trials=1600))[0]])
@@ -26,7 +28,7 @@ def rsa(device):
         ),
         strict=True,
     )
-    found = collect(lab.model, lab.inputs(trials), Site("z", layers=20, where=at.last)).values[:, 0, 0]
+    found = collect(lab.model, trial_inputs(lab, trials), Site("z", layers=20, where=at.last)).values[:, 0, 0]
     show("vlmlens", ours)
     show(
         "One HF run a trial, scaled from single trials",
@@ -47,8 +49,8 @@ def circuit_7b(device):
 def attribution(device):
     """Attribution patching against the exact sweep on SmolVLM-256M: all heads, last token, 8 circuit trials"""
     plain = small(device)
-    lab, trials = binding.Lab(HookedVLM.from_hf(plain.hf, plain.processor)), [contexts(0, "fit", n) for n in range(8)]
-    clean, swapped, changed = (lab.inputs(own) for own in zip(*trials, strict=True))
+    lab, trials = Lab(HookedVLM.from_hf(plain.hf, plain.processor)), [contexts(0, "fit", n) for n in range(8)]
+    clean, swapped, changed = (trial_inputs(lab, own) for own in zip(*trials, strict=True))
     for stage, source in (("id_selection", swapped), ("feature_retrieval", changed)):
         metric = logit_diff([t.expected(stage).color for t in trials], [t.clean.answer.color for t in trials])
         arguments, options = (lab.model, clean, source, "z"), {"where": at.last, "metric": metric}

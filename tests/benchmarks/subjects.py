@@ -7,7 +7,7 @@ from transformers.initialization import no_init_weights
 
 from tests import checkpoints
 from tests.plain import Plain
-from vlmlens.tasks.layouts import side_by_side
+from vlmlens._stimuli.layouts import side_by_side
 
 SMALL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SCENES = [

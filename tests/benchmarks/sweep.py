@@ -13,7 +13,7 @@ from tests.benchmarks.peers import Peers
 from tests.benchmarks.subjects import SCENES, SMALL, small, wide
 from tests.plain import STEM, TEXT, Plain, copying
 from vlmlens import FeatureStore, HookedVLM, Inputs, at, keep_runs, logit_diff, patch_sweep
-from vlmlens.sweeps.run import Trunk
+from vlmlens._engine.trunk import Trunk
 
 
 def swept(model, base, source, **options):

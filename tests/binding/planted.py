@@ -10,10 +10,11 @@ from itertools import product
 import torch
 
 from vlmlens import Activations, Edit, Sweep, at
-from vlmlens.binding import Circuit, Lab, Scene
-from vlmlens.model.generation import with_room
-from vlmlens.model.identity import ModelIdentity
-from vlmlens.tasks.scenes import SHAPES
+from vlmlens._model.generation import with_room
+from vlmlens._model.identity import ModelIdentity
+from vlmlens.binding import Circuit, Lab
+from vlmlens.tasks import Scene
+from vlmlens.tasks._scenes import SHAPES
 
 RETRIEVAL, SELECTION, FEATURE = (1, 0), (2, 1), (3, 2)
 

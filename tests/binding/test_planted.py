@@ -13,12 +13,12 @@ from tests.binding.planted import (
     PlantedShapeErrors,
 )
 from vlmlens import binding
-from vlmlens.binding.studies.entropy import Error, error_kind
-from vlmlens.binding.studies.transfer import relation_question
-from vlmlens.tasks.description import grid_trial
-from vlmlens.tasks.judges import first_object, read_count
-from vlmlens.tasks.layouts import distinct
-from vlmlens.tasks.rates import gain
+from vlmlens._stimuli.description import grid_trial
+from vlmlens._stimuli.judges import first_object, read_count
+from vlmlens._stimuli.layouts import distinct
+from vlmlens._stimuli.rates import gain
+from vlmlens.binding._studies.entropy import Error, error_kind
+from vlmlens.binding._studies.transfer import relation_question
 
 
 @pytest.fixture

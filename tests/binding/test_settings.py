@@ -5,13 +5,13 @@ import torch
 
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import binding, evaluate, logit_margin
+from vlmlens._stimuli.asking import room_for_a_name
+from vlmlens._stimuli.description import Trial, grid_trial
+from vlmlens._stimuli.layouts import distinct
 from vlmlens.analysis import rsa
-from vlmlens.binding.representations import Code, Tokens, hypothesis, rsa_over_layers
-from vlmlens.binding.studies.steer import Role
+from vlmlens.binding._representations import Code, Tokens, hypothesis, rsa_over_layers
+from vlmlens.binding._studies.steer import Role
 from vlmlens.tasks import Item, Lab, Scene
-from vlmlens.tasks.description import Trial, grid_trial
-from vlmlens.tasks.lab import room_for_a_name
-from vlmlens.tasks.layouts import distinct
 
 
 def test_k_and_the_shapes_size_are_taken_as_given(vlmlens, checkpoint, tmp_path):

@@ -7,7 +7,7 @@ from tests.binding.data import write_coco
 from tests.plain import Plain, close, copying
 from tests.runs.test_released_studies import keeps_released_keys
 from vlmlens import binding
-from vlmlens.binding.studies.circuit import contexts
+from vlmlens.binding._studies.circuit import contexts
 from vlmlens.runs import NotApplicableError, Result
 
 

@@ -7,10 +7,9 @@ from tests.checkpoints import FAMILIES
 from tests.circuits import oracle
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import Site, ablate, answer_logprob, at, edit_grid, evaluate, generate_grid, logit_attribution, logit_diff
-from vlmlens.circuits import Circuit, Pairs, Ranking, Region, faithfulness, trace_flow
-from vlmlens.circuits.flow import Route
-from vlmlens.circuits.wiring import UnitKind, Wiring
-from vlmlens.model.identity import ModelIdentity
+from vlmlens._activations.wiring import UnitKind, Wiring
+from vlmlens._model.identity import ModelIdentity
+from vlmlens.circuits import Circuit, Pairs, Ranking, Region, Route, _faithfulness as faithfulness, trace_flow
 
 LEAD = logit_diff("red", "blue")
 

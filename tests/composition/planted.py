@@ -3,10 +3,10 @@
 import torch
 
 from vlmlens import Activations, at
-from vlmlens.composition.sampling import seeded, unit_vectors
-from vlmlens.model.identity import ModelIdentity
+from vlmlens._model.identity import ModelIdentity
+from vlmlens.composition._sampling import seeded, unit_vectors
 from vlmlens.tasks import Lab
-from vlmlens.tasks.scenes import COLORS, SHAPES
+from vlmlens.tasks._scenes import COLORS, SHAPES
 
 D = 64
 _WORDS = dict(zip([*COLORS, *SHAPES], unit_vectors(seeded(0), len(COLORS) + len(SHAPES), D), strict=True))

@@ -5,7 +5,7 @@ import torch
 
 from tests.runs.test_released_studies import keeps_released_keys
 from vlmlens import composition
-from vlmlens.composition.sampling import seeded
+from vlmlens.composition._sampling import seeded
 from vlmlens.runs import Result
 
 

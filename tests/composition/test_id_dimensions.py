@@ -3,9 +3,9 @@ import torch
 
 from tests.composition.test_in_the_model import lead, table
 from vlmlens import composition
-from vlmlens.composition import id_dimensions
-from vlmlens.composition.id_dimensions import Rows, context
-from vlmlens.composition.studies import id_subspace
+from vlmlens.composition import _id_dimensions as id_dimensions
+from vlmlens.composition._id_dimensions import Rows, context
+from vlmlens.composition._studies import id_subspace
 
 
 def kinds(part, rows):

@@ -9,13 +9,13 @@ from torch.nn.functional import normalize
 from tests.composition.planted import D, PlantedStates, vector
 from tests.plain import close
 from vlmlens import Activations, composition
-from vlmlens.composition.bound_terms import Binding, Terms
-from vlmlens.composition.conjunctions import factors_of, halves_of, pictures_of, trials_of
+from vlmlens._model.identity import ModelIdentity
+from vlmlens._stimuli.pictures import pair_source
+from vlmlens.composition._bound_terms import Binding, Terms
+from vlmlens.composition._conjunctions import factors_of, halves_of, pictures_of, trials_of
+from vlmlens.composition._sampling import orthogonal, seeded, unit_vectors
+from vlmlens.composition._studies import differences, id_subspace, multiplicity
 from vlmlens.composition.detectors import design, held_out_r2
-from vlmlens.composition.sampling import orthogonal, seeded, unit_vectors
-from vlmlens.composition.studies import differences, id_subspace, multiplicity
-from vlmlens.model.identity import ModelIdentity
-from vlmlens.tasks.pairs import pair_source
 
 ACROSS, DOWN, OTHER = unit_vectors(seeded(2), 3, D)
 
@@ -189,7 +189,7 @@ def test_behaviour_tells_binding_from_a_bag_of_features(model, monkeypatch, bind
     def generate_grid(model, inputs, edits, **options):
         return {label: list(map(says, inputs.rows)) for label in edits}
 
-    monkeypatch.setattr("vlmlens.tasks.lab.generate_grid", generate_grid)
+    monkeypatch.setattr("vlmlens.tasks._lab.generate_grid", generate_grid)
     found = composition.behaviour(lab, unseen=["red circle"], trials=32)
     states = table(found, "States")["layer 2"]
     assert states["features bound to places"] > 0.9 and (states["bag of features"] < 0.6) == binds

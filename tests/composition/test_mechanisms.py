@@ -4,7 +4,7 @@ import torchhd
 
 from tests.plain import close
 from vlmlens.composition import mechanisms as m
-from vlmlens.composition.sampling import seeded, unit_vectors
+from vlmlens.composition._sampling import seeded, unit_vectors
 
 ITEMS = unit_vectors(seeded(9), 2, 3, 4, 64)
 X, Y = ITEMS[0, :, 0], ITEMS[0, :, 1]

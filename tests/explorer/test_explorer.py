@@ -10,8 +10,8 @@ import vlmlens as vl
 from tests.checkpoints import EVERY_PART
 from tests.plain import STEM, TEXT, Plain, picture
 from vlmlens import Site, at
-from vlmlens.inputs.words import words_of
-from vlmlens.sweeps.generation import written_tokens
+from vlmlens._engine.generation import written_tokens
+from vlmlens._inputs.words import words_of
 
 N_TOKENS = 8
 HOSTILE = '</script><img src=x onerror="document.title=1"><b>bold</b> {{ 7*7 }} &amp; <!-- \u202e é 猫'

@@ -10,7 +10,7 @@ from PIL import Image
 
 from tests.plain import TEXT, picture
 from vlmlens import at, load_image
-from vlmlens.inputs import images
+from vlmlens._inputs import images
 
 PIXELS = np.asarray(picture(0, (40, 24)))
 GREY = PIXELS[..., 0]

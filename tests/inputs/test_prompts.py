@@ -2,7 +2,7 @@ import pytest
 
 from tests.plain import STEM, TEXT, picture
 from vlmlens import SelectionError, at
-from vlmlens.inputs.answers import answer_tokens
+from vlmlens._inputs.answers import answer_tokens
 
 pytestmark = pytest.mark.parametrize("family", ["qwen2_vl", "llava"])
 

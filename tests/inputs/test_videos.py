@@ -9,7 +9,7 @@ import pytest
 
 from tests.plain import picture
 from vlmlens import load_video
-from vlmlens.inputs import video_files
+from vlmlens._inputs import video_files
 
 UNEVEN = np.cumsum([0, *[33] * 10, *[200] * 10, *[17] * 19]).tolist()  # milliseconds
 EVEN = list(range(0, 4000, 100))

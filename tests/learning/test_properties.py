@@ -8,7 +8,7 @@ import torch
 import vlmlens as vl
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import Site, at
-from vlmlens.relevance.saliency import Method
+from vlmlens._saliency.saliency import Method
 
 FAMILIES = ["qwen2_vl", "llava", "qwen3_5", "gemma4"]
 PLACES = [at.last, at.image(), at.prompt[-3:], at.all]

@@ -8,7 +8,7 @@ from tests.checkpoints import EVERY_PART
 from tests.memory import Meter
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import HookedVLM, Site, at, circuits, plots
-from vlmlens.learning.sae import shards
+from vlmlens._dictionaries import shards
 
 METRIC = vl.logit_diff("red", "blue")
 SITE = Site("resid_post", layers=1, where=at.image())

@@ -9,10 +9,10 @@ from tests.checkpoints import EVERY_PART
 from tests.memory import Meter
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import HookedVLM, Site, at
-from vlmlens.edits.changes import Rewrite
-from vlmlens.edits.rules import Formula
-from vlmlens.learning.prefix import Prefix
-from vlmlens.learning.splitting import split_rows
+from vlmlens._edits.changes import Rewrite
+from vlmlens._edits.rules import Formula
+from vlmlens._engine.prefix import Prefix
+from vlmlens._inputs.splitting import split_rows
 
 METRIC = vl.logit_diff("red", "blue")
 SITE = Site("resid_pre", layers=2, where=at.last)
@@ -229,7 +229,7 @@ def test_there_are_no_shuffled_targets_where_a_shuffle_changes_nothing(model, me
 def test_many_rows_on_a_cpu_still_run_their_earlier_tokens_once(model, monkeypatch):
     columns = []
     resumed = Prefix.resumed
-    monkeypatch.setattr("vlmlens.activations.budget._CPU_BYTES", 1000)
+    monkeypatch.setattr("vlmlens._activations.budget._CPU_BYTES", 1000)
     monkeypatch.setattr(
         Prefix, "resumed", lambda prefix, *given: columns.append(prefix.column) or resumed(prefix, *given)
     )

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from vlmlens import HookedVLM
-from vlmlens.model import loading
-from vlmlens.model.devices import Placement, default_device
+from vlmlens._model import loading
+from vlmlens._model.devices import Placement, default_device
 
 
 def test_a_device_that_is_absent_is_named(checkpoint):

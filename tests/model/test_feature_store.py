@@ -9,8 +9,8 @@ from tests.checkpoints import FAMILIES
 from tests.plain import TEXT, picture
 from tests.runs.test_damage import DAMAGES
 from vlmlens import FeatureStore, HookedVLM, binding
-from vlmlens.model.hooks.tower import Tower
-from vlmlens.tasks import lab
+from vlmlens._model.hooks.tower import Tower
+from vlmlens.tasks import Lab, _lab as lab
 
 
 @pytest.fixture
@@ -100,6 +100,6 @@ def test_a_study_uses_the_store_and_bounds_what_it_holds(model, encoded, tmp_pat
     expected = binding.circuit(model, trials=4, features=tmp_path)
     encoded.clear()
     monkeypatch.setattr(lab, "_BYTES_HELD", 30_000)
-    small = binding.Lab(model, features=tmp_path)
+    small = Lab(model, features=tmp_path)
     assert binding.circuit(small, trials=4).headline == expected.headline and not encoded
     assert 0 < len(small._encoded.values) <= 3 < len(entries(small._store))

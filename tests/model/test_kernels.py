@@ -5,8 +5,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from tests.plain import close
-from vlmlens.model import kernels
-from vlmlens.model.kernels import projected
+from vlmlens._model import kernels
+from vlmlens._model.kernels import projected
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="the kernel is for x86 CPUs")
 

@@ -13,8 +13,8 @@ from tests import checkpoints
 from tests.memory import Meter
 from tests.plain import STEM, TEXT, close
 from vlmlens import HookedVLM, Site, at
-from vlmlens.model import memory
-from vlmlens.model.decoder import mixing
+from vlmlens._model import memory
+from vlmlens._model.decoder import mixing
 
 IMAGE_TOKENS = 144 * 108
 BOX = at.box(1000, 800, 2200, 2000)
@@ -98,7 +98,7 @@ def peak_at_seven_billion(work, subject, free=12e9):
     """The most bytes in use at once, on a device with `free` bytes, half of which are a sweep's by default."""
     with pytest.MonkeyPatch.context() as patched, Meter() as meter:
         patched.setattr(mixing, "scaled_dot_product_attention", fused_attention)
-        patched.setattr("vlmlens.activations.budget._CPU_BYTES", int(free))
+        patched.setattr("vlmlens._activations.budget._CPU_BYTES", int(free))
         patched.setattr(memory.psutil, "virtual_memory", lambda: type("Memory", (), {"available": int(free)}))
         gc.disable()  # a tensor that only the collector would free counts as held
         try:

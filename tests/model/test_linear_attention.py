@@ -7,7 +7,7 @@ from transformers import DynamicCache
 import vlmlens as vl
 from tests.plain import STEM, TEXT, close, copying, picture
 from vlmlens import Activations, Site, Sweep, at, plots
-from vlmlens.model.decoder.delta_rule import Updates, scanned
+from vlmlens._model.decoder.delta_rule import Updates, scanned
 
 LEAD = vl.logit_diff("red", "blue")
 

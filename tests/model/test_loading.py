@@ -18,8 +18,8 @@ from vlmlens import (
     patch_sweep,
     register_adapter,
 )
-from vlmlens.model import adapter
-from vlmlens.model.identity import digests
+from vlmlens._model import adapter
+from vlmlens._model.identity import digests
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -161,14 +161,9 @@ def test_the_tiny_checkpoints_show_a_planted_mistake(checkpoint, mistake):
     assert max(comparison.error for comparison in check_parity(model)) > 0.01
 
 
-@pytest.mark.parametrize("bases", [(), (adapter.Adapter,)])
-def test_an_adapter_that_only_follows_the_first_protocol_gets_the_defaults(checkpoint, monkeypatch, bases):
-    names = ["tower_blocks", "tower_shape", "pixels", "collate", "real_patches", "embed", "positions", "__init__"]
-    names += ["token_boxes", "patch_boxes", "_tower_sequence", "_projected"]
-    names += ["decoder_types", "pixel_keys", "placeless", "extra", "n_deepstack"]
-    monkeypatch.setattr(adapter, "_registered", {})
-    register_adapter("llava", type("Own", bases, {name: getattr(ADAPTERS["llava"], name) for name in names}))
-    assert all(comparison.passed for comparison in check_parity(HookedVLM.from_pretrained(checkpoint("llava"))))
+def test_an_adapter_without_the_defaults_is_refused():
+    with pytest.raises(TypeError, match="must subclass"):
+        register_adapter("llava", type("Own", (), {}))
 
 
 def test_an_adapter_added_after_adoption_is_not_passed_over(checkpoint):

@@ -6,7 +6,7 @@ from transformers import video_utils
 from tests.inputs.test_videos import write
 from tests.plain import STEM, TEXT, Plain, close
 from vlmlens import HookedVLM, answer_logprob, at, evaluate, load_video, logit_diff, patch_sweep
-from vlmlens.tasks.layouts import side_by_side
+from vlmlens._stimuli.layouts import side_by_side
 
 
 @pytest.fixture(scope="module")

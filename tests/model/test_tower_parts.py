@@ -10,7 +10,7 @@ import vlmlens as vl
 from tests.checkpoints import FAMILIES
 from tests.plain import STEM, TEXT, Plain, close, picture
 from vlmlens import HookedVLM, Site, at
-from vlmlens.model import memory
+from vlmlens._model import memory
 
 WITH_A_TOWER = [family for family in FAMILIES if family != "gemma4_unified"]
 ONE_OF_EACH_LAYOUT = ["idefics2", "llava_next", "qwen2_5_vl", "pixtral", "gemma4"]

@@ -9,8 +9,8 @@ from tests.checkpoints import EVERY_PART, FAMILIES
 from tests.memory import Meter
 from tests.plain import STEM, TEXT, Plain, close, picture
 from vlmlens import Site, at, plots
-from vlmlens.inputs.words import words_of
-from vlmlens.relevance.saliency import Method
+from vlmlens._inputs.words import words_of
+from vlmlens._saliency.saliency import Method
 
 METRIC = vl.logit_diff("red", "blue")
 

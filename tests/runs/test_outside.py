@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from vlmlens.runs import Result, Run, register_study, study
+from vlmlens.runs import Result, Run, _study as study, register_study
 
 SOURCE = """
 import torch

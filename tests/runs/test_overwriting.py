@@ -5,7 +5,7 @@ import torch
 
 from tests.binding.data import write_coco
 from vlmlens import binding
-from vlmlens.binding.studies import circuit
+from vlmlens.binding._studies import circuit
 from vlmlens.runs import Result
 
 

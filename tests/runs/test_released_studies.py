@@ -6,7 +6,7 @@ import pytest
 
 from vlmlens import binding, composition
 from vlmlens.runs import Result
-from vlmlens.runs.report import write_report
+from vlmlens.runs._report import write_report
 
 STORED = Path(__file__).parent / "format_1_studies"
 STUDIES = binding.STUDIES | composition.STUDIES

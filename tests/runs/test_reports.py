@@ -7,9 +7,9 @@ import pytest
 
 from tests.plain import TEXT, close
 from vlmlens import Activations, ClassMeans, binding, composition
-from vlmlens.composition.studies import capacity
+from vlmlens.composition._studies import capacity
 from vlmlens.runs import Result
-from vlmlens.runs.report import write_report
+from vlmlens.runs._report import write_report
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 FORMAT_1_TRIALS = Path(__file__).parent / "format_1_trials"

@@ -11,7 +11,7 @@ import torch
 
 from tests.plain import close
 from vlmlens import HookedVLM, binding
-from vlmlens.binding.studies import circuit
+from vlmlens.binding._studies import circuit
 from vlmlens.runs import Result
 
 TRIALS = 13  # seven chunks, the last one short

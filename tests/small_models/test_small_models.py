@@ -5,14 +5,14 @@ from transformers import AutoModelForImageTextToText
 
 from tests.plain import TEXT, Plain, close
 from vlmlens import HookedVLM, binding, check_parity
-from vlmlens.binding.mirroring import mirrored
-from vlmlens.composition.studies.behaviour import exchange
+from vlmlens._stimuli.layouts import side_by_side
+from vlmlens.binding._mirroring import mirrored
+from vlmlens.composition._studies.behaviour import exchange
 from vlmlens.runs import Result
-from vlmlens.small_models import small_models, study, training
-from vlmlens.small_models.examining import Sign
-from vlmlens.small_models.lessons import UNSEEN_KINDS, Lesson, arrangement, lesson
-from vlmlens.small_models.training import Batches, Recipe, train
-from vlmlens.tasks.layouts import side_by_side
+from vlmlens.small_models import _study as study, _training as training, small_models
+from vlmlens.small_models._examining import Sign
+from vlmlens.small_models._lessons import UNSEEN_KINDS, Lesson, arrangement, lesson
+from vlmlens.small_models._training import Batches, Recipe, train
 
 
 def kinds(scene):
@@ -80,8 +80,8 @@ def test_ids_appear_at_the_first_checkpoint_whose_interval_is_clear():
 
 def test_the_study_keeps_its_models_and_their_reports(monkeypatch, tmp_path):
     monkeypatch.setattr(study, "CHECKPOINTS", (0, 1))
-    monkeypatch.setattr("vlmlens.composition.studies.id_subspace.WORLDS", 1)
-    monkeypatch.setattr("vlmlens.composition.studies.behaviour.WORLDS", 1)
+    monkeypatch.setattr("vlmlens.composition._studies.id_subspace.WORLDS", 1)
+    monkeypatch.setattr("vlmlens.composition._studies.behaviour.WORLDS", 1)
     monkeypatch.setattr(training, "BATCH", 4)
     found = small_models(families=["llava"], seeds=1, steps=2, trials=4, out=tmp_path)
     assert found.headline["ids_appear_by_step"] == {"llava-seed0": None, "llava-seed0-planted": None}

@@ -15,10 +15,10 @@ from tests.checkpoints import FAMILIES
 from tests.plain import close
 from tests.studies.taught import COLORS, PLANTED_HEAD, QUESTIONS, taught, write_table
 from vlmlens import HookedVLM
-from vlmlens.circuits import Circuit, faithfulness, rank_units
+from vlmlens.circuits import Circuit, _faithfulness as faithfulness, rank_units
 from vlmlens.studies import Discovery, discover
 from vlmlens.tasks import Task, pair_rows, score_task
-from vlmlens.tasks.counterfactuals import prepared, propose
+from vlmlens.tasks._counterfactuals import prepared, propose
 
 
 @pytest.fixture(scope="module")

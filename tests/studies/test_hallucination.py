@@ -7,9 +7,9 @@ import torch
 from tests.binding.data import write_coco
 from tests.plain import close, picture
 from vlmlens import studies
-from vlmlens.tasks.annotations import read_annotations
+from vlmlens._stimuli.annotations import read_annotations
 
-study = import_module("vlmlens.studies.hallucination")
+study = import_module("vlmlens.studies._hallucination")
 
 
 def with_a_bus_and_a_kite(content):

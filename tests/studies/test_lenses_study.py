@@ -7,7 +7,7 @@ import vlmlens as vl
 from tests.binding.data import write_coco
 from vlmlens import at, studies
 
-study = import_module("vlmlens.studies.lenses")
+study = import_module("vlmlens.studies._lenses")
 
 
 @pytest.fixture(autouse=True)

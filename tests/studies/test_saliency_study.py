@@ -9,9 +9,9 @@ import vlmlens as vl
 from tests.binding.data import write_coco
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import at, studies
-from vlmlens.relevance import saliency as maps
+from vlmlens._saliency import saliency as maps
 
-study = import_module("vlmlens.studies.saliency")
+study = import_module("vlmlens.studies._saliency")
 
 
 def test_the_command_writes_a_report(vlmlens, checkpoint, tmp_path):

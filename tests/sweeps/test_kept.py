@@ -7,7 +7,7 @@ import vlmlens as vl
 from tests.checkpoints import EVERY_PART
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import HookedVLM, Site, at
-from vlmlens.model.decoder.block import Block
+from vlmlens._model.decoder.block import Block
 
 METRIC = vl.logit_diff("red", "blue")
 

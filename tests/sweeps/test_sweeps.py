@@ -24,7 +24,7 @@ from vlmlens import (
     path_sweep,
     recovery,
 )
-from vlmlens.model.decoder.block import Block
+from vlmlens._model.decoder.block import Block
 
 METRIC = logit_diff("red", "blue")
 ROWS = [(TEXT, picture(1), picture(2)), ("What?", picture(3, (40, 90)), picture(4, (40, 90)))]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.plain import picture
-from vlmlens.tasks.annotations import read_annotations
+from vlmlens._stimuli.annotations import read_annotations
 
 
 def export(folder, file_name="images/a.png", bbox=(10, 20, 30, 25), more=()):

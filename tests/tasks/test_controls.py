@@ -5,8 +5,8 @@ import torch
 import vlmlens as vl
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import Site, at
+from vlmlens._edits.controls import matched_heads
 from vlmlens.tasks import Condition, Treatment, controlled
-from vlmlens.tasks.controls import matched_heads
 
 SITE = Site("z", heads=[(1, 0), (2, 3)], where=at.last)
 

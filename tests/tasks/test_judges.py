@@ -1,6 +1,6 @@
 import pytest
 
-from vlmlens.tasks.judges import first_object, read_answer, read_count, same_object
+from vlmlens._stimuli.judges import first_object, read_answer, read_count, same_object
 
 
 @pytest.mark.parametrize(

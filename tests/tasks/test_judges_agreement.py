@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from vlmlens.tasks.judges import read_answer, read_count, same_object
+from vlmlens._stimuli.judges import read_answer, read_count, same_object
 
 SAMPLE = json.loads((Path(__file__).parent / "labelled_answers.json").read_text())
 JUDGES = {

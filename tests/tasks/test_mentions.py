@@ -1,6 +1,6 @@
 import pytest
 
-from vlmlens.tasks.mentions import Mentions
+from vlmlens._stimuli.mentions import Mentions
 
 CATEGORIES = ["person", "dog", "hot dog", "bus", "car", "cat", "orange", "teddy bear", "bear", "train", "Street_Lamp"]
 

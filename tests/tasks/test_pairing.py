@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from vlmlens.tasks.halves import split_by_picture
-from vlmlens.tasks.replies import ReplyReader
-from vlmlens.tasks.table_pictures import TablePicture
-from vlmlens.tasks.task import Example
+from vlmlens.tasks._halves import split_by_picture
+from vlmlens.tasks._replies import ReplyReader
+from vlmlens.tasks._table_pictures import TablePicture
+from vlmlens.tasks._task import Example
 
 ANSWERS = ["red", "Blue", "circle", "1", "10", "007", "A", "no", "traffic light", "light", "红"]
 QUESTION = "What color is the circle?"

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from tests.binding.data import write_coco
-from vlmlens.tasks.annotations import read_annotations
-from vlmlens.tasks.description import Trial, grid_trial
-from vlmlens.tasks.layouts import PARTS, cells, distinct, held_out_kinds, on_grid
-from vlmlens.tasks.pairs import pair_source
-from vlmlens.tasks.photographs import read_scenes
-from vlmlens.tasks.scenes import COLORS
+from vlmlens._stimuli.annotations import read_annotations
+from vlmlens._stimuli.description import Trial, grid_trial
+from vlmlens._stimuli.layouts import PARTS, cells, distinct, held_out_kinds, on_grid
+from vlmlens._stimuli.photographs import read_scenes
+from vlmlens._stimuli.pictures import pair_source
+from vlmlens.tasks._scenes import COLORS
 
 
 def test_shapes_fill_their_boxes_and_have_soft_edges():

@@ -8,7 +8,7 @@ import pandas
 import pytest
 
 from tests.plain import picture
-from vlmlens.tasks import Task, tables
+from vlmlens.tasks import Task, _tables as tables
 
 ROWS = [
     {"image": "my pictures/café.png", "question": "What, then?", "answer": "007"},

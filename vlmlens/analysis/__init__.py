@@ -1,8 +1,8 @@
 """RSA, PCA, probes and intervals. Tensors in, tensors out."""
 
-from vlmlens.analysis.intervals import Interval, bootstrap, proportion, share, student
-from vlmlens.analysis.probes import Components, Probe, pca, probe
-from vlmlens.analysis.similarity import cosine_rsm, distance_rsm, match_rsm, rsa, rsa_interval
+from vlmlens.analysis._intervals import Interval, bootstrap, proportion, share, student
+from vlmlens.analysis._probes import Components, Probe, pca, probe
+from vlmlens.analysis._similarity import cosine_rsm, distance_rsm, match_rsm, rsa, rsa_interval
 
 __all__ = [
     "Components",

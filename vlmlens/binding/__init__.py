@@ -3,36 +3,32 @@
 import os
 from typing import Unpack
 
-from vlmlens.binding.heads import SUITE, Circuit
-from vlmlens.binding.representations import grid_sizes
-from vlmlens.binding.studies.circuit import circuit, known_circuit
-from vlmlens.binding.studies.coco import coco
-from vlmlens.binding.studies.counting import counting
-from vlmlens.binding.studies.default_side import default_side
-from vlmlens.binding.studies.entropy import entropy
-from vlmlens.binding.studies.id_patch import id_patch
-from vlmlens.binding.studies.keys import keys
-from vlmlens.binding.studies.pca import pca
-from vlmlens.binding.studies.relative import relative
-from vlmlens.binding.studies.repair import repair
-from vlmlens.binding.studies.rsa import rsa
-from vlmlens.binding.studies.steer import steer
-from vlmlens.binding.studies.transfer import transfer
-from vlmlens.model.hooked import HookedVLM
-from vlmlens.runs.result import Result
-from vlmlens.runs.study import Options, studies_of
-from vlmlens.runs.suite import run_suite
-from vlmlens.tasks.annotations import read_annotations
-from vlmlens.tasks.lab import Lab
-from vlmlens.tasks.layouts import checked_shape_size
-from vlmlens.tasks.pairs import pair_source
-from vlmlens.tasks.scenes import Item, Scene
+from vlmlens import HookedVLM
+from vlmlens._stimuli.annotations import read_annotations
+from vlmlens._stimuli.layouts import checked_shape_size
+from vlmlens._stimuli.pictures import pair_source
+from vlmlens.binding._heads import SUITE, Circuit
+from vlmlens.binding._representations import grid_sizes
+from vlmlens.binding._studies.circuit import circuit, known_circuit
+from vlmlens.binding._studies.coco import coco
+from vlmlens.binding._studies.counting import counting
+from vlmlens.binding._studies.default_side import default_side
+from vlmlens.binding._studies.entropy import entropy
+from vlmlens.binding._studies.id_patch import id_patch
+from vlmlens.binding._studies.keys import keys
+from vlmlens.binding._studies.pca import pca
+from vlmlens.binding._studies.relative import relative
+from vlmlens.binding._studies.repair import repair
+from vlmlens.binding._studies.rsa import rsa
+from vlmlens.binding._studies.steer import steer
+from vlmlens.binding._studies.transfer import transfer
+from vlmlens.runs import Options, Result
+from vlmlens.runs._study import studies_of
+from vlmlens.runs._suite import run_suite
+from vlmlens.tasks import Lab
 
 __all__ = [
     "Circuit",
-    "Item",
-    "Lab",
-    "Scene",
     "circuit",
     "coco",
     "counting",

@@ -5,13 +5,13 @@ gives a `Ranking`, and the top of a ranking is a `Circuit`. `patching.py` and `r
 edit. `faithfulness.py` and `agreement.py` check a ranking with such edits. `flow.py` looks at whole regions instead.
 """
 
-from vlmlens.circuits.agreement import Agreement, check_estimates
-from vlmlens.circuits.attribution import rank_units
-from vlmlens.circuits.circuit import Circuit, Overlap, Ranking
-from vlmlens.circuits.faithfulness import Faithfulness, faithfulness
-from vlmlens.circuits.flow import Flow, Route, trace_flow
-from vlmlens.circuits.pairs import Pairs, Region
-from vlmlens.circuits.wiring import Edge, Node
+from vlmlens._activations.wiring import Edge, Node
+from vlmlens.circuits._agreement import Agreement, check_estimates
+from vlmlens.circuits._attribution import rank_units
+from vlmlens.circuits._circuit import Circuit, Overlap, Ranking
+from vlmlens.circuits._faithfulness import Faithfulness, faithfulness
+from vlmlens.circuits._flow import Flow, Route, trace_flow
+from vlmlens.circuits._pairs import Pairs, Region
 
 __all__ = [
     "Agreement",

@@ -3,24 +3,23 @@
 from collections.abc import Sequence
 from typing import Unpack
 
-from vlmlens.composition import detectors, mechanisms
-from vlmlens.composition.replicates import SUITE, optional_lab
-from vlmlens.composition.studies.behaviour import behaviour
-from vlmlens.composition.studies.capacity import capacity
-from vlmlens.composition.studies.dark_matter import dark_matter
-from vlmlens.composition.studies.differences import differences
-from vlmlens.composition.studies.echo import echo
-from vlmlens.composition.studies.id_subspace import id_subspace
-from vlmlens.composition.studies.mechanism import mechanism
-from vlmlens.composition.studies.multiplicity import multiplicity
-from vlmlens.composition.studies.predict_control import predict_control
-from vlmlens.composition.studies.toy_composition import toy_composition
-from vlmlens.composition.studies.vector_symbolic import vector_symbolic
-from vlmlens.model.hooked import HookedVLM
-from vlmlens.runs.result import Result
-from vlmlens.runs.study import Options, studies_of
-from vlmlens.runs.suite import run_suite
-from vlmlens.tasks.lab import Lab
+from vlmlens import HookedVLM
+from vlmlens.composition._replicates import SUITE, optional_lab
+from vlmlens.composition._studies.behaviour import behaviour
+from vlmlens.composition._studies.capacity import capacity
+from vlmlens.composition._studies.dark_matter import dark_matter
+from vlmlens.composition._studies.differences import differences
+from vlmlens.composition._studies.echo import echo
+from vlmlens.composition._studies.id_subspace import id_subspace
+from vlmlens.composition._studies.mechanism import mechanism
+from vlmlens.composition._studies.multiplicity import multiplicity
+from vlmlens.composition._studies.predict_control import predict_control
+from vlmlens.composition._studies.toy_composition import toy_composition
+from vlmlens.composition._studies.vector_symbolic import vector_symbolic
+from vlmlens.runs import Options, Result
+from vlmlens.runs._study import studies_of
+from vlmlens.runs._suite import run_suite
+from vlmlens.tasks import Lab
 
 __all__ = [
     "behaviour",

@@ -1,11 +1,11 @@
 """Data in, plotly figure out."""
 
-from vlmlens.plots.charts import bars, curves, scatter
-from vlmlens.plots.features import feature_page
-from vlmlens.plots.graphs import circuit_graph
-from vlmlens.plots.maps import head_map, stage_map, sweep_map
-from vlmlens.plots.overlays import lens_overlay, overlay, saliency_overlay
-from vlmlens.plots.steering import steering_curves
+from vlmlens.plots._charts import bars, curves, scatter
+from vlmlens.plots._features import feature_page
+from vlmlens.plots._graphs import circuit_graph
+from vlmlens.plots._maps import head_map, stage_map, sweep_map
+from vlmlens.plots._overlays import lens_overlay, overlay, saliency_overlay
+from vlmlens.plots._steering import steering_curves
 
 __all__ = [
     "bars",

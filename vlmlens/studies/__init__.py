@@ -1,9 +1,9 @@
 """The studies of any task, and of any annotated photographs."""
 
-from vlmlens.studies.discover import discover
-from vlmlens.studies.discovery import Discovery
-from vlmlens.studies.hallucination import hallucination
-from vlmlens.studies.lenses import lenses
-from vlmlens.studies.saliency import saliency
+from vlmlens.studies._discover import discover
+from vlmlens.studies._discovery import Discovery
+from vlmlens.studies._hallucination import hallucination
+from vlmlens.studies._lenses import lenses
+from vlmlens.studies._saliency import saliency
 
 __all__ = ["Discovery", "discover", "hallucination", "lenses", "saliency"]

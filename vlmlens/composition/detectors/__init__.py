@@ -1,10 +1,10 @@
 """Tests for a mechanism. They take plain tensors, so they serve synthetic data and any hook's activations."""
 
-from vlmlens.composition.detectors.dictionaries import Dictionary, learn_dictionary, recovered
-from vlmlens.composition.detectors.echoes import Echoes, find_echoes
-from vlmlens.composition.detectors.factors import outer_factors, shared_factors
-from vlmlens.composition.detectors.regression import design, held_out_r2, noise_ceiling, slot_similarity
-from vlmlens.composition.detectors.subspaces import agreement_map, match_rate, structural_probe, written_subspace
+from vlmlens.composition.detectors._dictionaries import Dictionary, learn_dictionary, recovered
+from vlmlens.composition.detectors._echoes import Echoes, find_echoes
+from vlmlens.composition.detectors._factors import outer_factors, shared_factors
+from vlmlens.composition.detectors._regression import design, held_out_r2, noise_ceiling, slot_similarity
+from vlmlens.composition.detectors._subspaces import agreement_map, match_rate, structural_probe, written_subspace
 
 __all__ = [
     "Dictionary",

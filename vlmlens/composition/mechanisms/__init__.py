@@ -1,9 +1,9 @@
 """Ways to bind a list of vectors, behind one interface: `bind` and `read`."""
 
-from vlmlens.composition.mechanisms.additive import Slots, Sum, Tree
-from vlmlens.composition.mechanisms.base import Mechanism
-from vlmlens.composition.mechanisms.multi_token import Pointers, RelationalEmbedding, SharedIds
-from vlmlens.composition.mechanisms.products import Convolution, OuterProduct, Xor
+from vlmlens.composition.mechanisms._additive import Slots, Sum, Tree
+from vlmlens.composition.mechanisms._base import Mechanism
+from vlmlens.composition.mechanisms._multi_token import Pointers, RelationalEmbedding, SharedIds
+from vlmlens.composition.mechanisms._products import Convolution, OuterProduct, Xor
 
 __all__ = [
     "Convolution",

@@ -1,0 +1,155 @@
+"""What an autoencoder's features respond to, and the words that they promote."""
+
+import heapq
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from PIL import ImageOps
+from PIL.Image import Image
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from vlmlens._activations.budget import Budget
+from vlmlens._conversion import default_device_set_aside, indices, integer
+from vlmlens._dictionaries.shards import tokens_of
+from vlmlens._dictionaries.trained import Features, TrainedSae
+from vlmlens._engine.trunk import check_sweepable
+from vlmlens._inputs.batch import Inputs
+from vlmlens._inputs.rows import Row
+from vlmlens._metrics.reading import final_states
+from vlmlens._model.hooked import HookedVLM
+
+_N_DESCRIBED = 40
+_COMMON = 0.1  # a feature that is active on more of the tokens says little about any
+_N_WORDS = 8
+_SIDE = 240  # pixels of an example's picture
+_CONTEXT = 8  # tokens
+
+
+class Example(NamedTuple):
+    """The token of one row on which a feature is strongest."""
+
+    value: float
+    row: int  # counted over all the data
+    picture: Image | None
+    box: tuple[float, ...] | None  # as shares of the picture's sides
+    before: str
+    token: str
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One entry of what `describe_features` returns."""
+
+    number: int
+    frequency: float
+    """The share of the training tokens on which it is active."""
+    examples: list[Example]
+    """Its strongest token in each of a few rows, with `value`, `row`, and a `picture` and `box` or else a `token`."""
+    words: list[str]
+    """The tokens that it promotes most."""
+    words_are_direct: bool
+    """True if they are its direction, unembedded. Otherwise they lose most when it is ablated in its strongest row."""
+
+
+@torch.no_grad()
+@default_device_set_aside
+def describe_features(
+    model: HookedVLM,
+    sae: TrainedSae,
+    data: Inputs | Iterable[Inputs],
+    *,
+    features: Features | None = None,
+    n_examples: int = 6,
+    memory: int | None = None,
+) -> list[Feature]:
+    """Find some features' strongest tokens, in data that is read once. `plots.feature_page` shows the result.
+
+    By default the features are the 40 with the largest frequency × largest value, among those active on under a tenth
+    of the tokens.
+    """
+    sae.identity.check(model, "This autoencoder")
+    n_examples = integer(n_examples, "`n_examples`", minimum=1)
+    chosen = _notable(sae) if features is None else indices(features, len(sae.frequency), "features")
+    examples: dict[int, list[Example]] = {feature: [] for feature in chosen}
+    strongest_rows: dict[int, Inputs] = {}
+    rows = (row for batch in ([data] if isinstance(data, Inputs) else data) for row in batch.chunks(1))
+    total = len(data) if isinstance(data, Inputs) else None
+    for number, row in enumerate(tqdm(rows, "Reading features", total, unit="row", delay=5, leave=False)):
+        check_sweepable(model, row)
+        row = row if sae.site.kind.in_tower else model.encoded_if_possible(row)
+        values, tokens = sae.encode(tokens_of(model, row, sae.site, memory))[:, list(examples)].max(0)
+        entries, places = _entries(row, sae)
+        for (feature, best), value, token in zip(examples.items(), values.tolist(), tokens.tolist(), strict=True):
+            if value > (best[-1].value if len(best) == n_examples else 0):
+                best.append(_example(value, number, entries, places[token]))
+                best[:] = heapq.nlargest(n_examples, best, key=lambda example: example.value)
+                if best[0].row == number:
+                    strongest_rows[feature] = row
+
+    is_direct = sae.site.kind.in_stream
+    budget = Budget.of(model.cfg, memory)
+    described = []
+    for feature, best in tqdm(examples.items(), "Finding words", unit="feature", delay=5, leave=False):
+        promoted = (
+            _unembedded(model, sae, feature)
+            if is_direct
+            else _lost(model, sae, feature, strongest_rows.get(feature), budget)
+        )
+        top = promoted.topk(_N_WORDS)
+        words = model.prompter.vocabulary.pieces(top.indices[top.values > 0].tolist())
+        described.append(Feature(feature, float(sae.frequency[feature]), best, words, is_direct))
+    return described
+
+
+def _notable(sae: TrainedSae) -> list[int]:
+    merit = sae.frequency * sae.largest
+    merit = merit.where(sae.frequency < _COMMON, merit * 1e-9)
+    top = merit.topk(min(_N_DESCRIBED, len(merit)))
+    return top.indices[top.values > 0].tolist()
+
+
+def _entries(row: Inputs, sae: TrainedSae) -> tuple[Row, list[int]]:
+    """The row on the site's own axis, and where the selected tokens lie in it."""
+    (own,) = row.rows
+    places = sae.site.select(row)[0].nonzero()[:, 0]
+    if sae.site.kind.axis == "image_token":
+        places = (own.image_index >= 0).nonzero()[places, 0]
+    return own.as_patches() if sae.site.kind.axis == "patch" else own, places.tolist()
+
+
+def _example(value: float, number: int, entries: Row, place: int) -> Example:
+    index = int(entries.image_index[place])
+    if index < 0:
+        is_text = entries.image_index[:place] < 0
+        before = entries.vocabulary.decode(entries.ids[:place][is_text][-_CONTEXT:].tolist())
+        return Example(value, number, None, None, before, entries.vocabulary.decode([int(entries.ids[place])]))
+    picture = entries.pictures[index]
+    image = picture.image
+    if footage := picture.footage:
+        image = footage.clip.frames[max(0, int(entries.steps_of(index)[place])) * footage.frames_a_step]
+    box = entries.boxes[place] / torch.tensor(image.size * 2)
+    small = ImageOps.contain(image, (_SIDE, _SIDE))
+    return Example(value, number, small, tuple(box.tolist()) if box.isfinite().all() else None, "", "")
+
+
+def _unembedded(model: HookedVLM, sae: TrainedSae, feature: int) -> Float[Tensor, " vocab"]:
+    direction = sae.sae.W_dec[feature] * model.ln_final.weight.float().cpu()
+    with_it, without = model.decoder.precise_logits(torch.stack([direction, 0 * direction]).to(model.dtype)).cpu()
+    return with_it - without - (with_it - without).mean()
+
+
+def _lost(
+    model: HookedVLM, sae: TrainedSae, feature: int, row: Inputs | None, budget: Budget
+) -> Float[Tensor, " vocab"]:
+    """The next token's probabilities, less those with the feature ablated."""
+    if row is None:
+        return torch.zeros(model.cfg.d_vocab)
+    plain = final_states(model, row, 1, budget)
+    with model.edited(sae.ablate(feature)):
+        ablated = final_states(model, row, 1, budget)
+    with_it, without = model.decoder.precise_logits(torch.cat([plain, ablated])[:, 0]).softmax(-1).cpu()
+    return with_it - without

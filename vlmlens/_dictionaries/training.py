@@ -1,0 +1,201 @@
+"""Training a top-k sparse autoencoder with sae-lens's trainer."""
+
+import math
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import astuple, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock, Timeout
+
+from vlmlens._activations.sites import Site
+from vlmlens._conversion import default_device_set_aside, integer
+from vlmlens._dictionaries.checkpoints import resume_trainer, save_trainer
+from vlmlens._dictionaries.quality import feature_tallies, quality
+from vlmlens._dictionaries.shards import Shards, Tokens, write_shards
+from vlmlens._dictionaries.trained import TrainedSae
+from vlmlens._engine.training import Schedule
+from vlmlens._engine.trunk import check_sweepable
+from vlmlens._extras import require
+from vlmlens._inputs.batch import Inputs
+from vlmlens._inputs.splitting import HeldOut, row_label, split_rows
+from vlmlens._metrics.metrics import MetricLike, as_metric
+from vlmlens._model.checksums import digest
+from vlmlens._model.hooked import HookedVLM
+from vlmlens._model.identity import ModelIdentity, digests
+
+_STEPS_A_BUFFER = 100  # then the trainer is saved, and other shards are drawn
+_EXPANSION = 4
+
+
+@default_device_set_aside
+def train_sae(
+    model: HookedVLM,
+    site: Site,
+    data: Inputs | Iterable[Inputs],
+    *,
+    held_out: HeldOut | Inputs = 0.2,
+    n_features: int | None = None,
+    k: int = 16,
+    steps: int = 1500,
+    learning_rate: float = 1e-3,
+    batch_size: int = 256,
+    metric: MetricLike | None = None,
+    folder: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    memory: int | None = None,
+) -> TrainedSae:
+    """Train a sparse autoencoder on one layer of a site, and score it on held-out rows. It needs the "sae" extra.
+
+    Args:
+        model: The model, with no edits open and no raw hooks.
+        site: One layer of any activation but a pattern, at any tokens. All heads are taken together.
+        data: One batch, or an iterable of batches, which is read once.
+        held_out: Rows to score on. For one batch, it may be a share of its pictures or a list of its rows.
+        n_features: The size of the dictionary; by default 4 times the site's width.
+        k: The most features that are active on one token.
+        steps: The number of updates.
+        learning_rate: Adam's, for activations that are scaled to entries of about 1.
+        batch_size: The tokens in one update.
+        metric: What "loss recovered" is measured on. By default, the log-probability of the model's own answer.
+        folder: Where the activations and the trainer's state are kept. After a kill, the same call resumes from it.
+        seed: Fixes the split, the starting point and the batches.
+        memory: Bytes to spend on a run of the model. Training also holds up to 256 MiB of activations.
+    """
+    require("sae_lens", "sae")
+    schedule = Schedule.of(steps, learning_rate, batch_size, seed)
+    layer = _one_layer(model, site)
+    width = math.prod(site.kind.shape(model.cfg, layer=layer))
+    size = integer(_EXPANSION * width if n_features is None else n_features, "`n_features`", minimum=1)
+    if (k := integer(k, "k", minimum=1)) > size:
+        raise ValueError(f"k is at most the number of features, {size}; not {k}.")
+    bound = None if metric is None else as_metric(metric)
+    with ExitStack() as stack:
+        stack.enter_context(model.vision.assumed_unchanged())
+        batches, unseen = _parts(model, site, data, held_out, schedule.seed)
+        place = Path(stack.enter_context(tempfile.TemporaryDirectory()) if folder is None else folder).expanduser()
+        stack.enter_context(_locked(place))
+        shards = write_shards(model, batches, site, place, digest(digests(model), model.dtype), memory)
+        untrained = _for_inference(_new_sae(width, size, k, schedule.seed), shards)
+        sae = _for_inference(
+            _fitted(_new_sae(width, size, k, schedule.seed), shards, schedule, place, model.device), shards
+        )
+        tallies = feature_tallies(sae, shards)
+        scores = quality(model, site, sae, untrained, shards, unseen, bound, memory)
+    exact_site = replace(site, layers=layer)
+    return TrainedSae(
+        sae, exact_site, scores, tallies.frequency, tallies.largest, shards.n_tokens, ModelIdentity.of(model)
+    )
+
+
+def _one_layer(model: HookedVLM, site: Site) -> int:
+    check_sweepable(model)
+    if model.edits:
+        raise ValueError("An autoencoder is trained on the plain model, so not inside `model.edited`.")
+    layers = list(site.heads_by_layer(model))
+    if len(layers) > 1 or site.heads is not None or site.kind.is_map:
+        raise ValueError(
+            f"An autoencoder reads one whole layer of anything but a pattern; give `layers=` one. Got {site}."
+        )
+    return layers[0]
+
+
+def _parts(
+    model: HookedVLM, site: Site, data: Inputs | Iterable[Inputs], held_out: HeldOut | Inputs, seed: int
+) -> tuple[Iterable[Inputs], Inputs]:
+    """The batches to train on, and the rows to score on."""
+    if isinstance(held_out, Inputs):
+        check_sweepable(model, held_out)
+        return _without(held_out, [data] if isinstance(data, Inputs) else data), held_out
+    if not isinstance(data, Inputs):
+        raise ValueError("With an iterable of batches, give the rows to score on as `held_out=model.prepare(...)`.")
+    split = split_rows(data, held_out, seed)
+    if not split.held_out:
+        raise ValueError("An autoencoder is scored on held-out rows, and this `held_out` gives none. Raise it.")
+    return [data.chunk(split.fitted)], data.chunk(split.held_out)
+
+
+def _without(held_out: Inputs, batches: Iterable[Inputs]) -> Iterator[Inputs]:
+    unseen = set(map(row_label, held_out.rows))
+    for batch in batches:
+        if not unseen.isdisjoint(map(row_label, batch.rows)):
+            raise ValueError("A row of `held_out` is also in the training data, which would flatter the scores.")
+        yield batch
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise ValueError(f"Another process is training in {folder}.") from None
+    with lock:
+        yield
+
+
+def _new_sae(width: int, n_features: int, k: int, seed: int) -> Any:
+    from sae_lens import TopKTrainingSAE, TopKTrainingSAEConfig
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return TopKTrainingSAE(TopKTrainingSAEConfig(d_in=width, d_sae=n_features, k=k, decoder_init_norm=1.0))
+
+
+def _fitted(sae: Any, shards: Shards, schedule: Schedule, folder: Path, device: torch.device) -> Any:
+    from sae_lens.config import SAETrainerConfig
+    from sae_lens.training.sae_trainer import SAETrainer
+
+    path = folder / "trainer.safetensors"
+    label = digest([shard.label for shard in shards.files], astuple(schedule), sae.cfg.d_sae, sae.cfg.k)
+
+    def batches() -> Iterator[Tokens]:
+        """Each depends on its step's number alone. The trainer asks for one between steps, when it can be saved."""
+        held: list[int] = []
+        for step in count(trainer.n_training_steps):
+            if step % _STEPS_A_BUFFER == 0 and held:
+                save_trainer(trainer, path, label)
+            drawn = shards.drawn(np.random.default_rng([schedule.seed, 0, step // _STEPS_A_BUFFER]))
+            if drawn != held:
+                held = drawn
+                buffer = shards.standardised(drawn)
+            rng = np.random.default_rng([schedule.seed, 1, step])
+            yield buffer[torch.from_numpy(rng.integers(len(buffer), size=schedule.batch_size))]
+
+    settings = SAETrainerConfig(
+        total_training_samples=schedule.steps * schedule.batch_size,
+        train_batch_size_samples=schedule.batch_size,
+        lr=schedule.learning_rate,
+        lr_end=schedule.learning_rate,
+        lr_decay_steps=schedule.steps // 5,
+        dead_feature_window=_STEPS_A_BUFFER,
+        device=str(device),
+    )
+    trainer = SAETrainer(settings, sae.to(device), batches())
+    resume_trainer(trainer, path, label)
+    with torch.enable_grad():
+        trainer.fit()
+    save_trainer(trainer, path, label)
+    return sae.to("cpu")
+
+
+@torch.no_grad()
+def _for_inference(training: Any, shards: Shards) -> Any:
+    """The same autoencoder for activations as the model has them, and not standardised."""
+    from sae_lens import SAE
+
+    weights = {name: values.clone() for name, values in training.state_dict().items()}
+    training.process_state_dict_for_saving_inference(weights)
+    sae = SAE.from_dict(
+        training.cfg.get_inference_sae_cfg_dict() | {"device": "cpu", "rescale_acts_by_decoder_norm": False}
+    )
+    sae.load_state_dict(weights)
+    sae.b_enc *= shards.scale
+    sae.b_dec.mul_(shards.scale).add_(shards.mean)
+    return sae.requires_grad_(False).eval()

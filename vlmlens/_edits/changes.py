@@ -1,0 +1,182 @@
+"""What an edit is made of, and how it compiles to the changes that a run applies. `verbs.py` builds edits."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+from vlmlens_adapters.parts import Sight
+
+from vlmlens._activations.sites import Site
+from vlmlens._activations.values import with_keys
+from vlmlens._conversion import default_device_set_aside
+from vlmlens._edits.operands import Operand
+from vlmlens._edits.rules import Apply, Rule
+from vlmlens._edits.target import Target
+from vlmlens._inputs.batch import Inputs
+from vlmlens._inputs.selectors import Selector
+from vlmlens._model.decoder.visibility import Cut, Visibility
+from vlmlens._model.hooked import HookedVLM
+from vlmlens._model.hooks.board import Change, Rewriter
+
+
+class EditPart(Protocol):
+    """One of the things that an edit does."""
+
+    @property
+    def verb(self) -> str: ...
+
+    @property
+    def sites(self) -> Sequence[Site]:
+        """All that it reads or changes. The first names it."""
+
+    def fetched(self, model: HookedVLM, memory: int | None) -> Self: ...
+
+    def compile(self, model: HookedVLM, inputs: Inputs) -> Iterable[Change]: ...
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """At `site`, replace the activation by what `rule` makes of it and the operands."""
+
+    verb: str
+    site: Site
+    rule: Rule
+    operands: tuple[Operand, ...] = ()
+
+    @property
+    def sites(self) -> list[Site]:
+        return [self.site]
+
+    def fetched(self, model: HookedVLM, memory: int | None) -> Self:
+        return replace(self, operands=tuple(operand.fetched(model, memory) for operand in self.operands))
+
+    def compile(self, model: HookedVLM, inputs: Inputs) -> Iterator[Rewriter]:
+        target = Target.of(model, self.site, inputs)
+        by_layer = [operand.lined_up(target) for operand in self.operands]
+        apply = self.rule.for_target(target)
+        for layer, heads in self.site.heads_by_layer(model).items():
+            chosen = None if heads is None else head_mask(heads, self.site.n_heads(model, layer=layer))
+            step = AtTarget(target, apply, [values(layer) for values in by_layer], chosen)
+            yield Rewriter(self.site.hook_name(layer), step, calls_user_code=self.rule.calls_user_code)
+
+
+class AtTarget:
+    """Applies a rule in float32 to the selected tokens and heads of one layer, in whichever columns are passing."""
+
+    def __init__(
+        self, target: Target, apply: Apply, operands: Sequence[Tensor], heads: Bool[Tensor, " head"] | None = None
+    ) -> None:
+        self.target = target
+        self.apply = apply
+        self.operands = list(operands)
+        self.heads = heads
+
+    def __call__(self, x: Tensor, columns: slice) -> Tensor:
+        columns = self.target.within(columns)
+        if not self.target.mask[:, columns].any():
+            return x
+        kind = self.target.site.kind
+        return kind.by_position(self._changed(kind.by_position(x), columns))
+
+    def _changed(self, x: Tensor, columns: slice) -> Tensor:
+        selection = self.target.on(x.device)
+        chosen = (
+            selection.mask[:, columns, None, None] if self.target.site.has_heads else selection.mask[:, columns, None]
+        )
+        if self.heads is not None:
+            self.heads = self.heads.to(x.device)
+            chosen = chosen & self.heads[:, None]
+        precise = x.unflatten(0, (-1, len(chosen))).to(torch.promote_types(x.dtype, torch.float32))
+        values = [self._at_columns(number, selection.rank[:, columns], precise) for number in range(len(self.operands))]
+        return torch.where(chosen, self.apply(precise, columns, values), precise).flatten(0, 1).to(x.dtype)
+
+    def _at_columns(self, number: int, rank: Tensor, x: Tensor) -> Tensor:
+        """An operand with an entry for each passing column, where it has one for each selected token."""
+        values = self.operands[number]
+        features = x.shape[3:]
+        if self.target.site.kind.is_map and values.shape[-1] > 1:
+            values = with_keys(values, features[-1])
+        if any(size not in (1, full) for size, full in zip(values.shape[2:], features, strict=True)):
+            raise ValueError(
+                f"{self.target.site} has features {list(features)}, but was given {list(values.shape[2:])}."
+            )
+        values = values.to(x.dtype).to(x.device)
+        if values.shape[1] == 1:
+            self.operands[number] = values  # small, and generation asks for it at every step
+            return values
+        return values[torch.arange(len(values), device=x.device)[:, None], rank]
+
+
+@dataclass(frozen=True)
+class KnockOut:
+    """Stop the queries at `site` from attending to `keys`."""
+
+    site: Site
+    keys: Selector
+    verb = "knock_out"
+
+    @property
+    def sites(self) -> list[Site]:
+        return [self.site]
+
+    def fetched(self, model: HookedVLM, memory: int | None) -> Self:
+        return self
+
+    def compile(self, model: HookedVLM, inputs: Inputs) -> Iterator[Cut]:
+        queries = self.site.select(inputs)
+        keys = inputs.select(self.keys)
+        by_layer = self.site.heads_by_layer(model)
+        if linear := [layer for layer in by_layer if model.blocks[layer].is_linear]:
+            others = [layer for layer, block in enumerate(model.blocks) if not block.is_linear]
+            raise ValueError(
+                f"Layer {linear[0]} is linear attention, which has no pattern to cut. Pass layers={others}, and know "
+                "that the other layers still carry information between these tokens."
+            )
+        for sight in {model.blocks[layer].attn.outlook.sight for layer in by_layer}:
+            if (queries & (Visibility.of(inputs, sight).count_seen(inputs.mask & ~keys) == 0)).any():
+                raise ValueError(f"Knocking out {self.keys} leaves a token of {self.site.where} nothing to attend to.")
+        at_any_distance = Visibility.of(inputs, Sight(sees_ahead=True))
+        if not (queries & (at_any_distance.count_seen(keys) > 0)).any(1).all():
+            raise ValueError(f"{self.keys} comes after {self.site.where}, so there is no attention to knock out.")
+        for layer, heads in by_layer.items():
+            n_heads = self.site.n_heads(model, layer=layer)
+            yield Cut(layer, queries, keys, head_mask(heads or range(n_heads), n_heads))
+
+
+@dataclass(frozen=True, repr=False)
+class Edit:
+    """Changes to a run, as data: use it in `model.edited(...)` or a grid. `a + b` is both; `Edit()` is none."""
+
+    changes: tuple[EditPart, ...] = ()
+
+    @property
+    def sites(self) -> list[Site]:
+        """The sites of its changes."""
+        return [site for change in self.changes for site in change.sites]
+
+    @property
+    def touches_tower(self) -> bool:
+        return any(site.kind.in_tower for site in self.sites)
+
+    @default_device_set_aside
+    def fetched(self, model: HookedVLM, memory: int | None = None) -> Self:
+        return replace(self, changes=tuple(change.fetched(model, memory) for change in self.changes))
+
+    def compile(self, model: HookedVLM, inputs: Inputs) -> list[Change]:
+        return [compiled for change in self.changes for compiled in change.compile(model, inputs)]
+
+    def __add__(self, other: "Edit") -> "Edit":
+        return Edit(self.changes + other.changes)
+
+    def __radd__(self, other: int) -> "Edit":
+        return self if other == 0 else NotImplemented  # `sum` starts from 0
+
+    def __repr__(self) -> str:
+        return " + ".join(f"{change.verb}({change.sites[0]})" for change in self.changes) or "Edit()"
+
+
+def head_mask(heads: Sequence[int], count: int) -> Bool[Tensor, " head"]:
+    return torch.isin(torch.arange(count), torch.tensor(heads))

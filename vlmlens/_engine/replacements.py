@@ -1,0 +1,104 @@
+"""What a sweep puts in a cell: the source's values, or an ablation's."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from vlmlens._activations.recording import Recording, Tap
+from vlmlens._edits.changes import AtTarget, Edit
+from vlmlens._edits.rules import Formula, replaced
+from vlmlens._edits.target import Target
+from vlmlens._engine.cells import Cells
+from vlmlens._engine.plan import Chunk
+from vlmlens._inputs.batch import left_padded, selected_columns
+from vlmlens._model.hooks.board import Rewriter
+
+LayerEdit = Callable[[Tensor, slice], Tensor]  # changes every head of one layer, in one region
+
+
+class Replacements(Protocol):
+    """For one chunk: the edit of each region in each layer, and the taps that it is made from."""
+
+    def taps(self, region: int, layer: int) -> Sequence[Tap]: ...
+
+    def edit(self, region: int, layer: int, recording: Recording) -> LayerEdit: ...
+
+
+class Patches:
+    """A patch adds source minus base, both from the trunk's run. So a run patched with itself stays as it is."""
+
+    def __init__(self, cells: Cells, chunk: Chunk) -> None:
+        assert chunk.source is not None
+        self.targets = [Target.of(chunk.model, site, chunk.base) for site in cells.sites]
+        self._taps: dict[tuple[int, int], tuple[Tap, Tap]] = {}
+        n_rows = len(chunk.base)
+        for region, (target, source_site) in enumerate(zip(self.targets, cells.source_sites, strict=True)):
+            target.check_pairs(source_site, chunk.source)
+            both = selected_columns(left_padded([*target.mask, *source_site.select(chunk.source)], False))
+            base_columns, source_columns = both.split(n_rows)
+            for layer in cells.layers:
+                self._taps[region, layer] = (
+                    Tap(cells.kind, layer, base_columns),
+                    Tap(cells.kind, layer, source_columns, first_row=n_rows),
+                )
+
+    def taps(self, region: int, layer: int) -> Sequence[Tap]:
+        return self._taps[region, layer]
+
+    def edit(self, region: int, layer: int, recording: Recording) -> LayerEdit:
+        target = self.targets[region]
+        base_tap, source_tap = self._taps[region, layer]
+
+        def patch(x: Tensor, columns: slice) -> Tensor:
+            if target.site.kind.is_recurrent:  # it already carries the patch of the token before, so it is replaced
+                return AtTarget(target, Formula(replaced).for_target(target), [recording[source_tap]])(x, columns)
+            difference = recording[source_tap].float() - recording[base_tap].float()
+            return AtTarget(target, Formula(torch.add).for_target(target), [difference])(x, columns)
+
+        return patch
+
+
+class Ablations:
+    def __init__(self, cells: Cells, edits: Sequence[Edit], chunk: Chunk) -> None:
+        """`edits` has one ablation of all layers for each region."""
+        self._edits: dict[tuple[int, int], LayerEdit] = {}
+        for region, edit in enumerate(edits):
+            for layer, change in zip(cells.layers, edit.compile(chunk.model, chunk.base), strict=True):
+                assert isinstance(change, Rewriter)
+                self._edits[region, layer] = change.apply
+
+    def taps(self, region: int, layer: int) -> Sequence[Tap]:
+        return ()
+
+    def edit(self, region: int, layer: int, recording: Recording) -> LayerEdit:
+        return self._edits[region, layer]
+
+
+def one_head_each(layer_edit: LayerEdit, target: Target, rank: int | None, heads: Sequence[int]) -> LayerEdit:
+    """An edit of one variant for each head. They are still alike, so edit one whole, and give each its own head.
+
+    With `rank`, only that one of the region's tokens is changed.
+    """
+
+    def apply(x: Tensor, columns: slice) -> Tensor:
+        variants = x.unflatten(0, (len(heads), -1))
+        selection = target.on(x.device)
+        tokens = selection.mask if rank is None else selection.mask & (selection.rank == rank)
+        chosen = tokens[:, target.within(columns), None]
+        if target.site.has_heads:
+            n_heads = target.site.kind.by_position(x).shape[2]
+            chosen = (chosen & _one_hot(heads, n_heads, x.device)[:, None, None])[..., None]
+        if target.site.kind.is_map:
+            chosen = chosen.transpose(2, 3)
+        return torch.where(chosen, layer_edit(variants[0], columns), variants).flatten(0, 1)
+
+    return apply
+
+
+def _one_hot(heads: Sequence[int], n_heads: int, device: torch.device) -> Tensor:
+    every_head = torch.arange(n_heads, device=device)
+    if list(heads) == list(range(heads[0], heads[-1] + 1)):  # the usual case, which needs no upload
+        return every_head[heads[0] : heads[-1] + 1, None] == every_head
+    return torch.tensor(heads, device=device)[:, None] == every_head

@@ -1,0 +1,138 @@
+"""Direct logit attribution: what each head and MLP writes straight to a logit."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+from einops import einsum
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from vlmlens import at
+from vlmlens._activations.collecting import collect
+from vlmlens._activations.sites import Site
+from vlmlens._conversion import default_device_set_aside
+from vlmlens._inputs.batch import Inputs
+from vlmlens._inputs.selectors import Where
+from vlmlens._metrics.metrics import token_ids
+from vlmlens._metrics.scored import Answers, first_tokens, rival_tokens
+from vlmlens._model.hooked import HookedVLM
+from vlmlens._model.hooks.register import (
+    ATTENTION_SCALE,
+    EMBED,
+    HEAD_OUTPUTS,
+    MLP_OUT,
+    PER_LAYER_OUT,
+    RESID_POST,
+    Activation,
+)
+from vlmlens._storage.files import read_kind, write_tensors
+
+_FINAL_TOKEN = at.end | at.generated  # its last token is the row's last, with any tokens that the answers share
+_BESIDE_HEADS = (MLP_OUT, PER_LAYER_OUT)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DirectEffects:
+    """What each part writes straight to a logit. `heads`, `mlps`, `embedding` and `biases` sum to `logit`."""
+
+    heads: Float[Tensor, "row layer head"]
+    """A layer with fewer heads than others ends in zeros, so that the sum holds."""
+    mlps: Float[Tensor, "row layer"]
+    """With what a layer writes from its per-layer input, if it has one."""
+    embedding: Float[Tensor, " row"]
+    biases: Float[Tensor, " row"]
+    logit: Float[Tensor, " row"]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file."""
+        write_tensors(path, vars(self), {"direct effects": "{}"})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "DirectEffects":
+        """Open a file that `save` wrote."""
+        return cls(**read_kind(path, "direct effects")[0])
+
+    def __repr__(self) -> str:
+        parts = {"heads": self.heads.sum((1, 2)), "mlps": self.mlps.sum(1), "rest": self.embedding + self.biases}
+        shares = " + ".join(f"{name} {values.mean():.3g}" for name, values in parts.items())
+        return f"DirectEffects({len(self.logit)} rows; mean logit {self.logit.mean():.3g} = {shares})"
+
+
+@torch.no_grad()
+@default_device_set_aside
+def logit_attribution(
+    model: HookedVLM, inputs: Inputs, answer: Answers, *, minus: Answers | None = None
+) -> DirectEffects:
+    """Split the logit of `answer` at the end of each row, or its lead over `minus`, among heads and MLPs.
+
+    The final residual is a sum of what each part wrote. With the final norm's scale held at its value in this run,
+    the logit is linear in that sum, so each part's share is its dot product with one direction. A norm after
+    attention and a cap on the logits are held at their values too.
+    """
+    model.check_inputs(inputs)
+    if name := writes_past_the_heads(model):
+        raise ValueError(f"A hook or edit on {name} could write past the heads, so the parts would not sum.")
+    scored = first_tokens(inputs, answer) if minus is None else rival_tokens(inputs, answer, minus)
+    ids = token_ids(model, scored)
+    return _effects(model, inputs.appended([row.after_ids for row in scored]), _FINAL_TOKEN[-1], ids)
+
+
+@torch.no_grad()
+def direct_effects_at(model: HookedVLM, row: Inputs, where: Where, tokens: Int[Tensor, " token"]) -> DirectEffects:
+    """For one row: each selected token's effects on the logit of its entry in `tokens`, as if it were a row."""
+    return _effects(model, row, where, tokens[:, None])
+
+
+def _effects(model: HookedVLM, inputs: Inputs, where: Where, ids: Int[Tensor, "entry token"]) -> DirectEffects:
+    """An entry is one selected token of one row."""
+    signs = torch.tensor([1.0, -1.0])[: ids.shape[1]]
+
+    kinds = [HEAD_OUTPUTS, MLP_OUT, EMBED, RESID_POST]
+    kinds += [kind for kind in (ATTENTION_SCALE, PER_LAYER_OUT) if kind.hook_name(0) in model.hook_dict]
+    sites = [Site(kind.name, where=where) for kind in kinds]
+    found = dict(zip(kinds, collect(model, inputs, sites), strict=True))
+
+    def written(kind: Activation, layer: int) -> Tensor:
+        return found[kind].in_layer(layer).flatten(0, 1).float()
+
+    final = written(RESID_POST, len(model.blocks) - 1)
+    direction, unembedding_bias = _readout(model, final, ids, signs)
+    logit = (final * direction).sum(-1) + unembedding_bias
+    heads = torch.zeros(len(final), len(model.blocks), model.cfg.n_heads)
+    mlps = torch.zeros(len(final), len(model.blocks))
+    biases = unembedding_bias
+    for layer, block in reversed(list(enumerate(model.blocks))):
+        direction = direction * float(block.stream_scale)
+        mlps[:, layer] = sum((written(kind, layer) * direction).sum(-1) for kind in _BESIDE_HEADS if kind in found)
+        before_norm = direction
+        if block.ln1_post:
+            before_norm = direction * block.ln1_post.weight.float().cpu() / written(ATTENTION_SCALE, layer)
+        W_O = block.attn.W_O
+        readers = einsum(W_O.float(), before_norm.to(W_O.device), "head d m, row m -> row head d")
+        heads[:, layer, : len(W_O)] = (written(HEAD_OUTPUTS, layer) * readers.cpu()).sum(-1)
+        biases = biases + before_norm @ block.attn.b_O.float().cpu()
+    return DirectEffects(heads, mlps, (written(EMBED, 0) * direction).sum(-1), biases, logit)
+
+
+def _readout(
+    model: HookedVLM, final: Float[Tensor, "row d_model"], ids: Int[Tensor, "row token"], signs: Float[Tensor, " token"]
+) -> tuple[Float[Tensor, "row d_model"], Float[Tensor, " row"]]:
+    """The direction and the bias that turn each row's final stream into its logit."""
+    gain = model.ln_final.weight.float().cpu()
+    directions = model.W_U.T[ids].float().cpu() * gain / model.ln_final.scale_of(final)[:, None]
+    biases = model.b_U.float().cpu()[ids]
+    uncapped = (directions * final[:, None]).sum(-1) + biases
+    weights = signs * torch.where(uncapped == 0, 1, model.decoder.capped(uncapped) / uncapped)
+    return einsum(directions, weights, "row token m, row token -> row m"), (biases * weights).sum(-1)
+
+
+def writes_past_the_heads(model: HookedVLM) -> str | None:
+    """The name of a hook point at which an open edit or a hook could, if there is one."""
+    sites = [site for edit in model.edits for site in edit.sites if site.kind.past_the_heads]
+    names = [site.hook_name(min(site.heads_by_layer(model))) for site in sites]
+    points = model.hook_dict
+    for name in model.raw_hooks():
+        if name not in points or points[name].activation.past_the_heads:
+            names.append(name)
+    return names[0] if names else None

@@ -1,0 +1,89 @@
+"""The Jacobian lens: each layer's map is the mean slope of the layers after it."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from vlmlens._activations.budget import Budget
+from vlmlens._activations.sites import Site
+from vlmlens._conversion import default_device_set_aside, integer
+from vlmlens._engine.prefix import Prefix
+from vlmlens._engine.trunk import check_sweepable
+from vlmlens._inputs.batch import Inputs, first_column
+from vlmlens._inputs.selectors import Where
+from vlmlens._inputs.splitting import HeldOut, split_rows
+from vlmlens._lenses.divergence import TEXT
+from vlmlens._lenses.linear import LinearLens, with_scores
+from vlmlens._model.hooked import HookedVLM
+from vlmlens._model.hooks.board import Rewriter
+from vlmlens._model.hooks.register import RESID_POST
+from vlmlens._model.identity import ModelIdentity
+from vlmlens._model.running import check_can_differentiate
+
+
+@default_device_set_aside
+def fit_jacobian_lens(
+    model: HookedVLM,
+    inputs: Inputs,
+    *,
+    where: Where = TEXT,
+    layers: int | Iterable[int] | None = None,
+    held_out: HeldOut = 0.25,
+    seed: int = 0,
+    memory: int | None = None,
+) -> LinearLens:
+    """For each layer, average the Jacobian of the last block's output with respect to that layer's.
+
+    A selected token's effects on itself and on the other selected tokens are summed, and then averaged over tokens and
+    rows. It is exact, and takes `d_model` backward passes a row, each from the first selected token on.
+    """
+    check_sweepable(model, inputs)
+    check_can_differentiate("The Jacobian lens")
+    split = split_rows(inputs, held_out, integer(seed, "The seed", minimum=0))
+    inputs = model.encoded_if_possible(inputs)
+    chosen = list(Site(RESID_POST.name, layers=layers).heads_by_layer(model))
+    budget = Budget.of(model.cfg, memory)
+    width = model.cfg.d_model
+    total = torch.zeros(len(chosen), width, width)
+    with tqdm(total=len(split.fitted) * width, desc="Jacobian lens", unit="pass", delay=5, leave=False) as progress:
+        for row in split.fitted:
+            total += _jacobians(model, inputs.chunk([row]), where, chosen, budget, progress.update) / len(split.fitted)
+    lens = LinearLens(
+        "Jacobian lens", tuple(chosen), total, torch.zeros(len(chosen), width), {}, ModelIdentity.of(model)
+    )
+    return with_scores(model, lens, inputs, split.held_out, where, memory)
+
+
+def _jacobians(
+    model: HookedVLM, row: Inputs, where: Where, layers: list[int], budget: Budget, advance: Callable[[int], object]
+) -> Float[Tensor, "layer d_in d_out"]:
+    """The row is run in several variants, and each backward pass asks every variant for another output dimension."""
+    width = model.cfg.d_model
+    mask = row.select(where)
+    prefix = Prefix(model, row, layers[0], first_column(mask), budget)
+    count = min(width, budget.count(len(model.blocks) * prefix.layer_bytes, share=0.5))
+    nudges = torch.zeros(len(layers), count, 1, width, requires_grad=True)
+    found = []
+    with torch.enable_grad():
+        changes = [
+            Rewriter(RESID_POST.hook_name(layer), partial(_nudged, mask, nudges[place]))
+            for place, layer in enumerate(layers)
+        ]
+        with prefix.resumed(changes, variants=count) as final:
+            summed = final[:, mask[0, prefix.column :].to(final.device)].float().sum(1).cpu()
+            for outputs in torch.arange(width).split(count):
+                asked = summed[torch.arange(len(outputs)), outputs].sum()
+                (slopes,) = torch.autograd.grad(asked, nudges, retain_graph=True)
+                found.append(slopes[:, : len(outputs), 0].mT / mask.sum())
+                advance(len(outputs))
+    return torch.cat(found, dim=2)
+
+
+def _nudged(
+    mask: Bool[Tensor, "1 pos"], nudge: Float[Tensor, "variant 1 d_model"], x: Tensor, columns: slice
+) -> Tensor:
+    return x + (nudge * mask[:, columns, None]).to(x)

@@ -1,0 +1,142 @@
+"""Which keys each query may attend to. Every kind of masking is decided here, and nowhere else.
+
+A mask is built only for the queries that ask, so nothing here grows with the square of the tokens.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+from torch.nn.functional import softplus
+from vlmlens_adapters.parts import Sight
+
+from vlmlens._inputs.batch import Inputs
+
+Columns = Int[Tensor, "batch pos"]
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """A query sees the keys from its first to its last column, less padding and any other branch of a packed row."""
+
+    is_real: Bool[Tensor, "batch pos"] | None = None  # None without padding
+    first_seen: Columns | None = None  # None where no window hides anything
+    last_seen: Columns | None = None  # None where no query sees ahead
+    seen_until: Columns | None = None  # in packed rows, the first column that cannot see each key
+    places: Columns | None = None  # in packed rows, the column that each token would have in its own row
+
+    @classmethod
+    def of(cls, inputs: Inputs, sight: Sight, *, places: Columns | None = None) -> Self:
+        """What the layers with this sight see of a batch, on the CPU."""
+        rows, width = inputs.shape
+        groups = inputs.group_bounds if sight.sees_ahead else None
+        first_seen = None
+        if sight.window is not None and sight.window < width:
+            first_seen = (torch.arange(width).expand(rows, -1) if places is None else places) - sight.window + 1
+            if groups is not None and sight.whole_group:
+                first_seen = first_seen.minimum(groups.first)
+        is_real = None if inputs.mask.all() else inputs.mask
+        return cls(is_real, first_seen, groups and groups.last, None, None if first_seen is None else places)
+
+    @property
+    def is_causal_only(self) -> bool:
+        return self.is_real is self.first_seen is self.last_seen is self.seen_until is None
+
+    def mask(self, queries: Int[Tensor, "batch query"], n_keys: int) -> Bool[Tensor, "batch 1 query key"]:
+        """True where the query in each given column sees the key. `queries` may have one row for all."""
+        key = torch.arange(n_keys, device=queries.device)
+        query = queries[:, None, :, None]
+        visible = key <= (query if self.last_seen is None else _at(self.last_seen, queries))
+        if self.is_causal_only:
+            return visible
+        if self.first_seen is not None:
+            place = key if self.places is None else self.places[:, None, None, :n_keys]
+            visible = visible & (place >= _at(self.first_seen, queries))
+        if self.is_real is not None:
+            visible = visible & self.is_real[:, None, None, :n_keys]
+        if self.seen_until is not None:
+            visible = visible & (query < self.seen_until[:, None, None, :n_keys])
+        return visible | (key == query)  # padding sees itself, so that its softmax is defined
+
+    def count_seen(self, keys: Bool[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
+        """How many of these keys each query sees, in rows that are not packed."""
+        before = torch.nn.functional.pad(keys.cumsum(1), (1, 0))
+        count = before[:, 1:] if self.last_seen is None else before.gather(1, self.last_seen + 1)
+        return count if self.first_seen is None else count - before.gather(1, self.first_seen.clamp(min=0))
+
+    def without_padding(self, heads: Tensor, columns: slice) -> Tensor:
+        """Zeros in place of padding. A mask alone would let NaN through, since 0 × NaN is NaN."""
+        if self.is_real is None:
+            return heads
+        by_variant = heads.unflatten(0, (-1, len(self.is_real)))
+        return torch.where(self.is_real[:, columns, None, None], by_variant, 0).flatten(0, 1)
+
+    def to(self, device: torch.device, *, copy: bool = False) -> Self:
+        present = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(self, **{name: x.to(device, copy=copy) for name, x in present.items() if x is not None})
+
+
+def _at(columns: Columns, queries: Int[Tensor, "batch query"]) -> Int[Tensor, "batch 1 query 1"]:
+    return columns.gather(1, queries.expand(len(columns), -1))[:, None, :, None]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A knock-out in one layer: in some heads, these queries do not see these keys."""
+
+    layer: int
+    queries: Bool[Tensor, "batch pos"]
+    keys: Bool[Tensor, "batch pos"]
+    heads: Bool[Tensor, " head"]
+    variants: slice | None = None  # None for all; see `Rewriter`
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, queries=self.queries.to(device), keys=self.keys.to(device), heads=self.heads.to(device))
+
+    def apply(self, scores: Tensor, is_query: Bool[Tensor, "batch head query"]) -> None:
+        """Change `[variant, batch, head, query, key]` scores in place."""
+        scores.masked_fill_(is_query[..., None] & _for_scores(self.keys, scores), -torch.inf)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transfer(Cut):
+    """A partial cut: a portion of the attention to the keys goes to `receivers`, in proportion to what they had."""
+
+    receivers: Bool[Tensor, "batch pos"]
+    portion: float
+
+    def to(self, device: torch.device) -> Self:
+        return replace(super().to(device), receivers=self.receivers.to(device))
+
+    def apply(self, scores: Tensor, is_query: Bool[Tensor, "batch head query"]) -> None:
+        """Scaling a key's attention adds the factor's logarithm to its score. The softmax's total stays the same."""
+        keys = _for_scores(self.keys, scores)
+        receivers = _for_scores(self.receivers, scores)
+        lowest = torch.finfo(scores.dtype).min
+        finite = scores.clamp(min=lowest)
+        given, had = (finite.masked_fill(~part, lowest).logsumexp(-1, keepdim=True) for part in (keys, receivers))
+        gain = softplus(given - had + math.log(self.portion))
+        loss = math.log1p(-self.portion) if self.portion < 1 else -math.inf
+        is_changed = is_query[..., None] & (had > lowest / 2)  # a query that sees no receiver keeps its attention
+        scores += torch.where(is_changed & receivers, gain, 0).masked_fill(is_changed & keys, loss)
+
+
+def _for_scores(keys: Bool[Tensor, "batch pos"], scores: Tensor) -> Bool[Tensor, "batch 1 1 key"]:
+    return keys[:, None, None, : scores.shape[-1]]
+
+
+def apply_cuts(
+    scores: Tensor, cuts: Sequence[Cut], queries: Int[Tensor, "batch query"]
+) -> Bool[Tensor, "variant batch head query"]:
+    """Hide the cut keys in `[variant, batch, head, query, key]` scores, in place. Returns the queries that lost any."""
+    affected = torch.zeros_like(scores[..., 0], dtype=torch.bool)
+    for cut in cuts:
+        is_cut_query = cut.queries.gather(1, queries.expand(len(cut.queries), -1))[:, None] & cut.heads[:, None]
+        variants = cut.variants or slice(None)
+        cut.apply(scores[variants], is_cut_query)
+        affected[variants] |= is_cut_query
+    return affected

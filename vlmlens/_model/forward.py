@@ -1,0 +1,193 @@
+"""The forward path, spelt once. Plain runs, recording, generation and sweeps all go through `Pass`.
+
+    with Pass(parts, inputs) as run:      # the open edits are now compiled for these inputs
+        embedded = run.embed()
+        stream = run.through_blocks(embedded)
+
+`through_blocks` runs everything by default. A `Segment` narrows it to some columns and layers, which is all
+that generation and sweeps need.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple, Protocol, Self
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from vlmlens._inputs.batch import Inputs
+from vlmlens._model.decoder.decoder import Decoder
+from vlmlens._model.decoder.span import DEFAULT_BLOCK_ENTRIES, Embedded, Outlook, Past, Residual, Span
+from vlmlens._model.decoder.visibility import Cut
+from vlmlens._model.decoder.weights import device_of
+from vlmlens._model.hooks.board import Change, HookBoard, Rewriter
+from vlmlens._model.hooks.points import Cursor, Step
+from vlmlens._model.hooks.tower import Tower
+from vlmlens._model.overflow import Trace
+
+
+class Model(Protocol):
+    """The three things that a `HookedVLM` holds."""
+
+    decoder: Decoder
+    board: HookBoard
+    vision: Tower
+
+
+class Watcher(NamedTuple):
+    """A step that reads the tensor at a hook point and hands it on."""
+
+    hook_name: str
+    step: Step
+    before_edits: bool = False
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The part of a run to compute."""
+
+    columns: slice = field(default_factory=lambda: slice(None))
+    embeddings: Residual | None = None  # of those columns, in place of the batch's own
+    tokens: Int[Tensor, "batch pos"] | None = None  # the ids that go with those embeddings
+    residual: Residual | None = None  # what enters `first_layer`, for a run that resumes there
+    first_layer: int = 0
+    stop_layer: int | None = None
+    pasts: Sequence[Past] | None = None  # for each layer, the keys and values of the earlier columns
+    keep_keys: bool = False  # add this segment's keys and values to `pasts`, for the next step of a generation
+    joining: Mapping[int, int] = field(default_factory=dict)  # by layer: how many copies of variant 0 join there
+    watched_queries: Int[Tensor, "batch query"] | None = None  # see `Span`
+    block_entries: int = DEFAULT_BLOCK_ENTRIES  # see `Span`
+
+
+class Stream(NamedTuple):
+    residual: Residual
+    trace: Trace
+
+
+class Pass:
+    """One batch on its way through the model, with the open edits, then `changes`, then the raw hooks applied."""
+
+    def __init__(
+        self,
+        model: Model,
+        inputs: Inputs,
+        *,
+        changes: Iterable[Change] = (),
+        watchers: Iterable[Watcher] = (),
+        needs_graph: bool = False,
+    ) -> None:
+        model.decoder.check_ready()
+        self.model = model
+        self.inputs = inputs
+        open_changes = [change for edit in model.board.edits for change in edit.compile(model, inputs)]
+        all_changes = [*open_changes, *changes]
+        self.cuts = [change for change in all_changes if isinstance(change, Cut)]
+        rewriters = [change for change in all_changes if isinstance(change, Rewriter)]
+        rewriters.sort(key=lambda rewriter: not rewriter.goes_first)
+
+        before: dict[str, list[Step]] = defaultdict(list)
+        after: dict[str, list[Step]] = defaultdict(list)
+        for watcher in watchers:
+            (before if watcher.before_edits else after)[watcher.hook_name].append(watcher.step)
+        for rewriter in rewriters:
+            before[rewriter.hook_name].append(partial(_rewrite, rewriter, model.board.cursor, len(inputs)))
+        self._cursor = Cursor(inputs, slice(0, inputs.shape[1]), dict(before), dict(after))
+
+        # A trainable weight or an edit's value starts a graph by itself. Users' code might ask for any gradient.
+        self.needs_graph = torch.is_grad_enabled() and (
+            needs_graph
+            or any(rewriter.calls_user_code for rewriter in rewriters)
+            or bool(model.board.raw_hooks())
+            or model.board.has_backward_hooks()
+        )
+
+    def __enter__(self) -> Self:
+        shared = vars(self.model.board.cursor)
+        self._outer = dict(shared)  # a hook may start a run of its own
+        shared.update(vars(self._cursor))
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        vars(self.model.board.cursor).update(self._outer)
+
+    def embed(self) -> Embedded:
+        decoder = self.model.decoder
+        features = self.model.vision.features(self.inputs, decoder.device, needs_graph=self.needs_graph)
+        return decoder.embedded(self.inputs, features)
+
+    def through_blocks(self, embedded: Embedded, segment: Segment | None = None) -> Stream:
+        decoder = self.model.decoder
+        segment = segment or Segment()
+        self.model.board.cursor.columns = slice(*segment.columns.indices(embedded.width)[:2])
+        x = self._first_stream(embedded, segment) if segment.residual is None else segment.residual
+        per_layer_inputs = self._per_layer_inputs(embedded, segment, x)
+        spans = {outlook: self._span(embedded, segment, outlook, per_layer_inputs) for outlook in decoder.outlooks}
+
+        sums = [_row_sums(x)]
+        lent: dict[int, Past] = {}
+        for layer in range(len(decoder.blocks))[segment.first_layer : segment.stop_layer]:
+            block = decoder.blocks[layer]
+            device = device_of(block.ln1.hf)
+            span = spans[block.attn.outlook]
+            if span.cos.device != device:
+                span = spans[block.attn.outlook] = span.to(device)
+            x = x.to(device)
+            if copies := segment.joining.get(layer):
+                x = torch.cat([x, x[: span.rows].repeat(copies, 1, 1)])
+            past = segment.pasts[layer] if segment.pasts else Past()
+            if block.keys_from is not None:
+                past = lent[block.keys_from].to(device)
+            elif not segment.keep_keys:
+                past = replace(past)
+            if layer in decoder.lending_layers:
+                lent[layer] = past
+            x = block(x, span, past)
+            sums.append(_row_sums(x))
+        return Stream(x, Trace(self.inputs, x.dtype, segment.first_layer, sums))
+
+    def _first_stream(self, embedded: Embedded, segment: Segment) -> Residual:
+        x = embedded.embeddings[:, segment.columns] if segment.embeddings is None else segment.embeddings
+        if self.needs_graph and not x.requires_grad:  # frozen weights would leave no graph
+            x = x.detach().requires_grad_()
+        return self.model.decoder.hook_embed(x.clone())  # a copy, so that an in-place hook cannot edit what is reused
+
+    def _per_layer_inputs(self, embedded: Embedded, segment: Segment, x: Residual) -> Tensor | None:
+        decoder = self.model.decoder
+        if decoder.ends.per_layer_inputs is None:
+            return None
+        embeddings = x if segment.residual is None else self._first_stream(embedded, segment)
+        tokens = embedded.tokens[:, segment.columns] if segment.tokens is None else segment.tokens
+        return decoder.ends.per_layer_inputs(decoder.language, tokens, embeddings)
+
+    def _span(self, embedded: Embedded, segment: Segment, outlook: Outlook, per_layer_inputs: Tensor | None) -> Span:
+        columns = self.model.board.cursor.columns
+        cos, sin = embedded.rotations[outlook.rotary_kind]
+        watched = segment.watched_queries
+        return Span(
+            columns=columns,
+            cos=cos[:, columns],
+            sin=sin[:, columns],
+            query_scales=None if embedded.query_scales is None else embedded.query_scales[:, columns],
+            deepstack=embedded.deepstack[:, :, columns],
+            visibility=embedded.visibilities[outlook.sight],
+            per_layer_inputs=per_layer_inputs,
+            cuts=self.cuts,
+            watched_queries=None if watched is None else watched.to(cos.device),
+            block_entries=segment.block_entries,
+        )
+
+
+def _rewrite(rewriter: Rewriter, cursor: Cursor, n_rows: int, x: Tensor) -> Tensor:
+    """Not a method: a `Pass` that referred to itself would hold its tensors until Python next collects cycles."""
+    if rewriter.variants is None:
+        return rewriter.apply(x, cursor.columns)
+    entries = slice(rewriter.variants.start * n_rows, rewriter.variants.stop * n_rows)
+    x[entries] = rewriter.apply(x[entries], cursor.columns)
+    return x
+
+
+def _row_sums(x: Residual) -> Tensor:
+    return x.detach().sum((1, 2), dtype=torch.promote_types(x.dtype, torch.float32))

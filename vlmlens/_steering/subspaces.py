@@ -1,0 +1,159 @@
+"""Distributed alignment search: learning the subspace whose interchange raises a metric."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+
+from vlmlens._activations.sites import Site
+from vlmlens._conversion import default_device_set_aside, integer
+from vlmlens._edits.changes import Edit
+from vlmlens._edits.verbs import swap_subspace
+from vlmlens._engine.saving import Learned, for_one_model
+from vlmlens._engine.training import Schedule
+from vlmlens._inputs.batch import Inputs
+from vlmlens._inputs.selectors import Where
+from vlmlens._inputs.splitting import HeldOut, Split, split_rows
+from vlmlens._metrics.metrics import MetricLike
+from vlmlens._model.hooked import HookedVLM
+from vlmlens._model.identity import ModelIdentity
+from vlmlens._steering.interchange import SHUFFLED, Basis, Interchange, random_basis
+from vlmlens.analysis._intervals import Interval
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Subspace:
+    """What `learn_subspace` returns. Its scores are on the held-out rows, and are empty if there were none."""
+
+    basis: Basis
+    """Orthonormal rows, in float32 on the CPU."""
+    accuracy: Mapping[str, Interval]
+    """Interchange accuracy of the "learned subspace", a "random subspace", one that was learned for "shuffled
+    targets", the "whole activation", and "no swap". There are no shuffled targets if all rows share one answer, or if
+    the metric is a `recovery`, which no shuffle changes."""
+    gain: Mapping[str, Interval]
+    """The metric's mean change under the same swaps."""
+    held_out: list[int]
+    """The rows that were not learned from."""
+    site: str
+    """Where it was scored, in words."""
+    identity: ModelIdentity
+
+    def swap(self, site: Site, source: Inputs, *, source_where: Where | None = None) -> Edit:
+        """`swap_subspace` with this basis, as an edit that any other model refuses."""
+        edit = swap_subspace(site, source, self.basis, source_where=source_where)
+        return for_one_model(edit, self.identity, "This subspace")
+
+    @default_device_set_aside
+    def score(
+        self,
+        model: HookedVLM,
+        site: Site,
+        base: Inputs,
+        source: Inputs,
+        *,
+        metric: MetricLike,
+        source_where: Where | None = None,
+        seed: int = 0,
+        memory: int | None = None,
+    ) -> "Subspace":
+        """The same basis with its scores on other rows, such as those of another prompt."""
+        self.identity.check(model, "This subspace")
+        with model.vision.assumed_unchanged():
+            task = Interchange.of(model, site, base, source, metric, source_where, memory)
+            rows = list(range(len(base)))
+            accuracy, gain = task.scores(task.compared_with(self.basis, integer(seed, "The seed")), rows)
+        return replace(self, accuracy=accuracy, gain=gain, held_out=rows, site=str(site))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, with the scores and the model's identity."""
+        scores = {f"{part} {name}": x for part in ("accuracy", "gain") for name, x in getattr(self, part).items()}
+        notes = {"held_out": self.held_out, "site": self.site, "swaps": list(self.accuracy)}
+        Learned({"basis": self.basis}, self.identity, scores, notes).write(path, "subspace")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Open a file that `save` wrote."""
+        tensors, identity, scores, notes = Learned.read(path, "subspace")
+        accuracy, gain = ({name: scores[f"{part} {name}"] for name in notes["swaps"]} for part in ("accuracy", "gain"))
+        return cls(tensors["basis"], accuracy, gain, notes["held_out"], notes["site"], identity)
+
+    def __repr__(self) -> str:
+        lines = [f"{name}: accuracy {rate}, gain {self.gain[name]}" for name, rate in self.accuracy.items()]
+        heading = f"Subspace of rank {len(self.basis)} at {self.site}, on held-out rows:"
+        return "\n  ".join([heading, *(lines or ["none were held out, so it has no score"])])
+
+
+@default_device_set_aside
+def learn_subspace(
+    model: HookedVLM,
+    site: Site,
+    base: Inputs,
+    source: Inputs,
+    *,
+    metric: MetricLike,
+    rank: int = 1,
+    source_where: Where | None = None,
+    held_out: HeldOut = 0.25,
+    steps: int = 100,
+    learning_rate: float = 0.3,
+    batch_size: int = 16,
+    shuffled_control: bool = True,
+    seed: int = 0,
+    memory: int | None = None,
+) -> Subspace:
+    """Learn an orthonormal basis such that taking the source's values within it raises the metric.
+
+    A swap is *right* if the metric then shows the answer that it asks for. That is a logit difference, a margin or your
+    own function above 0, a recovery above a half, or an `answer_logprob` whose answer greedy generation would write.
+
+    Args:
+        model: The model, whose weights stay as they are. Open edits apply, and raw hooks are refused.
+        site: Where to swap. One basis serves all its layers, heads and tokens.
+        base: The rows to edit.
+        source: One row for each, or one for all.
+        metric: What the swap should raise, such as `logit_diff(source_answers, base_answers)`.
+        rank: The number of directions.
+        source_where: Other positions to read in the source.
+        held_out: The share of the base's pictures to keep for scoring, rounded down; or a list of rows.
+        steps: The number of updates.
+        learning_rate: About how far a direction turns in the first updates, in radians.
+        batch_size: The rows in one update.
+        shuffled_control: Also learn a subspace for targets that are shuffled among the rows, which doubles the time.
+        seed: Fixes the split, the starting point and the order of the batches.
+        memory: Bytes to spend on activations. By default, a share of what is free.
+    """
+    schedule = Schedule.of(steps, learning_rate, batch_size, seed)
+    split = split_rows(base, held_out, schedule.seed)
+    with model.vision.assumed_unchanged():
+        task = Interchange.of(model, site, base, source, metric, source_where, memory)
+        start = random_basis(_checked_rank(rank, task.width), task.width, schedule.seed)
+        basis = task.learned(start, split.fitted, schedule)
+        accuracy, gain = task.scores(task.compared_with(basis, schedule.seed), split.held_out)
+        answers_of = _shuffled(split, schedule)
+        if shuffled_control and split.held_out and task.is_changed_by(answers_of):
+            swap = task.swap(task.learned(start, split.fitted, schedule, answers_of))
+            control = task.scores({SHUFFLED: swap}, split.held_out, answers_of)
+            accuracy |= control.accuracy
+            gain |= control.gain
+    return Subspace(basis, accuracy, gain, split.held_out, str(site), ModelIdentity.of(model))
+
+
+def _checked_rank(rank: int, width: int) -> int:
+    rank = integer(rank, "`rank`", minimum=1)
+    if rank > width:
+        raise ValueError(f"The site has {width} features, so no subspace of it has rank {rank}.")
+    return rank
+
+
+def _shuffled(split: Split, schedule: Schedule) -> dict[int, int]:
+    """Each row takes the answer of a random row from its own side of the split."""
+    generator = torch.Generator().manual_seed(schedule.seed + 2)
+    orders = [torch.randperm(len(side), generator=generator) for side in split]
+    return {
+        place: side[other]
+        for side, order in zip(split, orders, strict=True)
+        for place, other in zip(side, order, strict=True)
+    }

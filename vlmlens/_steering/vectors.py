@@ -1,0 +1,229 @@
+"""Steering vectors, from contrasting inputs or by gradient."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from vlmlens import at
+from vlmlens._activations.budget import Budget
+from vlmlens._activations.collecting import collect
+from vlmlens._activations.sites import Head, Site
+from vlmlens._activations.values import Activations
+from vlmlens._conversion import default_device_set_aside, indices, integer, number
+from vlmlens._edits.changes import Edit
+from vlmlens._edits.verbs import add
+from vlmlens._engine.chunks import ChunkedMetric
+from vlmlens._engine.edited_rows import edited_batches, edited_scores, learnable
+from vlmlens._engine.saving import SAVED_SELECTORS, WHILE_ANSWERING, Learned
+from vlmlens._engine.training import Schedule, ascend
+from vlmlens._engine.trunk import check_sweepable
+from vlmlens._inputs.batch import Inputs
+from vlmlens._inputs.selectors import Selector, Where
+from vlmlens._inputs.splitting import HeldOut, picture_labels, row_label, split_rows
+from vlmlens._metrics.metrics import MetricLike, as_metric
+from vlmlens._model.hooked import HookedVLM
+from vlmlens.analysis._intervals import Interval, bootstrap
+
+RANDOM = "random vector"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SteeringVector:
+    """What `contrast_vector` and `learn_vector` return: one vector for each layer of a site."""
+
+    values: Activations
+    """One row, pooled over tokens. Any edit takes it."""
+    scores: Mapping[str, Interval]
+    """On the held-out rows, beside the same for a "random vector" of the same length. Empty if there were none."""
+    heads: tuple[Head, ...] | None
+    """The site's heads, if it named some."""
+    fitted_rows: frozenset[str]
+    """A digest of each row that it was made from."""
+    where: Selector | None
+    """The tokens that it was made at. One made at `at.last` also steers the tokens that are generated."""
+    keep_norm: bool
+    """Whether it was learned with that option."""
+    _depth: int  # of the decoder or the tower, from which negative layers count
+
+    def edit(
+        self,
+        *,
+        strength: float = 1,
+        layers: int | Iterable[int] | None = None,
+        where: Where | None = None,
+        keep_norm: bool | None = None,
+    ) -> Edit:
+        """Add it at some of its layers, by default all; see `add`. `where` and `keep_norm` default to its own."""
+        where = self.where if where is None else where
+        if where is None:
+            raise ValueError("This vector was made at tokens that its file could not name. Pass `where=`.")
+        own = self.values.layers
+        chosen = own if layers is None else indices(layers, self._depth, "layers")
+        if missing := set(chosen) - set(own):
+            raise ValueError(f"This vector is for layers {list(own)}, and not for layer {min(missing)}.")
+        site = Site(self.values.activation, layers=chosen, where=where)
+        if self.heads is not None:
+            site = replace(site, layers=None, heads=[head for head in self.heads if head[0] in chosen])
+        return add(site, self.values, alpha=strength, keep_norm=self.keep_norm if keep_norm is None else keep_norm)
+
+    def randomized(self, *, seed: int = 0) -> Self:
+        """A control: a random direction of the same length in each layer."""
+        return replace(self, values=self.values.randomized(seed=seed), scores={})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, with the scores and the model's identity."""
+        values = self.values
+        notes = {
+            "activation": values.activation,
+            "layers": values.layers,
+            "shapes": values.shapes,
+            "heads": self.heads,
+            "where": str(self.where),
+            "keep_norm": self.keep_norm,
+            "depth": self._depth,
+            "fitted_rows": sorted(self.fitted_rows),
+        }
+        Learned({"values": values.values}, values.model, self.scores, notes).write(path, "steering vector")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Open a file that `save` wrote."""
+        tensors, identity, scores, notes = Learned.read(path, "steering vector")
+        shapes, heads = (notes[name] and tuple(map(tuple, notes[name])) for name in ("shapes", "heads"))
+        layers = tuple(notes["layers"])
+        values = Activations(tensors["values"], notes["activation"], layers, None, identity, True, shapes=shapes)
+        where = SAVED_SELECTORS.get(notes["where"])
+        return cls(values, scores, heads, frozenset(notes["fitted_rows"]), where, notes["keep_norm"], notes["depth"])
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{name}: {', '.join(f'{x:.2f}' for x in score.mean) if score.mean.ndim else score}"
+            for name, score in self.scores.items()
+        ]
+        heading = f"SteeringVector({self.values.activation!r}, layers {list(self.values.layers)}), on held-out rows:"
+        return "\n  ".join([heading, *(lines or ["no score"])])
+
+
+@default_device_set_aside
+def contrast_vector(
+    model: HookedVLM,
+    site: Site,
+    towards: Inputs,
+    away_from: Inputs,
+    *,
+    held_out: HeldOut = 0.25,
+    seed: int = 0,
+    memory: int | None = None,
+) -> SteeringVector:
+    """The site's mean over the rows of `towards`, less its mean over those of `away_from`.
+
+    For the difference that a picture makes, `away_from` is the same prompt with no picture. The score, "separation", is
+    the share of held-out rows that lie on their own side of the midpoint, along the vector, in each layer.
+    `held_out` is a share of each side's pictures, rounded down, or a list of rows for both.
+    A side of one row is never held out.
+    """
+    seed = integer(seed, "The seed", minimum=0)
+    sides = [towards, away_from]
+    splits = [split_rows(side, held_out if len(side) > 1 else 0, seed) for side in sides]
+    recorded = [collect(model, side, site, pool=True, memory=memory) for side in sides]
+    high, low = (values[split.fitted].mean() for values, split in zip(recorded, splits, strict=True))
+    midpoint = (high + low) * 0.5
+    groups = [
+        labels[row] for labels, split in zip(map(picture_labels, sides), splits, strict=True) for row in split.held_out
+    ]
+
+    def is_on_its_side(vector: Activations) -> Bool[Tensor, "row layer"]:
+        along = [((values - midpoint).values * vector.values).flatten(2).nansum(2) for values in recorded]
+        return torch.cat([along[0][splits[0].held_out] > 0, along[1][splits[1].held_out] < 0])
+
+    vector = high - low
+    compared = {"separation": vector, RANDOM: vector.randomized(seed=seed)} if groups else {}
+    scores = {name: bootstrap(is_on_its_side(each), groups=groups) for name, each in compared.items()}
+    fitted = [row_label(side.rows[row]) for side, split in zip(sides, splits, strict=True) for row in split.fitted]
+    return _made_at(model, site, vector, scores, frozenset(fitted), keep_norm=False)
+
+
+@default_device_set_aside
+def learn_vector(
+    model: HookedVLM,
+    site: Site,
+    inputs: Inputs,
+    *,
+    metric: MetricLike,
+    length: float = 0.25,
+    keep_norm: bool = False,
+    held_out: HeldOut = 0.25,
+    steps: int = 50,
+    learning_rate: float = 0.3,
+    batch_size: int = 16,
+    seed: int = 0,
+    memory: int | None = None,
+) -> SteeringVector:
+    """Learn the vector of a fixed length that raises the metric most when it is added at the site.
+
+    `length` is a share of the activation's mean length in each layer. The score, "gain", is the metric's mean change on
+    the held-out rows. The other options are those of `add` and `learn_subspace`.
+    """
+    check_sweepable(model, inputs)
+    schedule = Schedule.of(steps, learning_rate, batch_size, seed)
+    split = split_rows(inputs, held_out, schedule.seed)
+    budget = Budget.of(model.cfg, memory)
+    if not number(length, "`length`") > 0:
+        raise ValueError(f"`length` is above 0, not {length}.")
+    with model.vision.assumed_unchanged():
+        inputs = inputs if site.kind.in_tower else model.encoded_if_possible(inputs)
+        bound = ChunkedMetric(model, inputs, None, learnable(as_metric(metric), site), budget)
+        recorded = collect(model, inputs.chunk(split.fitted), site, memory=memory)
+        lengths = recorded.values.float().square().nansum(-1, keepdim=True).sqrt()
+        lengths = length * replace(recorded, values=lengths, shapes=None).mean().values
+        start = recorded.mean().randomized(seed=schedule.seed)
+        directions = normalize(start.values.nan_to_num(), dim=-1).requires_grad_()
+
+        def vector() -> Activations:
+            """Normalising here keeps the gradient along the sphere. Without it, Adam ends at the gradient's signs."""
+            return replace(start, values=normalize(directions, dim=-1) * lengths)
+
+        def adding(values: Activations) -> Edit:
+            return add(site, values, keep_norm=keep_norm)
+
+        batches = edited_batches(bound, split.fitted, site, lambda: adding(vector()), schedule, budget)
+        ascend([directions], batches, schedule, doing="Learning a vector", constrain=partial(normalize, dim=-1))
+        directions.requires_grad_(False)
+        scores = {}
+        if split.held_out:
+            edits = [Edit(), adding(vector()), adding(vector().randomized(seed=schedule.seed + 1))]
+            before, learned, random = edited_scores(bound, split.held_out, site, edits, budget)
+            groups = picture_labels(inputs.chunk(split.held_out))
+            scores = {
+                "gain": bootstrap(learned - before, groups=groups),
+                RANDOM: bootstrap(random - before, groups=groups),
+            }
+    fitted = frozenset(row_label(inputs.rows[row]) for row in split.fitted)
+    return _made_at(model, site, vector(), scores, fitted, keep_norm=keep_norm)
+
+
+def _made_at(
+    model: HookedVLM,
+    site: Site,
+    values: Activations,
+    scores: Mapping[str, Interval],
+    fitted_rows: frozenset[str],
+    *,
+    keep_norm: bool,
+) -> SteeringVector:
+    where = WHILE_ANSWERING if site.selector.rule is at.last.rule else site.selector
+    depth = model.cfg.n_vision_layers if site.kind.in_tower else model.cfg.n_layers
+    return SteeringVector(values, scores, _heads(model, site), fitted_rows, where, keep_norm, depth)
+
+
+def _heads(model: HookedVLM, site: Site) -> tuple[Head, ...] | None:
+    if site.heads is None:
+        return None
+    return tuple((layer, head) for layer, heads in site.heads_by_layer(model).items() for head in heads or ())

@@ -1,0 +1,73 @@
+"""How often each condition gives each outcome, with intervals, as a table and as bars."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import plotly.graph_objects as go
+import torch
+
+from vlmlens.analysis import Interval, bootstrap, proportion
+from vlmlens.plots import bars
+from vlmlens.runs._result import Table
+from vlmlens.tasks import Condition
+
+Judge = Callable[[str, Any], bool]  # whether what the model wrote in a trial is some outcome
+Rates = dict[Condition, dict[str, Interval]]  # by condition, and then by outcome
+
+
+def groups_of(keys: Iterable[Hashable]) -> list[int]:
+    """A number for each distinct key."""
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(key, len(numbers)) for key in keys]
+
+
+def picture_groups(trials: Sequence[Any]) -> list[int]:
+    """Trials that show the same `scene` are not independent, so intervals treat them as one cluster."""
+    return groups_of(trial.scene for trial in trials)
+
+
+def rate(texts: Sequence[str], trials: Sequence[Any], judge: Judge) -> Interval:
+    """The share of trials whose text the judge accepts."""
+    hits = [judge(text, trial) for text, trial in zip(texts, trials, strict=True)]
+    return proportion(hits, groups=picture_groups(trials))
+
+
+def rates(
+    texts: Mapping[Any, Sequence[str]],
+    conditions: Iterable[Condition],
+    trials: Sequence[Any],
+    judges: Mapping[str, Judge],
+) -> Rates:
+    return {
+        condition: {outcome: rate(texts[condition], trials, judge) for outcome, judge in judges.items()}
+        for condition in conditions
+    }
+
+
+def gain(texts: Sequence[str], before: Sequence[str], trials: Sequence[Any], judge: Judge) -> Interval:
+    """The change in `rate` from `before`, paired by trial."""
+    changes = [
+        float(judge(new, trial)) - judge(old, trial) for new, old, trial in zip(texts, before, trials, strict=True)
+    ]
+    groups = picture_groups(trials)
+    found = bootstrap(torch.tensor(changes), groups=groups)
+    if found.high - found.low > 1e-6:
+        return found.within(-1, 1)
+    # When every picture changed alike a bootstrap has no width, so bound the share that might differ.
+    unseen = proportion([False] * len(changes), groups=groups).high
+    return Interval(found.mean, found.mean - unseen * (1 + found.mean), found.mean + unseen * (1 - found.mean), found.n)
+
+
+def rate_table(found: Mapping[Any, Mapping[str, Interval]]) -> Table:
+    return [{"condition": str(condition), **outcomes} for condition, outcomes in found.items()]
+
+
+def rate_bars(table: Table, conditions: Iterable[Condition], outcome: str, title: str) -> go.Figure:
+    """One outcome from a stored table, with a cluster of bars for each group of conditions."""
+    rows = {row["condition"]: row for row in table}
+    clusters: dict[str, dict[str, Interval]] = {}
+    for condition in conditions:
+        if str(condition) in rows:
+            cluster = clusters.setdefault(" " if condition.group is None else str(condition.group), {})
+            cluster[str(condition.treatment)] = rows[str(condition)][outcome]
+    return bars(clusters, y_title=outcome, title=title).update_yaxes(range=[0, 1.02])

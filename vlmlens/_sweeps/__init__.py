@@ -1,0 +1,1 @@
+"""Activation patching, ablation, path patching and attribution patching, of one part at a time."""

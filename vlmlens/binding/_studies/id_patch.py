@@ -1,0 +1,174 @@
+"""Heads that carry a position ID together, for the studies that patch one."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Unpack
+
+import plotly.graph_objects as go
+import torch
+
+from vlmlens import HookedVLM, Site, at, collect, patch, plots
+from vlmlens._activations.sites import Head, as_heads
+from vlmlens._edits.controls import DRAWN_BY_TRIAL, WITH_CONTROLS
+from vlmlens._model.identity import ModelIdentity
+from vlmlens._stimuli.asking import room_for_a_name
+from vlmlens._stimuli.description import UNREAD
+from vlmlens._stimuli.judges import names, read_answer
+from vlmlens._stimuli.rates import Judge, Rates, rate_bars, rate_table, rates
+from vlmlens.binding._heads import SUITE, Circuit, Stage, Step, head_name
+from vlmlens.binding._joint_search import Round, Search, smallest_enough
+from vlmlens.binding._mirroring import Mirrored, mirrored
+from vlmlens.binding._representations import inputs_before
+from vlmlens.binding._studies.circuit import check_same_weights, known_circuit, warn_of_another_seed
+from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs._result import RESULTS
+from vlmlens.runs._trials import Trials
+from vlmlens.tasks import Condition, Lab, Treatment, controlled
+
+IdHeads = Result | Sequence[Head]  # what this study found, or heads of the user's own
+
+OUTCOMES: dict[Step, dict[str, Judge]] = {
+    Step.COLOUR: {
+        "expected colour": lambda text, trial: names(text, trial.expected, shape=False),
+        "expected colour and shape": lambda text, trial: names(text, trial.expected),
+        "true colour": lambda text, trial: names(text, trial.clean.answer, shape=False),
+        **UNREAD,
+    },
+    Step.SHAPE: {
+        "expected shape": lambda text, trial: read_answer(text, ()).shape == trial.expected.shape,
+        "true shape": lambda text, trial: read_answer(text, ()).shape == trial.clean.answer.shape,
+        "no shape read": lambda text, trial: read_answer(text, ()).shape is None,
+    },
+}
+_HEADS = {Step.COLOUR: "heads", Step.SHAPE: "shape_heads"}  # in the headline
+SINGLY = Condition("as many heads, by single scores")
+CONDITIONS = [Condition(Treatment.NONE), *map(Condition, WITH_CONTROLS), SINGLY]
+
+
+@dataclass(frozen=True)
+class _Measured:
+    """For one of the two words."""
+
+    rounds: list[Round]
+    heads: list[Head]
+    answers: Trials
+
+
+def id_patch(model: HookedVLM | Lab, *, circuit: Circuit | None = None, **options: Unpack[Options]) -> Result:
+    """Find heads whose outputs at the last token, patched together, send the model to another place.
+
+    The source is the same prompt over the mirrored picture. Its answer is the same object, so a patch can change the
+    answer only by carrying a place, and never by carrying a colour. Half of the trials have two objects, and half four.
+
+    The search starts from every head in the band of layers that moves the answer most. In each round, it leaves out one
+    head at a time, and drops the two fifths that were missed least. The smallest set that keeps 95% of the best round's
+    effect is then tested on twice as many other pictures. The controls are random heads of the same layers, a random
+    direction, and as many heads ranked by their single scores in the circuit. All of this is done twice: at the
+    prompt's last token, for the colour, and at the right colour's token, for the shape.
+
+    Args:
+        model: The model, or a `Lab`.
+        circuit: By default the one in `out`, found first if missing.
+    """
+    lab = Lab.of(model, options)
+    with Run(STUDY, lab.model, options, trials=(64, 200)) as run:
+        found = known_circuit(lab, circuit, options)
+        tests = [mirrored(run.seed, "test", index) for index in range(run.trials)]
+        return run.finish(_report({step: _measure(run, lab, found, tests, step) for step in Step}, tests))
+
+
+def known_id_heads(lab: Lab, given: IdHeads | None, circuit: Circuit, options: Options) -> dict[Step, list[Head]]:
+    """The heads for another study: those given, for both words, or those in `out/id-patch`, found first if missing."""
+    if isinstance(given, Result):
+        ModelIdentity(**given.identity or {}).check(lab.model, "This ID patch")
+        warn_of_another_seed(given, options)
+        return {step: list(as_heads(given.headline[key])) for step, key in _HEADS.items()}
+    if given is not None:
+        by_layer = Site("z", heads=given).heads_by_layer(lab.model)
+        return {step: [(layer, head) for layer, heads in by_layer.items() for head in heads or ()] for step in Step}
+    out = options.get("out")
+    folder = None if out is None else Path(out, STUDY.name).expanduser()
+    if folder is not None and (folder / RESULTS).exists():
+        found = Result.load(folder)
+        check_same_weights(found, lab.model, folder, "id_heads")
+    else:
+        trials = options.get("trials")
+        brief: Options = {"trials": trials and min(trials, 64), "overwrite": False}
+        found = id_patch(lab, circuit=circuit, **(options | brief))
+    return known_id_heads(lab, found, circuit, options)
+
+
+def _measure(run: Run, lab: Lab, circuit: Circuit, tests: list[Mirrored], step: Step) -> _Measured:
+    search = Search(run, lab, [mirrored(run.seed, "tune", index) for index in range(max(2, run.trials // 2))], step)
+    rounds = search.rounds(search.band())
+    heads = smallest_enough(rounds)
+    singly = circuit.top(Stage.ID_SELECTION, len(heads))
+
+    def answer(chunk: range) -> dict[Any, list[str]]:
+        clean = [tests[index].clean for index in chunk]
+        inputs = inputs_before(step, lab, clean)
+        every_head = Site("z", where=at.last)
+        source = collect(lab.model, inputs_before(step, lab, [tests[index].source for index in chunk]), every_head)
+        change = source - collect(lab.model, inputs, every_head)
+        site = replace(every_head, heads=heads)
+        edits = controlled(lab.model, site, change, seed=run.seed, trials=chunk, source=source)
+        edits[SINGLY] = patch(replace(site, heads=singly), source)
+        return lab.answers(inputs, edits, tokens=[room_for_a_name(lab.model, trial.scene.items) for trial in clean])
+
+    given = [heads, singly, DRAWN_BY_TRIAL]
+    answers = run.stage(f"{step}-test", len(tests), answer, batch=8, given=given, prepare=lab.ahead(tests))
+    return _Measured(rounds, heads, answers)
+
+
+def _kind(trial: Mirrored) -> str:
+    if len(trial.scene.items) == 4:
+        return "2×2 grid"
+    return f"two objects, the named one on the {('right', 'left')[trial.clean.target]}"
+
+
+def _by_kind(answers: Mapping[Any, list[str]], tests: list[Mirrored], step: Step) -> Rates:
+    found: Rates = {}
+    for kind in sorted(set(map(_kind, tests))):
+        rows = [row for row, trial in enumerate(tests) if _kind(trial) == kind]
+        texts = {Condition(each.treatment, kind): [answers[each][row] for row in rows] for each in CONDITIONS}
+        found |= rates(texts, texts, [tests[row] for row in rows], OUTCOMES[step])
+    return found
+
+
+def _report(by_step: dict[Step, _Measured], tests: list[Mirrored]) -> Report:
+    headline: dict[str, Any] = {}
+    findings = []
+    tables = {}
+    for step, measured in by_step.items():
+        found = rates(measured.answers, CONDITIONS, tests, OUTCOMES[step])
+        redirected = {condition: outcomes[f"expected {step}"] for condition, outcomes in found.items()}
+        treated = redirected.pop(Condition(Treatment.TREATED))
+        headline |= {_HEADS[step]: measured.heads, f"{step}_rate": treated, f"{step}_rate_singly": redirected[SINGLY]}
+        findings += [
+            f"With {len(measured.heads)} heads patched together, the model names the {step} at the source's place in "
+            f"{treated} of held-out trials. The most needed are {', '.join(map(head_name, measured.heads[:5]))}.",
+            f"Controls: {'; '.join(f'{condition} {rate}' for condition, rate in redirected.items())}.",
+        ]
+        tables[f"Before the {step}"] = rate_table(found)
+        tables[f"Before the {step}, by kind of picture"] = rate_table(_by_kind(measured.answers, tests, step))
+    return Report(
+        headline=headline,
+        findings=findings,
+        tables=tables,
+        arrays={step: torch.tensor([(len(x.heads), x.shift) for x in each.rounds]) for step, each in by_step.items()},
+        records={step: measured.answers for step, measured in by_step.items()},
+        examples=[tests[0].clean.example(), tests[0].source.example("Mirrored: the source")],
+    )
+
+
+def _figures(result: Result) -> Iterator[go.Figure]:
+    for step in Step:
+        title = f"Naming the {step} at the source's place"
+        yield rate_bars(result.tables[f"Before the {step}"], CONDITIONS, f"expected {step}", title)
+        sizes, shifts = result.arrays[step].flip(0).T
+        title = f"The search before the {step}, on tuning trials"
+        yield plots.curves({"shift": shifts}, x=sizes.tolist(), x_title="heads", y_title="logits", title=title)
+
+
+STUDY = register_study(id_patch, title="An ID patch that changes the answer", figures=_figures, suite=SUITE, place=1)

@@ -1,1 +1,0 @@
-"""Keeps the released import path `vlmlens.interventions.lens` working. Nothing new belongs here."""

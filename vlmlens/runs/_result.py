@@ -1,0 +1,143 @@
+"""A study's findings, and their files: results.json and arrays.safetensors."""
+
+import base64
+import io
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from vlmlens._conversion import tensor
+from vlmlens._storage.files import (
+    DamagedFileError,
+    json_bytes,
+    read_json,
+    read_tensors,
+    tensor_bytes,
+    tensors_checksum,
+    write_files,
+)
+from vlmlens.analysis._intervals import Interval
+
+RESULTS, ARRAYS = "results.json", "arrays.safetensors"
+_PARTS = ("mean", "low", "high")
+
+Table = list[dict[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What a study has to say, for `Run.finish`. Any value may be an `Interval`."""
+
+    headline: Mapping[str, Any]
+    """The main findings by name, for programs to read."""
+    findings: Sequence[str]
+    """The same in sentences, which are printed and open the report."""
+    tables: Mapping[str, Table] = field(default_factory=dict)
+    """By title: a list of rows, each a dict from column name to value."""
+    arrays: Mapping[Any, Tensor | Interval] = field(default_factory=dict)
+    """Whatever the figures need, by name."""
+    records: Mapping[str, Any] = field(default_factory=dict)
+    """Per-trial values that are not numbers, such as what the model wrote."""
+    examples: Sequence[dict[str, str]] = ()
+    """A few pictures, each from `example`."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """What a study returns. An estimate in a table is a dict of `mean`, `low`, `high` and `n`."""
+
+    study: str
+    title: str
+    model: str | None
+    dtype: str | None
+    identity: dict[str, Any] | None
+    versions: dict[str, str]
+    settings: dict[str, Any]
+    headline: dict[str, Any]
+    findings: list[str]
+    tables: dict[str, Table]
+    records: dict[str, Any]
+    """Per-trial values that are not numbers, such as what the model wrote."""
+    examples: list[dict[str, str]]
+    arrays: dict[str, Tensor] = field(default_factory=dict)
+
+    def interval(self, name: Any) -> Interval:
+        """An array that was stored with its bounds."""
+        mean, low, high = (self.arrays[f"{name}.{part}"] for part in _PARTS)
+        return Interval(mean, low, high, int(self.arrays[f"{name}.n"]))
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write results.json and arrays.safetensors into `folder`."""
+        content = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "arrays"}
+        content["arrays_checksum"] = tensors_checksum(self.arrays, {})
+        place = Path(folder).expanduser()
+        write_files({place / ARRAYS: tensor_bytes(self.arrays, {}), place / RESULTS: json_bytes(content)})
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> Self:
+        """Open a study's folder, such as `results/circuit`."""
+        names = tuple(f.name for f in fields(cls) if f.name != "arrays")
+        place = Path(folder).expanduser()
+        try:
+            content = read_json(place / RESULTS, names)
+            arrays, notes = read_tensors(place / ARRAYS)
+            if "arrays_checksum" in content:
+                belong_together = content["arrays_checksum"] == tensors_checksum(arrays, notes)
+            else:  # format 1
+                belong_together = notes.get("settings") == repr(content["settings"])
+            if not belong_together:
+                raise DamagedFileError(f"{place / ARRAYS} is from another run than {place / RESULTS}.")
+        except DamagedFileError as error:
+            raise DamagedFileError(f"{error} The study's own command, without --overwrite, rebuilds it.") from None
+        return cls(**{name: content[name] for name in names}, arrays=arrays)
+
+    def __repr__(self) -> str:
+        return "\n  ".join([f"{type(self).__name__}: {self.study} on {self.model or 'synthetic data'}", *self.findings])
+
+
+def as_json(value: Any) -> Any:
+    if isinstance(value, Interval):
+        return {part: as_json(getattr(value, part)) for part in _PARTS} | {"n": value.n}
+    if isinstance(value, Mapping):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if hasattr(value, "tolist"):
+        return as_json(value.tolist())
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def flat_headline(headline: Mapping[str, Any]) -> dict[str, Any]:
+    """An estimate becomes a plain number, with `NAME_interval` and `NAME_trials` beside it."""
+    flat: dict[str, Any] = {}
+    for name, value in headline.items():
+        if isinstance(value, Interval):
+            flat |= {name: value.mean, f"{name}_interval": [value.low, value.high], f"{name}_trials": value.n}
+        else:
+            flat[name] = value
+    return as_json(flat)
+
+
+def flat_arrays(arrays: Mapping[Any, Tensor | Interval]) -> dict[str, Tensor]:
+    flat: dict[str, Any] = {}
+    for name, value in arrays.items():
+        if isinstance(value, Interval):
+            flat |= {f"{name}.{part}": tensor(getattr(value, part)) for part in (*_PARTS, "n")}
+        else:
+            flat[str(name)] = tensor(value).detach().cpu()
+    return flat
+
+
+def example(image: Image.Image, caption: str) -> dict[str, str]:
+    """A picture for a report, small enough to keep with the results."""
+    file = io.BytesIO()
+    ImageOps.contain(image, (224, 224)).save(file, "WEBP", quality=90)
+    return {"caption": caption, "webp": base64.b64encode(file.getvalue()).decode()}

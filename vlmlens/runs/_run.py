@@ -1,0 +1,141 @@
+"""One run of a study, from its options to its files."""
+
+import tempfile
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from vlmlens._conversion import integer
+from vlmlens._model.hooked import HookedVLM
+from vlmlens._model.identity import ModelIdentity, digests
+from vlmlens._model.overflow import NonFiniteError, NonFiniteWarning
+from vlmlens._work.processes import is_main, rank_and_count, wait_for_all
+from vlmlens.runs._folder import TRIALS, Claim, claimed, has_format_1_trials, mark_finished
+from vlmlens.runs._report import write_report
+from vlmlens.runs._result import Report, Result, as_json, flat_arrays, flat_headline
+from vlmlens.runs._study import Options, Study, checked_options
+from vlmlens.runs._trials import Compute, Stage, Trials, run_trials
+
+_CHUNKS_ON_AN_ACCELERATOR = 16  # computed in one call
+_PACKAGES = ("vlmlens", "torch", "transformers", "transformer-lens", "scikit-learn")
+
+
+class Run:
+    """Holds a study's folder inside a `with` block, runs its stages, and writes its results.
+
+    Args:
+        study: What `register_study` returned.
+        model: The model that the trials run on, or None for a synthetic study.
+        options: The options that all studies take.
+        trials: The default number of trials, for the "quick" preset and for the "paper" one.
+        **settings: Whatever else the trials depend on. A folder that was begun with other settings is refused.
+    """
+
+    def __init__(
+        self, study: Study, model: HookedVLM | None, options: Options, *, trials: tuple[int, int], **settings: Any
+    ) -> None:
+        self._study = study
+        self._model = model
+        self._options = checked_options(options)
+        self._stages_run: set[Path] = set()
+        self.seed = self._options.get("seed", 0)
+        self.trials = self.count(*trials)
+        settings = as_json({"trials": self.trials, "seed": self.seed, **settings})
+        self._claim = Claim(None, None, settings)
+        if model is not None:
+            settings |= {"split_images": self._options.get("split_images", False), **digests(model)}
+            self._claim = Claim(asdict(ModelIdentity.of(model)), str(model.dtype).removeprefix("torch."), settings)
+
+    def count(self, quick: int, paper: int) -> int:
+        """The number of trials that the user asked for, or else that of their preset."""
+        return self._options.get("trials") or (paper if self._options.get("preset") == "paper" else quick)
+
+    def __enter__(self) -> Self:
+        out = self._options.get("out")
+        if out is None and rank_and_count()[1] > 1:
+            raise ValueError("Several processes share their trials through a folder; pass `out`.")
+        with ExitStack() as stack:
+            if torch.get_default_device().type != "cpu":  # see `default_device_set_aside`
+                stack.enter_context(torch.device("cpu"))
+            if out is None:
+                out = stack.enter_context(tempfile.TemporaryDirectory())
+            self._folder = Path(out).expanduser() / self._study.name
+            if is_main():
+                stack.enter_context(claimed(self._folder, self._claim, overwrite=self._options.get("overwrite", False)))
+            wait_for_all()
+            self._accepts_format_1 = has_format_1_trials(self._folder)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
+
+    def stage(
+        self,
+        name: str,
+        count: int,
+        compute: Compute,
+        *,
+        batch: int,
+        given: Any = None,
+        prepare: Callable[[range], None] | None = None,
+    ) -> Trials:
+        """Run `count` trials without gradients, keeping them on disk as they finish. An overflow stops the study.
+
+        Args:
+            name: Tells this stage's files from the other stages'.
+            count: The number of trials.
+            compute: Takes a range of trial numbers. Returns a dict of tensors and lists, each with one entry a trial.
+                A trial's entries must depend on its number alone, and not on which trials share its range.
+                A key may be any value, such as a `Condition`. Look it up in the result by that same value.
+            batch: The trials in one file. An accelerator computes several files' worth at once.
+            given: Results of earlier stages that these trials depend on. If they change, the trials are made anew.
+            prepare: On an accelerator, this is told of the next range in advance; see `Lab.ahead`.
+        """
+        stage = Stage(
+            folder=self._folder / TRIALS,
+            name=name,
+            count=integer(count, "A stage's count", minimum=1),
+            chunk_size=integer(batch, "`batch`", minimum=1),
+            given=given,
+            stamp=self._claim.stamp(self._study.name),
+            accepts_format_1=self._accepts_format_1,
+        )
+        if (files := stage.path(range(0))) in self._stages_run:
+            raise ValueError(f"This run already has a stage named {name!r}. Give each stage its own name.")
+        self._stages_run.add(files)
+        try:
+            with torch.no_grad(), warnings.catch_warnings(action="error", category=NonFiniteWarning):
+                if self._model is None or self._model.device.type == "cpu":
+                    return run_trials(stage, compute)
+                return run_trials(stage, compute, chunks_at_once=_CHUNKS_ON_AN_ACCELERATOR, prepare=prepare)
+        except NonFiniteWarning as warning:
+            raise NonFiniteError(f"The {name} stage of {self._study.name} stopped. {warning}") from None
+
+    def finish(self, report: Report) -> Result:
+        """Write results.json, arrays.safetensors and report.html, if the run has an `out`, and return the result."""
+        result = Result(
+            study=self._study.name,
+            title=self._study.title,
+            model=self._model.cfg.model_name if self._model else None,
+            versions={package: version(package) for package in _PACKAGES},
+            headline=flat_headline(report.headline),
+            findings=list(report.findings),
+            tables=as_json(report.tables),
+            records=as_json(report.records),
+            examples=list(report.examples),
+            arrays=flat_arrays(report.arrays),
+            **asdict(self._claim),
+        )
+        if is_main() and self._options.get("out") is not None:
+            result.save(self._folder)
+            mark_finished(self._folder)
+            write_report(self._study, result, self._folder)
+        wait_for_all()
+        return result

@@ -1,0 +1,46 @@
+"""The figures of `discover`, drawn from its stored result."""
+
+from collections.abc import Iterator
+from enum import Enum
+
+import plotly.graph_objects as go
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from vlmlens import plots
+from vlmlens._activations.wiring import UnitKind
+from vlmlens.circuits import Region, Route
+from vlmlens.runs import Result
+from vlmlens.studies._discovery import Discovery
+from vlmlens.studies._discovery_report import CurveOf
+
+_EDGES_DRAWN = 50
+
+
+def figures(stored: Result) -> Iterator[go.Figure]:
+    result = Discovery(**vars(stored))
+    edges = result.ranking(UnitKind.EDGES)
+    size = result.headline["circuit_sizes"][UnitKind.EDGES]
+    drawn = edges.top(min(_EDGES_DRAWN, size or len(edges)))
+    of_what = "which were not verified as a circuit" if size is None else f"of the circuit's {size:,}"
+    yield plots.circuit_graph(drawn, title=f"The {len(drawn)} strongest edges, {of_what}")
+
+    for kind in edges.wiring.kinds:
+        curves = {str(name): result.interval(name) for name in (CurveOf(kind, False), CurveOf(kind, True))}
+        shares = [100 * share for share in result.headline["faithfulness"][kind]["share"]]
+        title = f"Keeping only some {kind}, on held-out pairs"
+        figure = plots.curves(curves, x=shares, x_title=f"% of the {kind}", y_title="faithfulness", title=title)
+        yield figure.update_xaxes(type="log", tickvals=shares)
+
+    titles: dict[type[Enum], str] = {
+        Region: "Patching a region's residual stream before one layer",
+        Route: f"Cutting attention in a window of {result.records['window']} layers around one layer",
+    }
+    for names, title in titles.items():
+        curves = {str(name): result.interval(name) for name in names if f"{name}.mean" in result.arrays}
+        if curves:
+            yield plots.curves(curves, y_title="lead lost, in logits", title=title)
+
+    heads = result.ranking(UnitKind.HEADS)
+    by_layer = pad_sequence(list(heads.scores.sum(0).split(heads.wiring.heads)), True, torch.nan)
+    yield plots.head_map(by_layer, title="The lead that is lost when one head is patched, in logits")
