@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import load, save
 from torch import Tensor
 
-FORMAT_VERSION = 2
-_FIRST_WITH_CHECKSUMS = 2
+from vlmlens._storage.old_formats import has_checksums
+
+FORMAT_VERSION = 3
 
 PathLike = str | os.PathLike[str]
 
@@ -94,12 +95,10 @@ def read_tensors(path: PathLike) -> StoredTensors:
     return StoredTensors(tensors, notes)
 
 
-def read_kind(path: PathLike, kind: str) -> tuple[dict[str, Tensor], Any]:
-    """The tensors of a saved object, and what the note named after its kind says about them."""
-    tensors, notes = read_tensors(path)
-    if kind not in notes:
-        raise ValueError(f"{path} holds no {kind}, but {' and '.join(notes) or 'only tensors'}.")
-    return tensors, json.loads(notes[kind])
+def tensors_in(content: bytes) -> StoredTensors:
+    """The reverse of `tensor_bytes`, for bytes that never lay on a disk."""
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    return StoredTensors(load(content), header["__metadata__"])
 
 
 def tensors_checksum(tensors: Mapping[str, Tensor], notes: Mapping[str, str]) -> str:
@@ -125,5 +124,5 @@ def _check_version(path: PathLike, version: object) -> None:
 
 
 def _check_checksum(path: PathLike, version: Any, stored: str | None, actual: str) -> None:
-    if stored != actual and (stored is not None or version >= _FIRST_WITH_CHECKSUMS):
+    if stored != actual and (stored is not None or has_checksums(version)):
         raise DamagedFileError(f"{path} is damaged: its content does not match its checksum.")

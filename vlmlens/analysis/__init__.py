@@ -1,6 +1,6 @@
 """RSA, PCA, probes and intervals. Tensors in, tensors out."""
 
-from vlmlens.analysis._intervals import Interval, bootstrap, proportion, share, student
+from vlmlens.analysis._intervals import Interval, bootstrap, paired_change, proportion, share, student
 from vlmlens.analysis._probes import Components, Probe, pca, probe
 from vlmlens.analysis._similarity import cosine_rsm, distance_rsm, match_rsm, rsa, rsa_interval
 
@@ -12,6 +12,7 @@ __all__ = [
     "cosine_rsm",
     "distance_rsm",
     "match_rsm",
+    "paired_change",
     "pca",
     "probe",
     "proportion",

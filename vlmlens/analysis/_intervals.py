@@ -1,10 +1,12 @@
 """Means and rates with their intervals."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Float
 from scipy.stats import norm, t
@@ -19,10 +21,14 @@ from vlmlens._conversion import (
     plain,
     tensor,
 )
+from vlmlens._storage.values import storable
 
 Groups = Sequence[Any] | Tensor
 
+_MOST_LINES = 12
 
+
+@storable
 @dataclass(frozen=True, eq=False, repr=False)
 class Interval:
     """An estimate from `n` trials. The bounds are NaN where too few trials leave them undefined."""
@@ -31,6 +37,8 @@ class Interval:
     low: Tensor
     high: Tensor
     n: int
+    axes: Mapping[str, list[Any]] | None = None
+    """The labels along each axis, if it has any."""
 
     @classmethod
     def stack(cls, parts: Sequence["Interval"]) -> "Interval":
@@ -45,13 +53,33 @@ class Interval:
 
     def within(self, lowest: float | None, highest: float | None) -> "Interval":
         """The bounds cut to what the quantity can be, such as -1 and 1 for a correlation."""
-        return Interval(self.mean, self.low.clamp(lowest, highest), self.high.clamp(lowest, highest), self.n)
+        return replace(self, low=self.low.clamp(lowest, highest), high=self.high.clamp(lowest, highest))
+
+    def labelled(self, axes: Mapping[str, Sequence[Any]]) -> "Interval":
+        """The same numbers with these labels."""
+        return replace(self, axes={name: list(entries) for name, entries in axes.items()})
+
+    def frame(self) -> pd.DataFrame:
+        """One line for each estimate, with its labels, `mean`, `low`, `high` and `n`."""
+        bounds = {name: getattr(self, name).flatten().numpy(force=True) for name in ("mean", "low", "high")}
+        return pd.DataFrame(list(product(*self._axes.values())), columns=list(self._axes)).assign(**bounds, n=self.n)
+
+    @property
+    def _axes(self) -> Mapping[str, Sequence[Any]]:
+        return self.axes or {f"axis {axis}": list(range(size)) for axis, size in enumerate(self.mean.shape)}
 
     def __repr__(self) -> str:
-        if self.mean.ndim:
-            return f"Interval({list(self.mean.shape)}, n = {self.n})"
-        bounds = "" if self.low.isnan() else f" [{_rounded(self.low)}, {_rounded(self.high)}]"
-        return f"{_rounded(self.mean)}{bounds} (n = {self.n})"
+        def numbers(mean: Tensor, low: Tensor, high: Tensor) -> str:
+            return _rounded(mean) + ("" if low.isnan() else f" [{_rounded(low)}, {_rounded(high)}]")
+
+        if not self.mean.ndim:
+            return f"{numbers(self.mean, self.low, self.high)} (n = {self.n})"
+        names = [", ".join(map(str, label)) for label in product(*self._axes.values())]
+        flat = [values.flatten() for values in (self.mean, self.low, self.high)]
+        shown = flat[0].abs().nan_to_num(-1).argsort(descending=True, stable=True)[:_MOST_LINES].sort().values.tolist()
+        cut = f"; the {len(shown)} largest of {len(names):,}" if len(shown) < len(names) else ""
+        lines = [f"{names[place]}: {numbers(*(values[place] for values in flat))}" for place in shown]
+        return "\n  ".join([f"by {', '.join(self._axes)} (n = {self.n}{cut})", *lines])
 
 
 @default_device_set_aside
@@ -135,6 +163,16 @@ def share(values: Float[Tensor, "trial ..."], *, groups: Groups | None = None, l
     tail = (1 + _checked(level)) / 2
     quantile = torch.where(varies, t.ppf(tail, clusters - 1), norm.ppf(tail))
     return _wilson(mean, count, quantile, len(shares))
+
+
+def paired_change(after: Sequence[bool], before: Sequence[bool], *, groups: Groups | None = None) -> Interval:
+    """The change in a rate between two runs of the same trials."""
+    found = bootstrap(doubles(after) - doubles(before), groups=groups)
+    if found.high - found.low > 1e-6:
+        return found.within(-1, 1)
+    # When every picture changed alike a bootstrap has no width, so bound the share that might differ.
+    unseen = proportion([False] * len(after), groups=groups).high
+    return Interval(found.mean, found.mean - unseen * (1 + found.mean), found.mean + unseen * (1 - found.mean), found.n)
 
 
 def ratio(
