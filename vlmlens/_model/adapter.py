@@ -75,7 +75,11 @@ def register_adapter(model_type: str, adapter: type[Adapter]) -> None:
     _registered[model_type] = adapter
 
 
-def one_tile_processor(adapter: Adapter) -> Any:
+def one_tile_adapter(adapter: Adapter) -> Adapter:
+    return type(adapter)(adapter.hf, _one_tile_processor(adapter))
+
+
+def _one_tile_processor(adapter: Adapter) -> Any:
     """A processor that shows each image as one tile, if the family has a way to."""
     processor = copy.copy(adapter.processor)
     if hasattr(adapter, "one_tile_image_processor"):

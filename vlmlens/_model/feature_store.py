@@ -1,6 +1,7 @@
 """Image features on disk, so that a picture passes the vision tower once and not once a run."""
 
 import os
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,7 +29,7 @@ class FeatureStore:
         self.max_bytes = integer(max_bytes, "`max_bytes`", minimum=1)
         self.folder.mkdir(parents=True, exist_ok=True)
 
-    def features_of(self, picture: Picture, encoder: Encoder) -> Tensor | None:
+    def _features_of(self, picture: Picture, encoder: Encoder) -> Tensor | None:
         path = self._path(picture, encoder)
         try:
             stored = read_tensors(path)
@@ -37,13 +38,16 @@ class FeatureStore:
             return None
         return stored.tensors["features"] if stored.notes.get("entry") == path.name else None
 
-    def keep_features(self, picture: Picture, encoder: Encoder, features: Tensor) -> None:
+    def _keep_features(self, picture: Picture, encoder: Encoder, features: Tensor) -> None:
         if features.nbytes > self.max_bytes * _SHARE_KEPT:
             return
         path = self._path(picture, encoder)
-        write_tensors(path, {"features": features}, {"entry": path.name})
-        with FileLock(self.folder / ".lock"), suppress(FileNotFoundError):
-            self._count(path.stat().st_size)
+        try:
+            write_tensors(path, {"features": features}, {"entry": path.name})
+            with FileLock(self.folder / ".lock"), suppress(FileNotFoundError):
+                self._count(path.stat().st_size)
+        except OSError as error:
+            warnings.warn(f"The features are not kept in {self.folder}: {error.strerror}.", stacklevel=1)
 
     def _count(self, added: int) -> None:
         """Keep a running total in a file, and look at every entry only when it is unknown or over the cap."""

@@ -8,10 +8,12 @@
 that generation and sweeps need.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
@@ -82,7 +84,7 @@ class Pass:
         model.decoder.check_ready()
         self.model = model
         self.inputs = inputs
-        open_changes = [change for edit in model.board.edits for change in edit.compile(model, inputs)]
+        open_changes = [change for edit in model.board.edits for change in edit._compile(model, inputs)]
         all_changes = [*open_changes, *changes]
         self.cuts = [change for change in all_changes if isinstance(change, Cut)]
         rewriters = [change for change in all_changes if isinstance(change, Rewriter)]
@@ -147,6 +149,19 @@ class Pass:
             x = block(x, span, past)
             sums.append(_row_sums(x))
         return Stream(x, Trace(self.inputs, x.dtype, segment.first_layer, sums))
+
+    def in_pieces(self, embedded: Embedded, segment: Segment, columns_at_once: int) -> Stream:
+        """A whole run, made a few columns at a time. Each piece attends to the keys and values of the earlier ones."""
+        width = embedded.width
+        if columns_at_once >= width:
+            return self.through_blocks(embedded, segment)
+        size = math.ceil(width / math.ceil(width / columns_at_once))
+        starts = sorted(set(map(self.inputs._resumable_column, range(0, width, size))))
+        segment = replace(segment, pasts=[Past() for _ in self.model.decoder.blocks], keep_keys=True)
+        pieces = [
+            self.through_blocks(embedded, replace(segment, columns=slice(*ends))) for ends in pairwise([*starts, width])
+        ]
+        return Stream(torch.cat([piece.residual for piece in pieces], dim=1), pieces[-1].trace)
 
     def _first_stream(self, embedded: Embedded, segment: Segment) -> Residual:
         x = embedded.embeddings[:, segment.columns] if segment.embeddings is None else segment.embeddings

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from tqdm.auto import tqdm
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from vlmlens._conversion import integer, listed, number
@@ -16,6 +15,7 @@ from vlmlens._inputs.vocabulary import Vocabulary
 from vlmlens._model.decoder.span import Embedded, Past
 from vlmlens._model.forward import Pass, Segment
 from vlmlens._model.overflow import NonFiniteError
+from vlmlens._work.progress import progress
 
 Logits = Float[Tensor, "batch vocab"]
 Choose = Callable[[Logits], Int[Tensor, " batch"]]
@@ -62,7 +62,7 @@ class Ending:
     def of(cls, model: Any, stop: str | Sequence[str]) -> "Ending":
         tokens = model.original_model.generation_config.eos_token_id
         tokens = model.tokenizer.eos_token_id if tokens is None else tokens
-        return cls(model.prompter.vocabulary, set(listed(tokens)), [] if stop is None else listed(stop))
+        return cls(model._prompter.vocabulary, set(listed(tokens)), [] if stop is None else listed(stop))
 
     def is_reached(self, tokens: list[int]) -> bool:
         if tokens[-1] in self.tokens:
@@ -88,8 +88,8 @@ def with_room(model: Any, inputs: Inputs, max_new_tokens: int) -> Inputs:
     The last new token is never fed back, so it has no column.
     """
     count = integer(max_new_tokens, "max_new_tokens", minimum=1)
-    model.prompter.check_length(inputs.shape[1] + count)
-    return inputs.with_rows([replace(row.appended([0] * (count - 1)), is_generating=True) for row in inputs.rows])
+    model._prompter.check_length(inputs.shape[1] + count)
+    return inputs._with_rows([replace(row.appended([0] * (count - 1)), is_generating=True) for row in inputs.rows])
 
 
 def first_step(embedded: Embedded, columns: slice, pasts: Sequence[Past] | None, *, variants: int = 1) -> Segment:
@@ -100,9 +100,7 @@ def first_step(embedded: Embedded, columns: slice, pasts: Sequence[Past] | None,
 
 
 @torch.no_grad()
-def generate_tokens(
-    run: Pass, embedded: Embedded, step: Segment, ending: Ending, *, choose: Choose, progress: bool = False
-) -> list[list[int]]:
+def generate_tokens(run: Pass, embedded: Embedded, step: Segment, ending: Ending, *, choose: Choose) -> list[list[int]]:
     """Each row's new tokens, until the room in `embedded` is full or every row has ended.
 
     `step` covers the prompt, or the part of it that is not yet in its pasts. Each later step covers the one
@@ -112,7 +110,7 @@ def generate_tokens(
     decoder = run.model.decoder
     rows = [Written() for _ in step.embeddings]
     new_columns = range(step.columns.stop, embedded.width + 1)
-    for column in tqdm(new_columns, "Generating", disable=not progress, delay=5, leave=False):
+    for column in progress("Generating", new_columns, unit="token"):
         stream = run.through_blocks(embedded, step)
         logits = decoder.logits(decoder.ln_final(stream.residual)[:, -1])
         is_finite = logits.amax(-1).isfinite()  # a hook may ban tokens with minus infinity

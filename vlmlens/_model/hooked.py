@@ -4,7 +4,8 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Protocol, Self, runtime_checkable
 
 import torch
 from jaxtyping import Float
@@ -15,16 +16,17 @@ from vlmlens._conversion import default_device_set_aside, plain, tensor
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.images import ImageLike
 from vlmlens._inputs.messages import Prompt, conversations
+from vlmlens._inputs.pictures import preprocessing_of
 from vlmlens._inputs.prompts import Prompter
 from vlmlens._inputs.selectors import Where
 from vlmlens._inputs.videos import VideoLike
 from vlmlens._inputs.vocabulary import Vocabulary
-from vlmlens._model.adapter import adapter_of, one_tile_processor
-from vlmlens._model.checksums import config_settings, digest
+from vlmlens._model.adapter import adapter_of, one_tile_adapter
+from vlmlens._model.checksums import adapter_states, config_settings, digest, users_hooks, weights_digest
 from vlmlens._model.config import Config, check_supported
 from vlmlens._model.decoder.decoder import Decoder
 from vlmlens._model.decoder.weights import bias, embedding_table, matrix
-from vlmlens._model.devices import Placement
+from vlmlens._model.devices import Placement, autocast_dtype
 from vlmlens._model.feature_store import FeatureStore
 from vlmlens._model.generation import Ending, chooser
 from vlmlens._model.hooks.board import HookBoard, OpenEdit, attached
@@ -33,9 +35,18 @@ from vlmlens._model.hooks.points import Hook, Names, matching
 from vlmlens._model.hooks.tower import Tower
 from vlmlens._model.loading import decompress, drop_capturing_hooks, load, unwrapped
 from vlmlens._model.running import Backward, cached_generation, cached_run, generated_tokens, plain_run
+from vlmlens._work.fingerprint import UnknownContentError
+from vlmlens._work.sharing import shareable
 
 Logits = Float[Tensor, "batch pos vocab"]
 Images = ImageLike | Sequence[Any] | None
+
+
+@runtime_checkable
+class Table(Protocol):
+    """A `Task`, as the model sees it."""
+
+    def _prepared(self, prompter: Prompter) -> Inputs: ...
 
 
 class HookedVLM(HookedRootModule):
@@ -57,6 +68,8 @@ class HookedVLM(HookedRootModule):
         self.unembed = self.decoder.unembed
         self.original_model = hf
         self._layout_settings = config_settings(hf.config, with_text=False)
+        name = hf.config.name_or_path
+        self._name = Path(name).resolve().name if name and (os.path.isabs(name) or os.path.isdir(name)) else name
         self._vocabularies: dict[int, Vocabulary] = {}
         self.setup()
         self.eval()
@@ -144,7 +157,7 @@ class HookedVLM(HookedRootModule):
         return self.processor.tokenizer
 
     @property
-    def prompter(self) -> Prompter:
+    def _prompter(self) -> Prompter:
         size = len(self.tokenizer.added_tokens_decoder)
         if size not in self._vocabularies:  # tokens can be added after loading
             self._vocabularies = {size: Vocabulary.of(self.tokenizer)}
@@ -157,13 +170,13 @@ class HookedVLM(HookedRootModule):
     def without_splitting(self) -> Self:
         """The same model, hooks and weights, preparing each image as one tile where the processor can."""
         view = copy.copy(self)
-        view.adapter = type(self.adapter)(self.original_model, one_tile_processor(self.adapter))
+        view.adapter = one_tile_adapter(self.adapter)
         return view
 
     @default_device_set_aside
     def prepare(
         self,
-        text: Prompt | Sequence[Prompt],
+        text: Prompt | Sequence[Prompt] | Table,
         images: Images = None,
         *,
         prefill: str | Sequence[str | None] | None = None,
@@ -172,7 +185,8 @@ class HookedVLM(HookedRootModule):
         """Put images, videos and text into the model's own chat template.
 
         Args:
-            text: The user's turn, or transformers chat messages; a list or column of either makes a batch.
+            text: The user's turn, or transformers chat messages; a list or column of either makes a batch. A
+                `Task` gives all its rows, with their pictures, prefills and boxes.
             images: Anything that `load_image` reads, or a list of such, placed before the text. For a batch:
                 one such entry a row, or a single image for all rows.
             prefill: The opening of the model's own turn; one, or one a row. A trailing space is left for the
@@ -180,25 +194,30 @@ class HookedVLM(HookedRootModule):
             videos: Anything that `load_video` reads or returns, or a list of such, placed after the images. For
                 a batch: one such entry a row, or a single video for all rows.
         """
-        return self.prompter.prepare(conversations(text, images, prefill, videos))
+        if isinstance(text, Table):
+            if not (images is None and prefill is None and videos is None):
+                raise ValueError("A task has its own pictures and prefills, so `prepare` takes it alone.")
+            return text._prepared(self._prompter)
+        return self._prompter.prepare(conversations(text, images, prefill, videos))
 
     @default_device_set_aside
+    @shareable
     def encode(self, inputs: Inputs, *, store: FeatureStore | None = None) -> Inputs:
         """Run the vision tower once on each distinct image, and return inputs that keep its output.
 
         If the tower changes afterwards, the images are encoded again when they are used. With a `store`, features
         are read from disk where it has them, and added to it where it does not.
         """
-        self.check_inputs(inputs)
-        if hooked := self.vision.hooked() + [str(edit) for edit in self.edits if edit.touches_tower]:
-            raise ValueError(f"Encoding would pass over {hooked[0]} in the tower; run unencoded inputs instead.")
+        self._check_inputs(inputs)
+        if hooked := self.vision.hooked() + [str(edit) for edit in self.edits if edit._touches_tower]:
+            raise ValueError(f"Encoding would pass over {hooked[0]} in the tower; run _unencoded inputs instead.")
         self.decoder.check_ready()
-        return self.vision.encode(inputs, self.device, progress=True, store=store)
+        return self.vision.encode(inputs, self.device, store=store)
 
     @default_device_set_aside
     def forward(self, inputs: Inputs) -> Logits:
         """Logits at every position."""
-        self.check_inputs(inputs)
+        self._check_inputs(inputs)
         return plain_run(self, inputs)
 
     def run_with_hooks(
@@ -237,7 +256,7 @@ class HookedVLM(HookedRootModule):
             remove_batch_dim: Drop the batch axis of a one-row batch.
             backward: A metric, or a function of the logits. The gradients of its sum are kept as `NAME_grad`.
         """
-        self.check_inputs(inputs)
+        self._check_inputs(inputs)
         logits, cache = cached_run(self, inputs, names_filter, pos_slice, device, backward)
         return logits, cache.remove_batch_dim(len(inputs)) if remove_batch_dim else cache
 
@@ -259,7 +278,7 @@ class HookedVLM(HookedRootModule):
         Greedy unless `temperature` is above 0; then `seed` fixes the sample. A row ends at the model's
         own stop tokens, or before any string in `stop`. `use_cache=False` reruns all tokens at each step.
         """
-        self.check_inputs(inputs)
+        self._check_inputs(inputs)
         ending = Ending.of(self, stop)
         choose = chooser(temperature, top_k, top_p, seed)
         tokens = generated_tokens(self, inputs, max_new_tokens, ending, choose, use_cache=use_cache)
@@ -281,7 +300,7 @@ class HookedVLM(HookedRootModule):
         `cache.inputs` holds that sequence, each row up to its own end and padded on the left. In it,
         `at.generated` finds the new tokens and `at.end` the token that predicted the row's last one.
         """
-        self.check_inputs(inputs)
+        self._check_inputs(inputs)
         ending = Ending.of(self, stop)
         return cached_generation(self, inputs, names_filter, device, max_new_tokens, ending, chooser(**sampling))
 
@@ -317,7 +336,7 @@ class HookedVLM(HookedRootModule):
 
         A run that an edit patches from is made under the edits and hooks that were on when the block was entered.
         """
-        with self.board.opened([edit.fetched(self) for edit in edits]):
+        with self.board.opened([edit._fetched(self) for edit in edits]):
             yield self
 
     def raw_hooks(self) -> list[str]:
@@ -329,19 +348,20 @@ class HookedVLM(HookedRootModule):
         """The edits of the `edited` blocks that are open."""
         return self.board.edits
 
-    def encoded_if_possible(self, inputs: Inputs) -> Inputs:
+    def _encoded_if_possible(self, inputs: Inputs) -> Inputs:
         """`inputs` with their images encoded, unless a hook or an edit needs the tower to run."""
-        if self.vision.hooked() or any(edit.touches_tower for edit in self.edits):
+        if self.vision.hooked() or any(edit._touches_tower for edit in self.edits):
             return inputs
         return self.encode(inputs)
 
-    def check_inputs(self, inputs: Inputs) -> None:
+    def _check_inputs(self, inputs: Inputs) -> None:
         if not isinstance(inputs, Inputs):
             raise TypeError(
-                f"The model takes what `model.prepare` returns, not {type(inputs).__name__}: "
-                "bare tokens or text would leave the images behind."
+                f"This takes what `model.prepare` returns, not {type(inputs).__name__}. Prepare a task, or "
+                "text with its "
+                "images; bare tokens would leave the images behind. Pairs hold their rows as `base` and `source`."
             )
-        if {row.prepared_for for row in inputs.rows} != {self.prompter.signature}:
+        if {row.prepared_for for row in inputs.rows} != {self._prompter.signature}:
             raise ValueError(
                 "These inputs were prepared by another model, or before the tokenizer changed; "
                 "call this model's `prepare`."
@@ -365,7 +385,7 @@ class HookedVLM(HookedRootModule):
     def to_single_token(self, text: str) -> int:
         """The id of exactly this text, leading space included. Metrics tokenise in context instead."""
         for context in ("\n", "a"):
-            tokens = self.prompter.vocabulary.encode_after(context, plain(text))
+            tokens = self._prompter.vocabulary.encode_after(context, plain(text))
             if len(tokens) == 1:
                 return tokens[0]
         raise ValueError(f"{text!r} is not a single token.")
@@ -395,6 +415,15 @@ class HookedVLM(HookedRootModule):
         super()._apply(convert, recurse)
         self.decoder.frequencies.restore()
         return self
+
+    def _fingerprinted(self) -> list[Any]:
+        modules = list(self.original_model.modules())
+        if self.raw_hooks() or any(map(users_hooks, modules)):
+            raise UnknownContentError
+        settings = digest(config_settings(self.original_model.config, with_text=True), autocast_dtype(self.device))
+        stop_tokens = self.original_model.generation_config.eos_token_id
+        prompts = preprocessing_of(self.adapter, alone=True), self.processor.chat_template, self._prompter.signature
+        return [weights_digest(modules), adapter_states(modules), settings, stop_tokens, prompts, self.edits]
 
     def __getstate__(self) -> dict[str, Any]:
         drop_capturing_hooks(self.original_model)

@@ -1,7 +1,7 @@
 """The runs that `HookedVLM` offers: a plain one, a cached one, and generation with or without a cache."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from jaxtyping import Float
@@ -9,50 +9,57 @@ from torch import Tensor
 
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.selectors import Where
+from vlmlens._model.config import Config
 from vlmlens._model.decoder.span import Past, Residual
-from vlmlens._model.forward import Pass, Segment, Watcher
+from vlmlens._model.forward import Model, Pass, Segment, Watcher
 from vlmlens._model.generation import Choose, Ending, fed_columns, first_step, generate_tokens, with_room
 from vlmlens._model.hooks.cache import Cache, Keeper, check_cache_fits, names_to_cache, sliced_columns
 from vlmlens._model.hooks.points import Names
 from vlmlens._model.memory import check_fits
-
-if TYPE_CHECKING:
-    from vlmlens._model.hooked import HookedVLM
 
 Logits = Float[Tensor, "batch pos vocab"]
 
 _COPIES_OF_A_MAP = 4  # scores and pattern, each before and after its hooks
 
 
+class Runnable(Model, Protocol):
+    """A `HookedVLM`, as its runs see it."""
+
+    @property
+    def cfg(self) -> Config: ...
+
+
 @runtime_checkable
 class ScoresARun(Protocol):
     """A metric, as the model sees it."""
 
-    def of_run(self, model: Any, inputs: Inputs, normed: Residual) -> Float[Tensor, " row"]: ...
+    def _of_run(self, model: Any, inputs: Inputs, normed: Residual) -> Float[Tensor, " row"]: ...
 
 
 Backward = ScoresARun | Callable[[Logits], Tensor]
 
 
-def plain_run(model: "HookedVLM", inputs: Inputs) -> Logits:
+def plain_run(model: Runnable, inputs: Inputs) -> Logits:
     with Pass(model, inputs) as run:
         return model.decoder.logits(_normed(model, run, Segment()))
 
 
 def cached_run(
-    model: "HookedVLM",
+    model: Runnable,
     inputs: Inputs,
     names_filter: Names | None,
     pos_slice: Where | None,
     device: torch.device | str | None,
     backward: Backward | None,
 ) -> tuple[Logits, Cache]:
-    names = names_to_cache(names_filter, model.hook_dict, inputs)
+    names = names_to_cache(names_filter, model.board.points, inputs)
     columns = None if pos_slice is None else sliced_columns(inputs, pos_slice)
     wants_gradients = backward is not None
     if wants_gradients:
         check_can_differentiate("`backward`")
-    check_cache_fits(names, model.cfg, inputs, columns, torch.device(device or model.device), 1 + wants_gradients)
+    check_cache_fits(
+        names, model.cfg, inputs, columns, torch.device(device or model.decoder.device), 1 + wants_gradients
+    )
 
     # Attention can spare the other queries, unless a raw hook expects to see them or a column is asked for twice.
     has_repeats = columns is not None and len(columns[0].unique()) < columns.shape[1]
@@ -66,14 +73,14 @@ def cached_run(
         normed = _normed(model, run, Segment(watched_queries=watched_queries))
         logits = model.decoder.logits(normed)
         if backward is not None:
-            score = backward.of_run(model, inputs, normed) if isinstance(backward, ScoresARun) else backward(logits)
+            score = backward._of_run(model, inputs, normed) if isinstance(backward, ScoresARun) else backward(logits)
             score.sum().backward()
     return logits, Cache(keeper.latest(), model, inputs, columns)
 
 
 @torch.no_grad()
 def generated_tokens(
-    model: "HookedVLM",
+    model: Runnable,
     inputs: Inputs,
     max_new_tokens: int,
     ending: Ending,
@@ -85,12 +92,12 @@ def generated_tokens(
     prompt = slice(0, inputs.shape[1])
     with Pass(model, with_room(model, inputs, max_new_tokens), watchers=watchers) as run:
         embedded = run.embed()
-        pasts = [Past() for _ in model.blocks] if use_cache else None
-        return generate_tokens(run, embedded, first_step(embedded, prompt, pasts), ending, choose=choose, progress=True)
+        pasts = [Past() for _ in model.decoder.blocks] if use_cache else None
+        return generate_tokens(run, embedded, first_step(embedded, prompt, pasts), ending, choose=choose)
 
 
 def cached_generation(
-    model: "HookedVLM",
+    model: Runnable,
     inputs: Inputs,
     names_filter: Names | None,
     device: torch.device | str | None,
@@ -98,8 +105,8 @@ def cached_generation(
     ending: Ending,
     choose: Choose,
 ) -> tuple[list[str], Cache]:
-    names = names_to_cache(names_filter, model.hook_dict, inputs)
-    check_cache_fits(names, model.cfg, inputs, None, torch.device(device or model.device), copies=2)
+    names = names_to_cache(names_filter, model.board.points, inputs)
+    check_cache_fits(names, model.cfg, inputs, None, torch.device(device or model.decoder.device), copies=2)
     keeper = Keeper(None, device, maps_are_sliced=False)
     tokens = generated_tokens(model, inputs, max_new_tokens, ending, choose, watchers=keeper.watchers(names))
     fed_back = [row[:-1] for row in tokens]
@@ -112,7 +119,7 @@ def check_can_differentiate(what: str) -> None:
         raise ValueError(f"{what} needs gradients, which torch.inference_mode forbids. torch.no_grad is fine.")
 
 
-def _normed(model: "HookedVLM", run: Pass, segment: Segment) -> Residual:
+def _normed(model: Runnable, run: Pass, segment: Segment) -> Residual:
     """The whole batch through every block and the final norm."""
     cfg = model.cfg
     rows, width = run.inputs.shape
@@ -128,9 +135,9 @@ def _normed(model: "HookedVLM", run: Pass, segment: Segment) -> Residual:
         )
     stream = run.through_blocks(run.embed(), segment)
     stream.trace.warn_if_bad()
-    return model.ln_final(stream.residual)
+    return model.decoder.ln_final(stream.residual)
 
 
-def _has_raw_hook_on_a_map(model: "HookedVLM") -> bool:
-    hooked = [point.activation for point in model.hook_dict.values() if point.has_raw_hooks]
+def _has_raw_hook_on_a_map(model: Runnable) -> bool:
+    hooked = [point.activation for point in model.board.points.values() if point.has_raw_hooks]
     return any(activation.is_map and not activation.in_tower for activation in hooked)

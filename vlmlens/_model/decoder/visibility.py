@@ -33,7 +33,7 @@ class Visibility:
     def of(cls, inputs: Inputs, sight: Sight, *, places: Columns | None = None) -> Self:
         """What the layers with this sight see of a batch, on the CPU."""
         rows, width = inputs.shape
-        groups = inputs.group_bounds if sight.sees_ahead else None
+        groups = inputs._group_bounds if sight.sees_ahead else None
         first_seen = None
         if sight.window is not None and sight.window < width:
             first_seen = (torch.arange(width).expand(rows, -1) if places is None else places) - sight.window + 1

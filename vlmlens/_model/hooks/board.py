@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 from torch import Tensor, nn
 
 from vlmlens._inputs.batch import Inputs
+from vlmlens._model.config import Config
 from vlmlens._model.decoder.visibility import Cut
 from vlmlens._model.hooks.points import Cursor, Hook, HookPoint, Names, matching
 from vlmlens._model.hooks.register import activation_of
@@ -38,15 +39,18 @@ class OpenEdit(Protocol):
     """An edit as the model sees it."""
 
     @property
-    def touches_tower(self) -> bool: ...
+    def _touches_tower(self) -> bool: ...
 
     @property
     def sites(self) -> Sequence[Any]: ...
 
-    def fetched(self, model: Any) -> "OpenEdit":
+    def _held_bytes(self, cfg: Config) -> int:
+        """What it holds for each token while a run passes."""
+
+    def _fetched(self, model: Any) -> "OpenEdit":
         """This edit with the activations of any other run read now."""
 
-    def compile(self, model: Any, inputs: Inputs) -> Iterable[Change]:
+    def _compile(self, model: Any, inputs: Inputs) -> Iterable[Change]:
         """The changes that make this edit on `inputs`."""
 
 

@@ -69,7 +69,7 @@ def check_cache_fits(
     entries = 0
     for name in names:
         activation = activation_of(name)
-        n_tokens = inputs.widths[activation.axis] if activation.in_tower else inputs.shape[1]
+        n_tokens = inputs._widths[activation.axis] if activation.in_tower else inputs.shape[1]
         shape = activation.shape(cfg, n_tokens, layer=layer_of(name))
         if columns is not None and not activation.in_tower:
             n_tokens = columns.shape[1]

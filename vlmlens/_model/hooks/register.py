@@ -94,7 +94,13 @@ class Activation:
         return self.stage is Stage.TOWER
 
     @property
-    def head_axis(self) -> str:
+    def has_neurons(self) -> bool:
+        return self.features in (Features.NEURONS, Features.TOWER_NEURONS)
+
+    @property
+    def unit_axis(self) -> str:
+        if self.has_neurons:
+            return "neuron"
         return "expert" if self.features is Features.STREAM_BY_EXPERT else "head"
 
     def hook_name(self, layer: int) -> str:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from vlmlens._inputs.batch import Inputs
+from vlmlens._inputs.pictures import preprocessing_of
 from vlmlens._inputs.rows import Encoder, Picture
-from vlmlens._model.adapter import Adapter
+from vlmlens._model.adapter import Adapter, one_tile_adapter
 from vlmlens._model.checksums import (
     adapter_states,
     config_settings,
@@ -28,6 +28,8 @@ from vlmlens._model.hooks.points import HookPoint, unless_changed
 from vlmlens._model.hooks.tower_taps import Taps, TowerBlock
 from vlmlens._model.kernels import fast_linears
 from vlmlens._model.memory import is_out_of_memory
+from vlmlens._work.progress import progress
+from vlmlens._work.sharing import from_each_process, own_share
 
 Features = Float[Tensor, "stream token d_model"]
 
@@ -64,9 +66,7 @@ class Tower(nn.Module):
         return self._hooked_features(inputs, device, needs_graph)
 
     @torch.no_grad()
-    def encode(
-        self, inputs: Inputs, device: torch.device, *, progress: bool = False, store: FeatureStore | None = None
-    ) -> Inputs:
+    def encode(self, inputs: Inputs, device: torch.device, *, store: FeatureStore | None = None) -> Inputs:
         """Give each picture the present tower's features, running it once for each distinct picture that lacks them."""
         if not inputs.pictures:
             return inputs
@@ -75,20 +75,28 @@ class Tower(nn.Module):
         known = {picture.key: picture.features for picture in inputs.pictures if _is_current(picture, encoder)}
         missing = list({picture.key: picture for picture in inputs.pictures if picture.key not in known}.values())
         if store is not None:
-            stored = {picture.key: store.features_of(picture, encoder) for picture in missing}
+            stored = {picture.key: store._features_of(picture, encoder) for picture in missing}
             known |= {key: features for key, features in stored.items() if features is not None}
             missing = [picture for picture in missing if picture.key not in known]
-        with tqdm(total=len(missing), desc="Encoding", disable=not (progress and missing), delay=5, leave=False) as bar:
-            for picture, features in self._encoded(missing, device):
-                known[picture.key] = features
+        share = missing if store else own_share(missing)  # processes may find different entries in a store
+
+        def encode_share() -> dict[str, Features]:
+            found = {}
+            for picture, features in progress(
+                "Encoding", self._encoded(share, device), total=len(share), unit="picture"
+            ):
+                found[picture.key] = features
                 if store is not None:
-                    store.keep_features(picture, encoder, features)
-                bar.update()
+                    store._keep_features(picture, encoder, features)
+            return found
+
+        for found in from_each_process(encode_share) if missing and not store else [encode_share()]:
+            known |= found
 
         def encoded(picture: Picture) -> Picture:
-            return replace(picture, features=known[picture.key], encoder=encoder)
+            return replace(picture.without_pixels(), features=known[picture.key], encoder=encoder)
 
-        return inputs.with_rows([replace(row, pictures=tuple(map(encoded, row.pictures))) for row in inputs.rows])
+        return inputs._with_pictures(encoded)
 
     def encoder(self, device: torch.device) -> Encoder:
         """The tower as it is now: its weights, adapters, torch hooks, config and precision."""
@@ -134,7 +142,7 @@ class Tower(nn.Module):
             distinct = {picture.key: picture for picture in inputs.pictures}
             by_key = {picture.key: features for picture, features in self._encoded(list(distinct.values()), device)}
             return torch.cat([by_key[picture.key] for picture in inputs.pictures], dim=1).to(device)
-        pictures = self.encode(inputs.chunk(range(len(inputs))), device).pictures
+        pictures = self.encode(inputs._chunk(range(len(inputs))), device).pictures
         return torch.cat([picture.features for picture in pictures if picture.features is not None], dim=1).to(device)
 
     def _encoded(self, pictures: Sequence[Picture], device: torch.device) -> Iterator[tuple[Picture, Features]]:
@@ -172,8 +180,19 @@ class Tower(nn.Module):
         return unless_changed(self._plain_features(inputs, device), streams, taps.row_changed[rows, None])
 
     def _pixels(self, pictures: Sequence[Picture], device: torch.device) -> dict[str, Tensor]:
-        pixels = self.adapter.collate([picture.pixels for picture in pictures])
+        pixels = self.adapter.collate([picture.pixels or self._preprocessed_again(picture) for picture in pictures])
         return {key: value.to(device) for key, value in pixels.items()}
+
+    def _preprocessed_again(self, picture: Picture) -> dict[str, Tensor]:
+        """The model and its `without_splitting` view share this tower, so the picture may come from either."""
+        assert picture.preprocessing is not None
+        alone = picture.preprocessing.alone
+        for adapter in (self.adapter, one_tile_adapter(self.adapter)):
+            if preprocessing_of(adapter, alone=alone) == picture.preprocessing:
+                return adapter.pixels(adapter.processor, picture.image, alone=alone)
+        raise ValueError(
+            "The image processor's settings have changed since these inputs were made. Prepare them again."
+        )
 
 
 def runs_tower(inputs: Inputs) -> bool:

@@ -1,0 +1,13 @@
+"""The one progress bar."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from vlmlens._work.processes import is_main
+
+
+def progress(doing: str, steps: Iterable[Any] | None = None, *, total: int | None = None, unit: str = "row") -> tqdm:
+    """It shows only once the work has taken a few seconds, and only in the main process."""
+    return tqdm(steps, doing, total, unit=unit, delay=3, leave=False, disable=not is_main())
