@@ -8,11 +8,12 @@ import torch
 from PIL.Image import Image
 
 from vlmlens._conversion import indices, integer, number, plain, plain_slice, quoted
-from vlmlens._inputs.phrases import phrase_tokens
-from vlmlens._inputs.regions import Box, box_tokens, mask_tokens, picture_of, pixel_mask
+from vlmlens._inputs.phrases import phrase_tokens, question_tokens
+from vlmlens._inputs.regions import Box, box_tokens, mask_tokens, object_tokens, picture_of, pixel_mask
 from vlmlens._inputs.rows import Row
 from vlmlens._inputs.selectors import (
     PROMPT,
+    AtRandom,
     Each,
     Index,
     Mask,
@@ -22,6 +23,7 @@ from vlmlens._inputs.selectors import (
     Where,
     as_selector,
     generated_tokens,
+    known_by_name,
 )
 
 __all__ = [
@@ -35,7 +37,10 @@ __all__ = [
     "index",
     "last",
     "mask",
+    "object",
     "prompt",
+    "question",
+    "random",
     "text",
     "video",
 ]
@@ -96,6 +101,23 @@ It differs from `at.last` only in rows that hold generated tokens, such as a gen
 
 generated = Selector("at.generated", generated_tokens)
 """The tokens after the prompt."""
+
+
+question = Selector("at.question", question_tokens)
+"""The text of the user's last turn, without the chat template's own tokens."""
+
+object = Selector("at.object", object_tokens)
+"""The tokens of the box that the row has in its task. In a pair, it covers the source's box too."""
+
+
+def random(*, like: Where, among: Where = all, seed: int = 0) -> Selector:
+    """A control: in each row, as many random tokens of `among` as `like` selects there.
+
+    It avoids the tokens of `like`, unless too few others are left. The draw depends on the seed and on the row's
+    content, so it is the same alone or in any batch.
+    """
+    rule = AtRandom(as_selector(like), as_selector(among), integer(seed, "The seed", minimum=0))
+    return Selector(f"at.random(like={rule.like}, among={rule.among}, seed={rule.seed})", rule)
 
 
 def index(positions: Index) -> Selector:
@@ -169,3 +191,6 @@ def _share(min_overlap: float) -> float:
     if not 0 <= share <= 1:
         raise ValueError(f"min_overlap is a share of a token's cell, from 0 to 1, not {share}.")
     return share
+
+
+known_by_name(all, prompt, last, end, question, object, image(), ~image(), last | generated)

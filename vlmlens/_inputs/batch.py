@@ -1,8 +1,8 @@
 """A batch of prompts that carries its own images."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
@@ -12,6 +12,8 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from vlmlens._conversion import default_device_set_aside, indices, integer, listed
+from vlmlens._inputs.clips import Clip
+from vlmlens._inputs.groups import linked, shown_in
 from vlmlens._inputs.rows import Picture, Row
 from vlmlens._inputs.selectors import (
     Index,
@@ -24,7 +26,7 @@ from vlmlens._inputs.selectors import (
     parts_of,
     written_order,
 )
-from vlmlens._inputs.videos import Clip
+from vlmlens._storage.values import storable
 
 Axis = Literal["token", "patch", "image_token"]
 
@@ -40,6 +42,7 @@ class GroupBounds(NamedTuple):
     last: Int[Tensor, "batch pos"]
 
 
+@storable
 @dataclass(frozen=True, eq=False, repr=False)
 class Inputs:
     """What `HookedVLM.prepare` returns: rows of tokens, padded on the left, with their images.
@@ -53,7 +56,7 @@ class Inputs:
     numbers: tuple[int, ...]
     total: int
     _: KW_ONLY
-    full_widths: dict[Axis, int] | None = None  # the padded widths of the user's batch, if this is a chunk of it
+    _full_widths: dict[Axis, int] | None = None  # the padded widths of the user's batch, if this is a chunk of it
 
     @classmethod
     def of(cls, rows: Sequence["Row | Inputs"]) -> Self:
@@ -98,16 +101,28 @@ class Inputs:
         """Every row's pictures, in order."""
         return [picture for row in self.rows for picture in row.pictures]
 
+    @cached_property
+    def groups(self) -> list[str]:
+        """One label a row, which is equal for rows that share a picture and so are not independent.
+
+        Rows with no picture share a label if their text is the same.
+        """
+        return linked([shown_in(row) for row in self.rows])
+
     @property
     def clips(self) -> list[list[Clip]]:
         """Each row's videos, with the frames and the times that were sampled."""
         return [[picture.footage.clip for picture in row.pictures if picture.footage] for row in self.rows]
 
     @cached_property
-    def group_bounds(self) -> GroupBounds | None:
+    def _group_bounds(self) -> GroupBounds | None:
         """None unless some tokens see later ones."""
         groups = left_padded(
-            [torch.full_like(row.ids, -1) if row.groups is None else row.groups for row in self.rows], -1
+            [
+                torch.full_like(row.ids, -1) if row.attention_groups is None else row.attention_groups
+                for row in self.rows
+            ],
+            -1,
         )
         goes_on = (groups[:, 1:] == groups[:, :-1]) & (groups[:, 1:] >= 0)
         if not goes_on.any():
@@ -117,9 +132,9 @@ class Inputs:
         last = columns.masked_fill(pad(goes_on, (0, 1)), groups.shape[1]).flip(1).cummin(1).values.flip(1)
         return GroupBounds(first, last)
 
-    def resumable_column(self, column: int) -> int:
+    def _resumable_column(self, column: int) -> int:
         """The latest column up to this one that no earlier token sees, so that a run can begin there."""
-        bounds = self.group_bounds
+        bounds = self._group_bounds
         while bounds and column < self.shape[1] and (first := int(bounds.first[:, column].min())) < column:
             column = first
         return column
@@ -156,55 +171,68 @@ class Inputs:
         lists = [[integer(token, "A token id", minimum=0) for token in listed(ids)] for ids in listed(tokens)]
         if len(lists) != len(self):
             raise ValueError(f"There are {len(lists)} lists of token ids for {len(self)} rows.")
-        return replace(self.with_rows(list(map(Row.extended, self.rows, lists))), full_widths=None)
+        return replace(self._with_rows(list(map(Row.extended, self.rows, lists))), _full_widths=None)
 
     def chunks(self, size: int) -> Iterator[Self]:
         """The batch in parts of `size` rows. Each part still picks its own entries from values given one a row."""
         size = integer(size, "A chunk's size", minimum=1)
-        return (self.chunk(range(len(self))[start : start + size]) for start in range(0, len(self), size))
+        return (self._chunk(range(len(self))[start : start + size]) for start in range(0, len(self), size))
 
     def to(self, *args: Any, **options: Any) -> Self:
         """Returns these inputs as they are, since the model moves what it needs to its own device and dtype."""
         return self
 
-    def chunk(self, places: Sequence[int]) -> Self:
+    def _chunk(self, places: Sequence[int]) -> Self:
         """Some rows, still numbered as in this batch."""
         rows = [self.rows[place] for place in places]
         numbers = tuple(self.numbers[place] for place in places)
-        return replace(self.with_rows(rows), numbers=numbers, full_widths=self.widths)
+        return replace(self._with_rows(rows), numbers=numbers, _full_widths=self._widths)
 
-    def with_rows(self, rows: Sequence[Row]) -> Self:
+    def _with_rows(self, rows: Sequence[Row]) -> Self:
         """Other rows under the same numbers."""
         if "tokens" in vars(self) and not self.tokens.equal(self._padded_ids()):
             raise ValueError("`inputs.tokens` was changed in place, which only a plain run sees; prepare new inputs.")
         return replace(self, rows=tuple(rows))
 
-    def appended(self, tokens: Sequence[list[int]]) -> Self:
+    def _with_pictures(self, change: Callable[[Picture], Picture]) -> Self:
+        return self._with_rows([row._with_pictures(change) for row in self.rows])
+
+    def _unencoded(self) -> Self:
+        return self._with_pictures(partial(replace, features=None, encoder=None))
+
+    def _appended(self, tokens: Sequence[list[int]]) -> Self:
         """These rows with the tokens that one call needs after them; see `Row`."""
-        return self.with_rows([row.appended(ids) for row, ids in zip(self.rows, tokens, strict=True)])
+        return self._with_rows([row.appended(ids) for row, ids in zip(self.rows, tokens, strict=True)])
 
-    def paired(self, source: "Inputs") -> Self:
+    def _paired(self, source: "Inputs") -> Self:
         """The source row of each of these rows, numbered like it."""
-        if (source.numbers, source.total) == (self.numbers, self.total):
-            return replace(self, rows=source.rows, full_widths=source.widths)
-        rows = tuple(source.rows[index] for index in self.row_indices(len(source), "source rows"))
-        return replace(self, rows=rows, full_widths=source.widths)
+        return replace(
+            self, rows=tuple(source.rows[place] for place in self._places_in(source)), _full_widths=source._widths
+        )
 
-    def row_indices(self, count: int, what: str) -> list[int]:
+    def _places_in(self, source: "Inputs") -> list[int]:
+        """Where those source rows lie, in a source for the user's whole batch or for a chunk that holds them."""
+        if (source.numbers, source.total) == (self.numbers, self.total):
+            return list(range(len(self)))
+        if len(source) < source.total == self.total and set(self.numbers) <= set(source.numbers):
+            return list(map(source.numbers.index, self.numbers))
+        return self._row_indices(len(source), "source rows")
+
+    def _row_indices(self, count: int, what: str) -> list[int]:
         """Which of `count` values, given one a row or one for all, belong to these rows."""
         if count not in (1, self.total):
             raise RowCountError(f"There are {count} {what} for {self.total} rows; give one, or one a row.")
         return [number % count for number in self.numbers]
 
-    def written_ranks(self, where: Selector, axis: Axis, *, unions: bool) -> list[list[int]]:
+    def _written_ranks(self, where: Selector, axis: Axis, *, unions: bool) -> list[list[int]]:
         """For each row, which of the selected tokens was written first, second and so on; see `written_order`."""
         orders = [written_order(where, row, place, unions=unions) for row, place in self._placed_rows(axis)]
         return [torch.tensor(order).argsort().argsort().tolist() for order in orders]
 
     @cached_property
-    def widths(self) -> dict[Axis, int]:
+    def _widths(self) -> dict[Axis, int]:
         """The padded width of the user's whole batch on each axis, without appended tokens."""
-        return self.full_widths or {
+        return self._full_widths or {
             "token": max(row.n_given for row in self.rows),
             "patch": max(sum(len(picture.patch_boxes) for picture in row.pictures) for row in self.rows),
             "image_token": max(sum(len(picture.token_boxes) for picture in row.pictures) for row in self.rows),
@@ -221,15 +249,22 @@ class Inputs:
         """A mask that is too wide would line up at the right edge, and select the wrong tokens silently."""
         for part in parts_of(selector):
             if isinstance(part.rule, Marked):
-                width = self.widths["patch" if axis == "patch" else "token"]
+                width = self._widths["patch" if axis == "patch" else "token"]
                 if part.rule.mask.shape[-1] > width:
                     raise SelectionError(f"The mask has {part.rule.mask.shape[-1]} columns, but the batch has {width}.")
+
+    def _stored(self) -> dict[str, Any]:
+        return {"rows": self.rows}
+
+    @classmethod
+    def _restored(cls, rows: Sequence[Row]) -> Self:
+        return cls.of(rows)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: Index) -> Self:
-        rows = self.with_rows(self.rows).rows
+        rows = self._with_rows(self.rows).rows
         return self.of([rows[place] for place in indices(index, len(self), "rows")])
 
     def __add__(self, other: Self) -> Self:

@@ -3,6 +3,8 @@
 import re
 import unicodedata
 
+import torch
+
 from vlmlens._inputs.rows import Row
 from vlmlens._inputs.selectors import Mask, RowNumber, SelectionError
 
@@ -40,3 +42,14 @@ def whole_words(phrase: str) -> str:
     if re.match(_LETTER, phrase[-1]):
         pattern = f"{pattern}(?!{_LETTER})"
     return pattern
+
+
+def question_tokens(row: Row, place: RowNumber) -> Mask:
+    """Each text is taken at its last occurrence, but for those in what follows it."""
+    if not row.question:
+        raise SelectionError("the row has no question")
+    chosen = torch.zeros(len(row), dtype=torch.bool)
+    for number, text in enumerate(row.question):
+        later = sum(len(re.findall(whole_words(text), each)) for each in (*row.question[number + 1 :], row.prefill))
+        chosen |= phrase_tokens(row, place, text, -1 - later)
+    return chosen

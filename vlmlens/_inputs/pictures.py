@@ -12,23 +12,32 @@ from jaxtyping import Float, Int
 from PIL.Image import Image
 from torch import Tensor
 
+from vlmlens._inputs.clips import Clip
 from vlmlens._inputs.layout import ImageLayout, Pixels
-from vlmlens._inputs.rows import Footage, Picture
-from vlmlens._inputs.videos import Clip
+from vlmlens._inputs.originals import Original
+from vlmlens._inputs.rows import Footage, Picture, Preprocessing
 
 
 class Processed(NamedTuple):
     picture: Picture
+    image: Image
     processor: Any  # repeats this picture's preprocessing for a prompt, without redoing it
 
 
-def processed_image(layout: ImageLayout, image: Image, *, alone: bool) -> Processed:
+def preprocessing_of(layout: ImageLayout, *, alone: bool) -> Preprocessing:
+    return Preprocessing(hashlib.sha256(layout.processor.image_processor.to_json_string().encode()).hexdigest(), alone)
+
+
+def processed_image(layout: ImageLayout, image: Image, original: Original, *, alone: bool) -> Processed:
     processor = copy.copy(layout.processor)
     processor.image_processor = _Remembering(processor.image_processor)
     pixels = layout.pixels(processor, image, alone=alone)
     token_boxes = _cut_to_image(layout.token_boxes(pixels, image.size), image)
     patch_boxes = _cut_to_image(layout.patch_boxes(pixels, image.size), image)
-    return Processed(Picture(image, _digest(pixels), pixels, token_boxes, patch_boxes), processor)
+    made = preprocessing_of(layout, alone=alone)
+    return Processed(
+        Picture(original, _digest(pixels), pixels, token_boxes, patch_boxes, preprocessing=made), image, processor
+    )
 
 
 def processed_clip(layout: ImageLayout, clip: Clip) -> Processed:
@@ -50,7 +59,11 @@ def processed_clip(layout: ImageLayout, clip: Clip) -> Processed:
         patch_steps=_steps(n_steps, len(step.patch_boxes), 0),
     )
     token_boxes = torch.cat([token_boxes, torch.full((step.n_closing_tokens, 4), torch.nan)])
-    return Processed(Picture(first, _digest(pixels), pixels, token_boxes, patch_boxes, footage=footage), processor)
+    return Processed(
+        Picture(Original.of(first), _digest(pixels), pixels, token_boxes, patch_boxes, footage=footage),
+        first,
+        processor,
+    )
 
 
 def video_arguments(clips: Sequence[Clip]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """From conversations to rows, through the model's own chat template and processor."""
 
-import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,19 +7,19 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from jaxtyping import Int
-from PIL.Image import Image
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.images import load_image
 from vlmlens._inputs.layout import ImageLayout
 from vlmlens._inputs.messages import Conversation, Video
-from vlmlens._inputs.pictures import Processed, processed_clip, processed_image, video_arguments
+from vlmlens._inputs.originals import Original
+from vlmlens._inputs.pictures import Processed, preprocessing_of, processed_clip, processed_image, video_arguments
 from vlmlens._inputs.rows import Picture, Row
-from vlmlens._inputs.template import question_of, rendered
+from vlmlens._inputs.template import last_question, question_of, rendered
 from vlmlens._inputs.videos import load_video
 from vlmlens._inputs.vocabulary import Vocabulary
+from vlmlens._work.progress import progress
 
 MAX_TOKENS = 32_768
 _MAX_CHARACTERS = 32 * MAX_TOKENS  # refused without tokenising
@@ -55,7 +54,7 @@ class Prompter:
         by_source: dict[tuple[int, Any], Processed] = {}
         known = {} if known is None else known
         rows = []
-        for conversation in tqdm(conversations, "Preparing", delay=5, leave=False):
+        for conversation in progress("Preparing", conversations):
             alone = sum(not isinstance(source, Video) for source in conversation.images) == 1
             images: list[Processed] = []
             for source in conversation.images:
@@ -74,19 +73,16 @@ class Prompter:
                 "Use less text, or fewer or smaller images."
             )
 
-    def content_key(self, image: Image, *, alone: bool) -> str:
-        settings = f"{image.size} {alone} {self.layout.processor.image_processor.to_json_string()}"
-        return hashlib.sha256(settings.encode() + image.tobytes()).hexdigest()
-
-    def processed(self, image: Image, *, alone: bool) -> Processed:
-        return processed_image(self.layout, image, alone=alone)
+    def content_key(self, original: Original, *, alone: bool) -> str:
+        return f"{original.digest} {preprocessing_of(self.layout, alone=alone)}"
 
     def _looked_up(self, source: Any, *, alone: bool, known: KnownPictures) -> Processed:
         if isinstance(source, Video):
             return processed_clip(self.layout, load_video(source.source, **source.sampling))
-        image = load_image(source)
-        key = self.content_key(image, alone=alone)
-        processed = known.get(key) or self.processed(image, alone=alone)
+        image = None if isinstance(source, Original) else load_image(source)
+        original = source if image is None else Original.of(image, source)
+        key = self.content_key(original, alone=alone)
+        processed = known.get(key) or processed_image(self.layout, image or original.load(), original, alone=alone)
         known[key] = processed
         return processed
 
@@ -95,7 +91,7 @@ class Prompter:
         processor = images[0].processor if len(images) == 1 else self.layout.processor
         self._check_text(conversation)
         tokenise = self._as_chat if self.layout.has_chat_turns else self._as_prefix_and_answer
-        text, ids, groups = tokenise(processor, conversation, pictures)
+        text, ids, groups = tokenise(processor, conversation, images)
         if any(picture.footage for picture in pictures):
             pictures = _as_the_template_put_them(pictures, text, processor)
         self.check_length(len(ids))
@@ -113,7 +109,7 @@ class Prompter:
         boxes[is_image] = torch.cat([boxes[:0], *(picture.token_boxes for picture in pictures)])
         return Row(
             ids=ids,
-            positions=self.layout.positions(ids, [picture.pixels for picture in pictures]),
+            positions=self.layout.positions(ids, [picture.pixels or {} for picture in pictures]),
             image_index=torch.full_like(ids, -1).masked_scatter(is_image, torch.repeat_interleave(counts)),
             boxes=boxes,
             pictures=tuple(pictures),
@@ -123,13 +119,14 @@ class Prompter:
             vocabulary=self.vocabulary,
             prepared_for=self.signature,
             placeless=self.layout.placeless,
-            groups=groups,
+            attention_groups=groups,
+            question=last_question(conversation),
         )
 
-    def _as_chat(self, processor: Any, conversation: Conversation, pictures: list[Picture]) -> _Tokenised:
+    def _as_chat(self, processor: Any, conversation: Conversation, shown: list[Processed]) -> _Tokenised:
         text = rendered(self.layout.processor, conversation)
-        images = [picture.image for picture in pictures if picture.footage is None]
-        clips = [picture.footage.clip for picture in pictures if picture.footage]
+        images = [each.image for each in shown if each.picture.footage is None]
+        clips = [each.picture.footage.clip for each in shown if each.picture.footage]
         if len(set(map(len, clips))) > 1 and self.layout.stacks_clips:
             raise ValueError(f"{type(processor).__name__} needs the same number of frames in each clip of a prompt.")
         if clips and text.count(processor.video_token) != len(clips):
@@ -144,8 +141,8 @@ class Prompter:
         ids = torch.as_tensor(encoding["input_ids"][0])
         return _Tokenised(text, ids, self.layout.attention_groups(ids))
 
-    def _as_prefix_and_answer(self, processor: Any, conversation: Conversation, pictures: list[Picture]) -> _Tokenised:
-        images = [picture.image for picture in pictures]
+    def _as_prefix_and_answer(self, processor: Any, conversation: Conversation, shown: list[Processed]) -> _Tokenised:
+        images = [each.image for each in shown]
         prefix = self.layout.prefix(processor, question_of(conversation), images)["input_ids"][0]
         opening = processor.image_token * len(images)
         opening += self.vocabulary.decode(prefix[prefix != self.image_token_id].tolist())

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from PIL.Image import Image
 from torch import Tensor
 
 from vlmlens._conversion import number, tensor
-from vlmlens._inputs.rows import Picture, Row
-from vlmlens._inputs.selectors import Mask, RowNumber, SelectionError
+from vlmlens._inputs.originals import Original
+from vlmlens._inputs.rows import ObjectPlaces, Picture, Row
+from vlmlens._inputs.selectors import Mask, RowNumber, SelectionError, Selector, marked
 
 _ROUNDING = 1e-3  # pixels: a box drawn along a cell's edge must not take the neighbour
 _OVERHANG = 0.1  # a detector's box may pass the picture's edge by this share of its side
@@ -83,7 +84,7 @@ def picture_of(row: Row, image: int) -> tuple[Picture, Mask]:
 
 def box_tokens(row: Row, place: RowNumber, box: Box, image: int, min_overlap: float) -> Mask:
     picture, picture_tokens = picture_of(row, image)
-    _check_fits(box, picture.image)
+    _check_fits(box, picture.original)
     corners = torch.tensor(box, dtype=torch.float32)
     sides = torch.minimum(row.boxes[:, 2:], corners[2:]) - torch.maximum(row.boxes[:, :2], corners[:2])
     overlap = (sides * (sides > _ROUNDING)).prod(1)
@@ -92,7 +93,7 @@ def box_tokens(row: Row, place: RowNumber, box: Box, image: int, min_overlap: fl
 
 def mask_tokens(row: Row, place: RowNumber, mask: Bool[Tensor, "height width"], image: int, min_overlap: float) -> Mask:
     picture, picture_tokens = picture_of(row, image)
-    width, height = picture.image.size
+    width, height = picture.size
     if mask.shape != (height, width):
         raise SelectionError(f"the mask is {tuple(mask.shape)}, but the upright image is {(height, width)}")
     overlap = torch.zeros(len(row))
@@ -104,7 +105,7 @@ def mask_tokens(row: Row, place: RowNumber, mask: Bool[Tensor, "height width"], 
     return _covered(row, picture, overlap > 0, overlap, image, min_overlap)
 
 
-def _check_fits(box: Box, image: Image) -> None:
+def _check_fits(box: Box, image: Original) -> None:
     """A box that runs far past the picture is probably on another scale. One from the corner may mean "all"."""
     width, height = image.size
     if box.x1 <= width * (1 + _OVERHANG) and box.y1 <= height * (1 + _OVERHANG):
@@ -138,7 +139,7 @@ def _covered(
         x0, y0 = seen[:, :2].amin(0).tolist()
         x1, y1 = seen[:, 2:].amax(0).tolist()
         raise SelectionError(
-            f"no token covers the region. Of this {picture.image.width}×{picture.image.height} image the "
+            f"no token covers the region. Of this {picture.size[0]}×{picture.size[1]} image the "
             f"model sees x {x0:.0f} to {x1:.0f}, y {y0:.0f} to {y1:.0f}; whatever lies outside is cropped away"
         )
     share = overlap / (row.boxes[:, 2:] - row.boxes[:, :2]).prod(1)
@@ -146,3 +147,23 @@ def _covered(
     if best < min_overlap - 1e-4:
         raise SelectionError(f"the region covers at most {best:.2f} of any token; lower min_overlap")
     return touched & (share >= min_overlap - 1e-4)
+
+
+def object_tokens(row: Row, place: RowNumber) -> Mask:
+    if row.object is None:
+        raise SelectionError("the row has no box. Give one in the task's table, or use at.box")
+    if row.placeless:
+        raise SelectionError(row.placeless)
+    return marked(row, row.object.patches if row.holds_patches else row.object.tokens)
+
+
+def object_places(row: Row, where: Selector) -> ObjectPlaces:
+    """What a selector picks on each axis. That is nothing where the model has no tokens or patches for it."""
+
+    def columns(entries: Row) -> Int[Tensor, " selected"]:
+        try:
+            return where.rule(entries, RowNumber(0, 1)).nonzero()[:, 0]
+        except SelectionError:
+            return torch.arange(0)
+
+    return ObjectPlaces(columns(row), columns(row.as_patches()))

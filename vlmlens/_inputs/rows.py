@@ -1,8 +1,11 @@
 """One prompt as the decoder sees it: its tokens, its text and its pictures."""
 
+import hashlib
+import json
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from jaxtyping import Float, Int
@@ -11,8 +14,10 @@ from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from vlmlens._conversion import default_device_set_aside
-from vlmlens._inputs.videos import Clip
+from vlmlens._inputs.clips import Clip
+from vlmlens._inputs.originals import Original
 from vlmlens._inputs.vocabulary import Vocabulary
+from vlmlens._storage.values import fields_of, storable
 
 
 class Encoder(NamedTuple):
@@ -23,6 +28,7 @@ class Encoder(NamedTuple):
     is_hooked: bool = False
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Footage:
     """A clip, and the step in time that each of its tokens and patches shows; -1 for one that shows none."""
@@ -33,22 +39,58 @@ class Footage:
     patch_steps: Int[Tensor, " patch"]
 
 
+@storable
+class Preprocessing(NamedTuple):
+    """What an image's tensors depend on, beside the image."""
+
+    settings: str  # a digest of the image processor's
+    alone: bool  # its prompt has no other image
+
+
+@storable
 @dataclass(frozen=True, eq=False)
 class Picture:
     """An image or a clip after the model's preprocessing and, once it is encoded, after the vision tower."""
 
-    image: Image  # a clip's first frame
+    original: Original  # a clip's first frame
     key: str  # a digest of `pixels`, so it is equal for pictures that the tower cannot tell apart
-    pixels: dict[str, Tensor]
+    pixels: dict[str, Tensor] | None  # None once the tower has no more need of them; see `without_pixels`
     token_boxes: Float[Tensor, "token 4"]
     patch_boxes: Float[Tensor, "patch 4"]
     features: Float[Tensor, "stream token d_model"] | None = None
     encoder: Encoder | None = None
     footage: Footage | None = None
+    preprocessing: Preprocessing | None = None  # None if `pixels` cannot be made again, as for a clip
+
+    @property
+    def image(self) -> Image:
+        return self.original.load()
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.original.size
+
+    def without_pixels(self) -> Self:
+        """They are many times as large as the features, and the tower can make them again."""
+        return replace(self, pixels=None) if self.preprocessing else self
+
+    def _fingerprinted(self) -> tuple[str, Original, bool]:
+        return self.key, self.original, self.features is None
+
+    def _stored(self) -> dict[str, Any]:
+        return fields_of(replace(self.without_pixels(), features=None, encoder=None))
 
     def __repr__(self) -> str:
         state = "" if self.features is None else ", encoded"
-        return f"Picture({self.image.width}×{self.image.height}, {len(self.token_boxes)} tokens{state})"
+        return f"Picture({self.size[0]}×{self.size[1]}, {len(self.token_boxes)} tokens{state})"
+
+
+@storable
+class ObjectPlaces(NamedTuple):
+    """Where the object that a row asks about lies."""
+
+    tokens: Int[Tensor, " token"]
+    patches: Int[Tensor, " patch"]
 
 
 class Spelling(NamedTuple):
@@ -58,6 +100,7 @@ class Spelling(NamedTuple):
     spans: Int[Tensor, "pos 2"]
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Row:
     """One unpadded row of tokens. It has up to three parts, in this order.
@@ -80,8 +123,12 @@ class Row:
     placeless: str | None = None  # why image tokens have no boxes, if they have none
     n_appended: int = 0
     is_generating: bool = False  # the appended tokens are blank room
-    groups: Int[Tensor, " pos"] | None = None  # a number for each run of tokens that see one another, and -1 elsewhere
+    attention_groups: Int[Tensor, " pos"] | None = None  # see `Adapter.attention_groups`
     holds_patches: bool = False  # see `as_patches`
+    question: tuple[str, ...] = ()  # the texts of the user's last turn
+    object: ObjectPlaces | None = None
+    differing: Int[Tensor, " token"] | None = None  # in a pair's base: the tokens that the source does not have
+    base: "Row | None" = field(default=None, repr=False)  # in a pair's source
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -89,6 +136,12 @@ class Row:
     @property
     def n_given(self) -> int:
         return len(self) - self.n_appended
+
+    @property
+    def digest(self) -> str:
+        """Equal for rows with the same given tokens and pictures."""
+        content = self.ids[: self.n_given].tolist(), [picture.key for picture in self.pictures]
+        return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
 
     @cached_property
     def spelling(self) -> Spelling:
@@ -116,7 +169,9 @@ class Row:
             positions=torch.cat([self.positions, following.expand(len(self.positions), -1)], dim=1),
             image_index=torch.cat([self.image_index, torch.full((count,), -1)]),
             boxes=torch.cat([self.boxes, torch.full((count, 4), torch.nan)]),
-            groups=None if self.groups is None else torch.cat([self.groups, torch.full((count,), -1)]),
+            attention_groups=None
+            if self.attention_groups is None
+            else torch.cat([self.attention_groups, torch.full((count,), -1)]),
         )
 
     def appended(self, tokens: list[int]) -> Self:
@@ -124,6 +179,16 @@ class Row:
         if not tokens:
             return self
         return replace(self.extended(tokens), n_appended=self.n_appended + len(tokens))
+
+    def prefilled(self, tokens: list[int]) -> Self:
+        """This row with its given tokens, and then `tokens`, as part of its prompt."""
+        row = self.extended(tokens)
+        if not (added := self.vocabulary.decode(row.ids[self.n_prompt :].tolist())):
+            return replace(row, n_prompt=len(row))
+        return replace(row, n_prompt=len(row), text=self.text + added, prefill=self.prefill.rstrip(" ") + added)
+
+    def _with_pictures(self, change: Callable[[Picture], Picture]) -> Self:
+        return replace(self, pictures=tuple(map(change, self.pictures)))
 
     def as_given(self) -> Self:
         """This row without its appended tokens."""
@@ -134,7 +199,7 @@ class Row:
             positions=self.positions[:, given],
             image_index=self.image_index[given],
             boxes=self.boxes[given],
-            groups=None if self.groups is None else self.groups[given],
+            attention_groups=None if self.attention_groups is None else self.attention_groups[given],
             n_appended=0,
             is_generating=False,
         )

@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
 from vlmlens._conversion import indices, integer, is_mask, listed, plain, plain_slice, quoted, tensor
 from vlmlens._inputs.rows import Row
+from vlmlens._storage.values import storable
 
 Mask = Bool[Tensor, " pos"]
 Columns = Int[Tensor, " selected"]
@@ -31,6 +33,7 @@ class RowNumber(NamedTuple):
     total: int
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Selector:
     """Positions named by meaning. Combine them with `|`, `&` and `~`; index one to keep some of its tokens."""
@@ -65,6 +68,13 @@ class Selector:
         offset = integer(offset, "A shift")
         return Selector(f"{self}.shift({offset})", Shifted(self, offset))
 
+    def _stored(self) -> dict[str, Any]:
+        return {"label": self.label}
+
+    @classmethod
+    def _restored(cls, label: str) -> "Selector":
+        return _SAME_IN_ANY_ROWS.get(label, cls(label, _not_stored))
+
     def __iter__(self) -> None:
         raise TypeError("A selector is not a sequence; resolve it with `inputs.select`.")
 
@@ -76,6 +86,17 @@ class Selector:
 
 
 Where = Selector | Index
+
+_SAME_IN_ANY_ROWS: dict[str, Selector] = {}
+
+
+def known_by_name(*selectors: Selector) -> None:
+    """A file holds a selector's label alone, which is enough to find these again."""
+    _SAME_IN_ANY_ROWS.update({selector.label: selector for selector in selectors})
+
+
+def _not_stored(row: Row, place: RowNumber) -> Mask:
+    raise SelectionError("a file cannot hold this selector. Pass `where=`")
 
 
 def prompt_tokens(row: Row, place: RowNumber) -> Mask:
@@ -141,7 +162,7 @@ class Shifted:
         moved = _columns(self.inner, row, place) + self.offset
         if ((moved < 0) | (moved >= len(row))).any():
             raise SelectionError("the shift leaves the prompt")
-        return _marked(row, moved)
+        return marked(row, moved)
 
 
 @dataclass(frozen=True)
@@ -156,7 +177,7 @@ class Indexed:
     index: Any
 
     def __call__(self, row: Row, place: RowNumber) -> Mask:
-        return _marked(row, self.columns(row, place))
+        return marked(row, self.columns(row, place))
 
     def columns(self, row: Row, place: RowNumber) -> Columns:
         candidates = _columns(self.inner, row, place)
@@ -195,6 +216,24 @@ class Marked:
 
 
 @dataclass(frozen=True)
+class AtRandom:
+    """As many random tokens of `among` as `like` selects. Those of `like` are drawn last."""
+
+    like: Selector
+    among: Selector
+    seed: int
+
+    def __call__(self, row: Row, place: RowNumber) -> Mask:
+        given = slice(row.n_given)
+        like, among = (selector.rule(row, place)[given] for selector in (self.like, self.among))
+        if like.sum() > among.sum():
+            raise SelectionError(f"it needs {int(like.sum())} tokens, and {self.among} has {int(among.sum())}")
+        rng = np.random.default_rng([self.seed, int((row.base or row).digest, 16)])
+        turns = (torch.from_numpy(rng.random(len(like))) + like).masked_fill(~among, torch.inf)
+        return marked(row, turns.argsort()[: int(like.sum())])
+
+
+@dataclass(frozen=True)
 class Each:
     """A different selector for each row."""
 
@@ -214,7 +253,7 @@ def parts_of(selector: Selector) -> Iterator[Selector]:
     """A selector, and all those that it was built from."""
     yield selector
     match selector.rule:
-        case Union(left, right) | Intersection(left, right):
+        case Union(left, right) | Intersection(left, right) | AtRandom(left, right):
             children: Sequence[Selector] = left, right
         case Complement(inner) | Shifted(inner) | Indexed(inner):
             children = [inner]
@@ -257,5 +296,5 @@ def _columns(selector: Selector, row: Row, place: RowNumber) -> Columns:
     return selector.rule(row, place).nonzero()[:, 0]
 
 
-def _marked(row: Row, columns: Columns) -> Mask:
+def marked(row: Row, columns: Columns) -> Mask:
     return torch.zeros(len(row), dtype=torch.bool).index_fill(0, columns, True)

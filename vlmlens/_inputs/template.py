@@ -41,3 +41,9 @@ def question_of(conversation: Conversation) -> str:
     if not (roles == ["user"] or is_one_answer) or is_text != sorted(is_text):
         raise ValueError("This model has no chat turns. A prompt is its pictures, then one question, then any prefill.")
     return "".join(part.get("text", "") for part in conversation.messages[0]["content"])
+
+
+def last_question(conversation: Conversation) -> tuple[str, ...]:
+    """The texts of the user's last turn."""
+    turns = [message["content"] for message in conversation.messages if message["role"] == "user"]
+    return tuple(text for turn in turns[-1:] for part in turn if (text := part.get("text", "").strip()))

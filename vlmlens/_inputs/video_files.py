@@ -11,9 +11,9 @@ import av
 import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorTrc
 from PIL import Image
-from tqdm.auto import tqdm
 
-from vlmlens._inputs.videos import Clip, Sampling, check_size
+from vlmlens._inputs.clips import Clip, Sampling, check_size
+from vlmlens._work.progress import progress
 
 MAX_SECONDS = 2 * 3600
 MAX_FILE_FRAMES = 500_000
@@ -70,8 +70,8 @@ def _read(container: Any, sampling: Sampling, name: str) -> Clip:
     check_size(len(indices), (stream.width, stream.height))
 
     decoded = _decoded(container, stream, timeline, [timeline.frames[index] for index in indices], name)
-    progress = tqdm(decoded, "Decoding", len(indices), unit="frame", delay=5, leave=False)
-    first, *later = (_as_shown(frame, stream) for frame in progress)
+    frames = progress("Decoding", decoded, total=len(indices), unit="frame")
+    first, *later = (_as_shown(frame, stream) for frame in frames)
     frames = first, *(frame.resize(first.size) for frame in later)  # a recorded call may change its resolution
     chosen_times = [times[index] for index in indices]
     return Clip(frames, tuple(indices), tuple(chosen_times), sampling.interval(chosen_times, duration), duration)

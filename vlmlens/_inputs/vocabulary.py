@@ -7,11 +7,14 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from vlmlens._storage.values import storable
+
 # Some tokenizers open every text with a space and drop it again when they decode. So a piece of text is always
 # read or written after one of these, which is then taken off.
 _CONTEXTS = ("\n", "a", "0", ".")
 
 
+@storable
 class Vocabulary:
     """Turns pieces of text into token ids and back, keeping their spaces.
 
@@ -36,6 +39,12 @@ class Vocabulary:
     @cached_property
     def special_ids(self) -> set[int]:
         return {index for index, token in self.backend.get_added_tokens_decoder().items() if token.special}
+
+    def _stored(self) -> dict[str, Any]:
+        return {"definition": self.definition, "pad_id": self.pad_id}
+
+    def _fingerprinted(self) -> str:
+        return self.digest
 
     def encode_after(self, context: str, text: str) -> list[int]:
         """The tokens that `text` adds after `context`.

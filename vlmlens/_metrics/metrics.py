@@ -11,10 +11,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from vlmlens._activations.budget import Budget
-from vlmlens._conversion import default_device_set_aside, plain, quoted, tensor
+from vlmlens._conversion import plain, quoted, tensor
 from vlmlens._inputs.answers import Exact
 from vlmlens._inputs.batch import Inputs, left_padded
-from vlmlens._metrics.reading import Metric, Normed, Reading, Scores, Success, read, warn_if_last_is_not_read
+from vlmlens._metrics.reading import Metric, Normed, Reading, Scores, Success, read
 from vlmlens._metrics.scored import Answers, ScoredTokens, first_tokens, rival_tokens, whole_answers
 from vlmlens._model.hooked import HookedVLM
 
@@ -62,30 +62,6 @@ def recovery(metric: MetricLike, *, source: Inputs | None = None) -> Metric:
     return _Recovery(as_metric(metric), source)
 
 
-@default_device_set_aside
-def evaluate(
-    model: HookedVLM, inputs: Inputs, metric: MetricLike, *, memory: int | None = None
-) -> Float[Tensor, " row"]:
-    """A metric on a plain run, under whatever hooks and edits are on the model.
-
-    Rows are run in chunks that fit in `memory`, unless a raw hook is attached.
-    """
-    model.check_inputs(inputs)
-    chosen = as_metric(metric)
-    budget = Budget.of(model.cfg, memory)
-    warn_if_last_is_not_read(inputs, [site for edit in model.edits for site in edit.sites])
-    size = len(inputs)
-    if not (chosen.needs_all_rows or model.raw_hooks()):
-        size = budget.count(logit_bytes(model, chosen, chosen.longest_answer(inputs)), share=0.5)
-    with model.vision.assumed_unchanged():
-        inputs = model.encoded_if_possible(inputs)
-        scores = [
-            read(model, rows, chosen.reading_on_plain_model(model, rows, budget), budget)
-            for rows in inputs.chunks(size)
-        ]
-    return torch.cat(scores).cpu()
-
-
 def as_metric(metric: MetricLike) -> Metric:
     if isinstance(metric, Metric):
         return metric
@@ -96,7 +72,7 @@ def as_metric(metric: MetricLike) -> Metric:
 
 def logit_bytes(model: HookedVLM, metric: Metric, width: int) -> int:
     """What scoring one row of one variant needs: its logits in float32, and two working copies."""
-    return 12 * model.cfg.d_vocab * width if metric.whole_vocabulary else 0
+    return 12 * model.cfg.d_vocab * width if metric._whole_vocabulary else 0
 
 
 def token_ids(model: HookedVLM, scored: Sequence[ScoredTokens]) -> Int[Tensor, "row token"]:
@@ -108,7 +84,7 @@ def token_ids(model: HookedVLM, scored: Sequence[ScoredTokens]) -> Int[Tensor, "
 
 
 class _LogitDiff(Metric):
-    whole_vocabulary = False
+    _whole_vocabulary = False
 
     def __init__(self, answer: Any, other: Any) -> None:
         self.answer = answer
@@ -118,7 +94,7 @@ class _LogitDiff(Metric):
     def tokens(self, inputs: Inputs) -> list[ScoredTokens]:
         return rival_tokens(inputs, self.answer, self.other)
 
-    def reading_for(self, model: HookedVLM, inputs: Inputs, source: Inputs | None, budget: Budget) -> Reading:
+    def _reading_for(self, model: HookedVLM, inputs: Inputs, source: Inputs | None, budget: Budget) -> Reading:
         scored = self.tokens(inputs)
         ids = token_ids(model, scored).to(model.device)
 
@@ -137,7 +113,7 @@ class _LogitMargin(Metric):
     def tokens(self, inputs: Inputs) -> list[ScoredTokens]:
         return first_tokens(inputs, self.answer)
 
-    def reading_for(self, model: HookedVLM, inputs: Inputs, source: Inputs | None, budget: Budget) -> Reading:
+    def _reading_for(self, model: HookedVLM, inputs: Inputs, source: Inputs | None, budget: Budget) -> Reading:
         scored = self.tokens(inputs)
         ids = token_ids(model, scored).to(model.device)
 
@@ -158,7 +134,7 @@ class _AnswerLogprob(Metric):
         answers = whole_answers(inputs, self.answer)
         return [ScoredTokens.in_row(row, ids, []) for row, ids in zip(inputs.rows, answers, strict=True)]
 
-    def reading_for(self, model: HookedVLM, inputs: Inputs, source: Inputs | None, budget: Budget) -> Reading:
+    def _reading_for(self, model: HookedVLM, inputs: Inputs, source: Inputs | None, budget: Budget) -> Reading:
         scored = self.tokens(inputs)
         ids = token_ids(model, scored).to(model.device)
 
@@ -169,7 +145,7 @@ class _AnswerLogprob(Metric):
 
         return Reading(formula, [row.ids[:-1] for row in scored], width=ids.shape[1])
 
-    def success(self) -> Success:
+    def _success(self) -> Success:
         return Success(_WholeMargin(self.answer))
 
     def of_answer(self, logits: _Logits, targets: _Targets, is_real: _IsReal) -> Scores:
@@ -188,9 +164,9 @@ class _WholeMargin(_AnswerLogprob):
 
 class _KlDivergence(Metric):
     name = "KL divergence"
-    relative = True
+    _relative = True
 
-    def reading_for(self, model: HookedVLM, inputs: Inputs, source: Inputs | None, budget: Budget) -> Reading:
+    def _reading_for(self, model: HookedVLM, inputs: Inputs, source: Inputs | None, budget: Budget) -> Reading:
         def formula(normed: Normed) -> Scores:
             logprobs = model.decoder.precise_logits(normed[:, :, -1]).log_softmax(-1)
             return (logprobs[0].exp() * (logprobs[0] - logprobs)).sum(-1)
@@ -199,31 +175,31 @@ class _KlDivergence(Metric):
 
 
 class _Recovery(Metric):
-    measures_ends = True
+    _measures_ends = True
 
     def __init__(self, inner: Metric, source: Inputs | None) -> None:
         self.inner = inner
         self.source = source
         self.name = f"recovery of {inner}"
-        self.whole_vocabulary = inner.whole_vocabulary
-        self.needs_all_rows = inner.needs_all_rows
-        self.relative = inner.relative
+        self._whole_vocabulary = inner._whole_vocabulary
+        self._needs_all_rows = inner._needs_all_rows
+        self._relative = inner._relative
 
     def tokens(self, inputs: Inputs) -> list[ScoredTokens] | None:
         return self.inner.tokens(inputs)
 
-    def success(self) -> Success:
+    def _success(self) -> Success:
         return Success(self, above=0.5)
 
-    def reading_for(self, model: HookedVLM, inputs: Inputs, source: Inputs | None, budget: Budget) -> Reading:
+    def _reading_for(self, model: HookedVLM, inputs: Inputs, source: Inputs | None, budget: Budget) -> Reading:
         if self.source is not None:
-            model.check_inputs(self.source)
-            source = inputs.paired(self.source)
+            model._check_inputs(self.source)
+            source = inputs._paired(self.source)
         if source is None:
             raise ValueError("There is no source to recover here; pass one: recovery(metric, source=...).")
-        if self.relative:
+        if self._relative:
             raise ValueError(f"Base and source have the same {self.inner} in every row, so recovery is undefined.")
-        reading = self.inner.reading_for(model, inputs, source, budget)
+        reading = self.inner._reading_for(model, inputs, source, budget)
         at_base = read(model, inputs, reading, budget)
         gap = read(model, source, reading, budget) - at_base
         if (is_flat := gap.abs() < _FLAT).any():
@@ -240,13 +216,13 @@ class _Recovery(Metric):
 class _UsersFunction(Metric):
     """It sees all rows at once, since it may hold a value for each."""
 
-    needs_all_rows = True
+    _needs_all_rows = True
 
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         self.function = function
         self.name = getattr(function, "__name__", "metric")
 
-    def reading_for(self, model: HookedVLM, inputs: Inputs, source: Inputs | None, budget: Budget) -> Reading:
+    def _reading_for(self, model: HookedVLM, inputs: Inputs, source: Inputs | None, budget: Budget) -> Reading:
         def of_variant(logits: Tensor) -> Tensor:
             scores = tensor(self.function(logits))
             if scores.numel() != len(inputs):

@@ -20,6 +20,7 @@ from vlmlens._model.decoder.span import Residual
 from vlmlens._model.forward import Pass, Segment
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.board import Setting
+from vlmlens._work.sharing import alone
 
 Normed = Float[Tensor, "variant row column d_model"]  # the last columns, after the final norm; variant 0 is unedited
 Scores = Float[Tensor, "variant row"]
@@ -34,7 +35,7 @@ class Reading:
     width: int = 1  # how many of the last columns the formula reads
 
     def continued(self, inputs: Inputs) -> Inputs:
-        return inputs.appended(self.continuation) if self.continuation else inputs
+        return inputs._appended(self.continuation) if self.continuation else inputs
 
     def score(self, normed: Normed) -> Scores:
         """The formula's value, or NaN for a row that overflowed, whatever the formula makes of that."""
@@ -53,41 +54,42 @@ class Metric(ABC):
     """One number a row, read from the end of a run. `logit_diff`, `answer_logprob` and the others return one."""
 
     name: str
-    whole_vocabulary = True  # it computes every logit
-    needs_all_rows = False  # it must see the user's whole batch at once
-    relative = False  # it is zero, with no slope, on the unedited run
-    measures_ends = False  # binding it runs the model
+    _whole_vocabulary = True  # it computes every logit
+    _needs_all_rows = False  # it must see the user's whole batch at once
+    _relative = False  # it is zero, with no slope, on the unedited run
+    _measures_ends = False  # binding it runs the model
+    _is_lead = False  # it is some pairs' own metric, which falls when a part that matters is patched
 
     def tokens(self, inputs: Inputs) -> list[ScoredTokens] | None:
         """The tokens that this metric scores in each row, or None if it reads the whole vocabulary alike."""
         return None
 
-    def success(self) -> Success:
+    def _success(self) -> Success:
         return Success(self)
 
-    def longest_answer(self, inputs: Inputs) -> int:
+    def _longest_answer(self, inputs: Inputs) -> int:
         """The most tokens that scoring may append to a row or read from it, for estimates of memory."""
         return max((len(row.ids) + len(row.after_ids) for row in self.tokens(inputs) or ()), default=1)
 
     @abstractmethod
-    def reading_for(self, model: HookedVLM, inputs: Inputs, source: Inputs | None, budget: Budget) -> Reading:
+    def _reading_for(self, model: HookedVLM, inputs: Inputs, source: Inputs | None, budget: Budget) -> Reading:
         """Get ready for some base rows, and their source rows if there are any."""
 
-    def reading_on_plain_model(self, model: HookedVLM, inputs: Inputs, budget: Budget) -> Reading:
+    def _reading_on_plain_model(self, model: HookedVLM, inputs: Inputs, budget: Budget) -> Reading:
         """For scoring the edits and hooks that are on the model, which must then not shift the metric's own scale."""
-        if self.relative:
+        if self._relative:
             raise ValueError(f"{self} compares two runs; use it in a sweep or a grid.")
-        if self.measures_ends and model.board.open_blocks + bool(model.raw_hooks()) > 1:
+        if self._measures_ends and model.board.open_blocks + bool(model.raw_hooks()) > 1:
             raise ValueError(
                 f"With nested `edited` blocks or hooks, it is unclear which run is the base of {self}. Open one block "
                 "with all the edits, or score the inner edit with `edit_grid`."
             )
         with model.board.restored(Setting()):
-            return self.reading_for(model, inputs, None, budget)
+            return self._reading_for(model, inputs, None, budget)
 
-    def of_run(self, model: HookedVLM, inputs: Inputs, normed: Residual) -> Float[Tensor, " row"]:
+    def _of_run(self, model: HookedVLM, inputs: Inputs, normed: Residual) -> Float[Tensor, " row"]:
         """The metric of a run that is already made, for `run_with_cache(backward=...)`."""
-        reading = self.reading_on_plain_model(model, inputs, Budget.of(model.cfg, None))
+        reading = self._reading_on_plain_model(model, inputs, Budget.of(model.cfg, None))
         if any(reading.continuation or ()):
             raise ValueError(
                 f"{self} scores a token that comes after others, which this run does not hold. Put the answer's start "
@@ -102,11 +104,14 @@ class Metric(ABC):
 @torch.no_grad()
 def final_states(model: HookedVLM, inputs: Inputs, width: int, budget: Budget) -> Float[Tensor, "row column d_model"]:
     """The last columns after the final norm, under the open edits and hooks."""
-    inputs = model.encoded_if_possible(inputs)
+    inputs = model._encoded_if_possible(inputs)
+    budget = budget.under(model.edits)
 
     def run(rows: range, budget: Budget) -> Tensor:
-        with Pass(model, inputs.chunk(rows)) as forward:
-            stream = forward.through_blocks(forward.embed(), Segment(block_entries=budget.block_entries))
+        chunk = inputs._chunk(rows)
+        at_once = chunk.shape[1] if model.raw_hooks() else budget.columns_at_once(chunk)
+        with Pass(model, chunk) as forward:
+            stream = forward.in_pieces(forward.embed(), Segment(block_entries=budget.block_entries), at_once)
             normed = model.ln_final(stream.residual)[:, -width:].clone()  # a hook there expects every position
         stream.trace.warn_if_bad(~normed[:, -1].isfinite().all(-1))
         return normed
@@ -116,7 +121,8 @@ def final_states(model: HookedVLM, inputs: Inputs, width: int, budget: Budget) -
 
     if model.raw_hooks():  # a raw hook may hold values for each row of the batch
         return run(range(len(inputs)), budget)
-    return torch.cat(in_chunks(len(inputs), budget, size_at, run))
+    with alone():  # these states stay on the device
+        return torch.cat(in_chunks(len(inputs), budget, size_at, run, "Running"))
 
 
 def read(model: HookedVLM, inputs: Inputs, reading: Reading, budget: Budget) -> Float[Tensor, " row"]:
@@ -129,7 +135,7 @@ def warn_if_last_is_not_read(inputs: Inputs, sites: Iterable[Site]) -> None:
     if all(row.n_given == row.n_prompt for row in inputs.rows):
         return
     for site in sites:
-        names_last = any(part.rule is at.last.rule for part in parts_of(site.selector))
+        names_last = any(part.rule is at.last.rule for part in parts_of(site._selector))
         if names_last and not site.kind.in_tower and not site.select(inputs)[:, -1].all():
             warnings.warn(
                 "These rows hold generated tokens. A metric reads the end of each row, but at.last is the end of "

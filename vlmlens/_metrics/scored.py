@@ -9,10 +9,12 @@ from vlmlens._conversion import listed
 from vlmlens._inputs.answers import Answer, answer_tokens
 from vlmlens._inputs.batch import Inputs, RowCountError
 from vlmlens._inputs.rows import Row, shared_length
+from vlmlens._storage.values import storable
 
 Answers = Answer | Sequence[Answer] | Tensor
 
 
+@storable
 class ScoredTokens(NamedTuple):
     """The tokens that a metric scores in one row, as text with their spaces, and as ids."""
 
@@ -34,7 +36,7 @@ def whole_answers(inputs: Inputs, answers: Any) -> list[list[int]]:
     """Each row's answer as token ids, from one answer or one a row."""
     given = listed(answers)
     try:
-        places = inputs.row_indices(len(given), "answers")
+        places = inputs._row_indices(len(given), "answers")
     except RowCountError as error:
         hint = " For one answer of several token ids, write exactly([...])." if isinstance(given[0], int) else ""
         raise RowCountError(f"{error}{hint}") from None
