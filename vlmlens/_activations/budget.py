@@ -1,7 +1,7 @@
 """How much work fits in memory at once, and what to do when that estimate was too hopeful."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self, TypeVar
 
@@ -12,8 +12,10 @@ from vlmlens._inputs.batch import Inputs
 from vlmlens._model.config import Config, Sizes
 from vlmlens._model.decoder.mixing import FEW_QUERIES
 from vlmlens._model.decoder.span import DEFAULT_BLOCK_ENTRIES
+from vlmlens._model.hooks.board import OpenEdit
 from vlmlens._model.hooks.tower import runs_tower
 from vlmlens._model.memory import free_bytes, is_out_of_memory
+from vlmlens._work.sharing import spread
 
 Found = TypeVar("Found")
 
@@ -21,6 +23,9 @@ _CPU_BYTES = 2**29  # larger chunks are no faster on a CPU
 _BYTES_A_SCORE = 12  # a float32 score, its masked copy and its share of the pattern
 _EXPERTS_WIDTHS = 32  # a token is copied for each of about 8 experts, and passes about 4 tensors in each
 _COPIES_IN_LINEAR_ATTENTION = 6  # of the queries, keys and values, in float32
+_COPIES_IN_A_GRAPH = 3  # of a block's working tensors: those that it saves, and their gradients
+_BYTES_A_WATCHED_SCORE = 24  # in float32: scores, pattern, and their gradients
+_FEWEST_COLUMNS = 16
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Budget:
     cfg: Config
     bytes: int
     spare: int = 0  # a CPU's default budget only limits chunks, so this much more may hold what saves work
+    held: int = 0  # what the edits hold for each token that is passing
 
     @classmethod
     def of(cls, cfg: Config, memory: float | None) -> Self:
@@ -46,6 +52,10 @@ class Budget:
         for_chunks = half if cfg.device.type == "mps" else min(_CPU_BYTES, half)
         return cls(cfg, for_chunks, half - for_chunks)
 
+    def under(self, edits: Iterable[OpenEdit]) -> Self:
+        """This budget for runs with these edits."""
+        return replace(self, held=sum(edit._held_bytes(self.cfg) for edit in edits))
+
     @cached_property
     def working(self) -> int:
         """What one token needs inside a block."""
@@ -55,7 +65,7 @@ class Budget:
             4 * largest.d_mlp, 3 * largest.n_experts + _EXPERTS_WIDTHS * self.cfg.d_model * bool(largest.n_experts)
         )
         linear_attention = 4 * _COPIES_IN_LINEAR_ATTENTION * largest.n_convolved * bool(largest.d_linear_key)
-        return (mlp + 8 * self.cfg.d_model + per_layer_inputs) * self.cfg.dtype.itemsize + linear_attention
+        return (mlp + 8 * self.cfg.d_model + per_layer_inputs) * self.cfg.dtype.itemsize + linear_attention + self.held
 
     @property
     def stream(self) -> int:
@@ -89,9 +99,17 @@ class Budget:
         copies = self.cfg.n_key_value_heads + (0 if self.cfg.device.type == "cpu" else self.cfg.n_heads)
         return states + 2 * n_keys * copies * self.cfg.d_head * self.cfg.dtype.itemsize
 
+    def graph(self, n_tokens: int, n_watched: int = 0) -> int:
+        """What one row needs in one layer of a backward pass, if `n_watched` queries' patterns are shown."""
+        return n_tokens * (_COPIES_IN_A_GRAPH * self.working + _BYTES_A_WATCHED_SCORE * self.cfg.n_heads * n_watched)
+
+    def columns_at_once(self, inputs: Inputs) -> int:
+        """How many columns of a batch may pass together. That is all, unless an edit holds something for each."""
+        return max(_FEWEST_COLUMNS, self.count(len(inputs) * self.working, share=0.5)) if self.held else inputs.shape[1]
+
     def tower(self, inputs: Inputs) -> int:
         """What one row needs in the tower, if the tower has yet to run."""
-        return 16 * self.cfg.d_vision * self.cfg.dtype.itemsize * inputs.widths["patch"] if runs_tower(inputs) else 0
+        return 16 * self.cfg.d_vision * self.cfg.dtype.itemsize * inputs._widths["patch"] if runs_tower(inputs) else 0
 
     def count(self, cost: int, *, share: float = 1) -> int:
         """How many things of this cost fit in a share of the budget; at least one."""
@@ -99,23 +117,28 @@ class Budget:
 
 
 def in_chunks(
-    total: int, budget: Budget, size_at: Callable[[int, Budget], int], work: Callable[[range, Budget], Found]
+    total: int,
+    budget: Budget,
+    size_at: Callable[[int, Budget], int],
+    work: Callable[[range, Budget], Found],
+    doing: str,
 ) -> list[Found]:
-    """What `work` gives for each chunk of `range(total)`. `size_at` says how many entries fit, from a given start.
+    """What `work` gives for each chunk of `range(total)`; see `spread`. `size_at` says how many fit, from a start.
 
     If the device runs out of memory all the same, the chunk and the budget are halved, and the work goes on.
     """
-    found = []
-    start = 0
     largest = total
-    while start < total:
-        chunk = range(total)[start : start + min(largest, size_at(start, budget))]
-        try:
-            found.append(work(chunk, budget))
-            start = chunk.stop
-        except RuntimeError as error:
-            if not is_out_of_memory(error) or (len(chunk) == 1 and budget.bytes == 1):
-                raise
-            largest = max(1, len(chunk) // 2)
-            budget = Budget(budget.cfg, max(1, budget.bytes // 2))
-    return found
+
+    def step(left: range) -> tuple[int, Found]:
+        nonlocal budget, largest
+        while True:
+            chunk = left[: min(largest, size_at(left.start, budget))]
+            try:
+                return len(chunk), work(chunk, budget)
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or (len(chunk) == 1 and budget.bytes == 1):
+                    raise
+                largest = max(1, len(chunk) // 2)
+                budget = replace(budget, bytes=max(1, budget.bytes // 2), spare=0)
+
+    return spread(total, step, doing)

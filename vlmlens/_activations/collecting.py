@@ -1,12 +1,11 @@
 """Chosen activations over a whole data set."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, overload
 
 import torch
-from tqdm.auto import tqdm
 
 from vlmlens._activations.budget import Budget, in_chunks
 from vlmlens._activations.packing import Pack, packs_of
@@ -18,10 +17,14 @@ from vlmlens._inputs.batch import Inputs, selected_columns
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.identity import ModelIdentity
 from vlmlens._model.memory import check_fits
+from vlmlens._model.methods import method
+from vlmlens._storage.values import storable
+from vlmlens._work.progress import progress
 
 Data = Inputs | Iterable[Inputs]
 
 
+@storable
 class _Part(NamedTuple):
     """What one run found."""
 
@@ -54,22 +57,18 @@ def collect(
     Args:
         model: The model to run.
         data: One batch of any size, or an iterable of batches, such as a DataLoader, which is consumed as it goes.
-        sites: What to keep. A site with `heads` keeps every head of their layers.
+        sites: What to keep. A site with `heads` or `neurons` keeps all those of their layers.
         pool: Keep each row's mean over the selected tokens.
         memory: Bytes to spend on a run. By default, a share of what is free.
     """
     wanted = [sites] if isinstance(sites, Site) else list(sites)
-    budget = Budget.of(model.cfg, memory)
     parts: list[_Part] = []
     order: list[int] = []
-    total = len(data) if isinstance(data, Inputs) else None
-    with tqdm(total=total, desc="Collecting", unit="row", delay=5, leave=False) as progress:
-        for inputs in [data] if isinstance(data, Inputs) else data:
-            with model.vision.assumed_unchanged():
-                found = _collect_batch(model, inputs, wanted, pool, budget, progress.update)
-            rows_before = len(order)
-            order += [rows_before + row for part in found for row in part.rows]
-            parts += found
+    for inputs in [data] if isinstance(data, Inputs) else progress("Collecting", data, unit="batch"):
+        found = _collect_batch(model, inputs, wanted, pool, memory=memory)
+        rows_before = len(order)
+        order += [rows_before + row for part in found for row in part.rows]
+        parts += found
     if not parts:
         raise ValueError("There are no rows to collect from.")
 
@@ -79,16 +78,18 @@ def collect(
     return by_site[0] if isinstance(sites, Site) else by_site
 
 
+@method
 def _collect_batch(
-    model: HookedVLM, inputs: Inputs, sites: list[Site], pool: bool, budget: Budget, advance: Callable[[int], object]
+    model: HookedVLM, inputs: Inputs, sites: list[Site], pool: bool, *, memory: int | None
 ) -> list[_Part]:
-    model.check_inputs(inputs)
+    budget = Budget.of(model.cfg, memory).under(model.edits)
+    model._check_inputs(inputs)
     kept_a_row = sum(_bytes_a_row(model, inputs, site) for site in sites)  # also refuses a bad selector early
     if not pool:
         advice = "Ask for fewer layers or positions, or pass pool=True."
         check_fits(kept_a_row * len(inputs), torch.device("cpu"), f"Collecting from {len(inputs)} row(s)", advice)
     if not any(site.kind.in_tower for site in sites):
-        inputs = model.encoded_if_possible(inputs)
+        inputs = model._encoded_if_possible(inputs)
     packs = None
     if can_pack(model, [site.kind for site in sites]):
         packs = sorted(packs_of(inputs), key=lambda pack: -len(pack.row))
@@ -101,13 +102,12 @@ def _collect_batch(
     def run(chunk: range, budget: Budget) -> _Part:
         chunk_packs = packs[chunk.start : chunk.stop] if packs else None
         rows = sorted(index for pack in chunk_packs for index in pack.paths) if chunk_packs else list(chunk)
-        by_site = _record_sites(model, inputs.chunk(rows), sites, budget, chunk_packs)
-        advance(len(rows))
+        by_site = _record_sites(model, inputs._chunk(rows), sites, budget, chunk_packs)
         return _Part(rows, [activations.pooled() if pool else activations for activations in by_site])
 
     if model.raw_hooks():  # a raw hook may hold values for each row of the batch
         return [run(range(len(inputs)), budget)]
-    return in_chunks(len(packs or inputs), budget, size_at, run)
+    return in_chunks(len(packs or inputs), budget, size_at, run, "Collecting")
 
 
 def _bytes_a_row(model: HookedVLM, inputs: Inputs, site: Site) -> int:
@@ -116,7 +116,7 @@ def _bytes_a_row(model: HookedVLM, inputs: Inputs, site: Site) -> int:
     return (
         len(site.heads_by_layer(model))
         * n_tokens
-        * math.prod(site.kind.shape(cfg, inputs.widths["patch"]))
+        * math.prod(site.kind.shape(cfg, inputs._widths["patch"]))
         * cfg.dtype.itemsize
     )
 
@@ -136,11 +136,11 @@ def _record_sites(
     for site, mask, taps in zip(sites, masks, taps_by_site, strict=True):
         by_layer = [recording.pop(tap).cpu() for tap in taps]
         if site.kind.is_map:
-            by_layer = [with_keys(x, inputs.widths["patch"]) for x in by_layer]
+            by_layer = [with_keys(x, inputs._widths["patch"]) for x in by_layer]
         values = stacked_with_gaps(by_layer)
         counts = mask.sum(1)
         values.transpose(1, 2)[torch.arange(values.shape[2]) >= counts[:, None]] = torch.nan
-        activations = Activations(values, site.activation, tuple(tap.layer for tap in taps), counts, identity)
+        activations = Activations(values, site.activation, tuple(tap.layer for tap in taps), counts, identity=identity)
         shapes = tuple(tuple(x.shape[2:]) for x in by_layer)
         uneven_shapes = shapes if len(set(shapes)) > 1 else None
         by_site.append(replace(activations, listed_as=listed_order(site, inputs), shapes=uneven_shapes))

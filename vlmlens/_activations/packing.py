@@ -67,7 +67,11 @@ def packs_of(inputs: Inputs) -> list[Pack]:
     """Rows are packed together if they agree up to the end of their last image, and of all that sees ahead."""
     groups = defaultdict(list)
     for index, row in enumerate(inputs.rows):
-        is_fixed = row.image_index >= 0 if row.groups is None else (row.image_index >= 0) | (row.groups >= 0)
+        is_fixed = (
+            row.image_index >= 0
+            if row.attention_groups is None
+            else (row.image_index >= 0) | (row.attention_groups >= 0)
+        )
         opening = int(is_fixed.nonzero().max()) + 1 if is_fixed.any() else 0
         pictures = tuple(picture.key for picture in row.pictures)
         groups[pictures, tuple(row.ids[:opening].tolist())].append(index)
@@ -106,5 +110,9 @@ def _pack(inputs: Inputs, paths: dict[int, Tensor], size: int) -> Pack:
         image_index[path] = row.image_index
         positions[:, path] = row.positions
         seen_until[path] = seen_until[path].clamp(min=int(path[-1]) + 1)
-    groups = None if first.groups is None else pad(first.groups, (0, size - len(first)), value=-1)
-    return Pack(replace(first, ids=ids, positions=positions, image_index=image_index, groups=groups), seen_until, paths)
+    groups = None if first.attention_groups is None else pad(first.attention_groups, (0, size - len(first)), value=-1)
+    return Pack(
+        replace(first, ids=ids, positions=positions, image_index=image_index, attention_groups=groups),
+        seen_until,
+        paths,
+    )

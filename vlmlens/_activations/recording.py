@@ -97,7 +97,7 @@ def _row_by_row(model: HookedVLM, inputs: Inputs, taps: Sequence[Tap], budget: B
             for tap in taps
             if 0 <= index - tap.first_row < len(tap.columns)
         }
-        recording = record(model, inputs.chunk([index]), list(alone.values()), budget)
+        recording = record(model, inputs._chunk([index]), list(alone.values()), budget)
         for tap, row_tap in alone.items():
             parts[tap].append(recording[row_tap])
     return {tap: torch.cat(rows) for tap, rows in parts.items()}

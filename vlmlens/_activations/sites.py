@@ -14,6 +14,7 @@ from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.selectors import Selector, Where, as_selector
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.register import BY_NAME, DEEPSTACK, Activation, Stage
+from vlmlens._storage.values import storable
 
 Head = tuple[int, int]  # layer, head
 
@@ -24,40 +25,49 @@ class _FromMask(tuple[Any, ...]):
     shape: tuple[int, ...]
 
 
+@storable
 @dataclass(frozen=True, repr=False)
 class Site:
     """An activation such as "z" or "resid_pre", at some positions.
 
     Give `layers`, or `(layer, head)` pairs as `heads`; with neither, it is every layer. Either may also be a boolean
-    mask, `[layer]` or `[layer, head]`. The heads of "k", "rot_k" and "v" are the key-value heads.
+    mask, `[layer]` or `[layer, head]`. The heads of "k", "rot_k" and "v" are the key-value heads. In an MLP, such as at
+    "mlp_post", `neurons` takes `(layer, neuron)` pairs or a mask in the same way.
     """
 
     activation: str
     _: KW_ONLY
     layers: int | Iterable[int] | None = None
     heads: Iterable[Head] | None = None
+    neurons: Iterable[tuple[int, int]] | None = None
     where: Where = at.all
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "activation", _known_activation(plain(self.activation)))
         object.__setattr__(self, "where", as_selector(self.where))
-        if self.layers is not None and self.heads is not None:
-            raise ValueError("Give `layers` or `heads`, not both: each head is a (layer, head) pair.")
+        if sum(named is not None for named in (self.layers, self.heads, self.neurons)) > 1:
+            raise ValueError(
+                "Give `layers` or `heads` or `neurons`, not both: each head or neuron comes with its layer."
+            )
+        if self.neurons is not None and not self.kind.has_neurons:
+            raise ValueError(f"{self.activation!r} has no neurons; 'mlp_post' has.")
+        if self.neurons is not None:
+            object.__setattr__(self, "neurons", as_heads(self.neurons, "neuron"))
         if self.heads is not None and not self.has_heads:
             raise ValueError(f"{self.activation!r} has no head axis; give `layers`.")
         if self.heads is not None:
             object.__setattr__(self, "heads", as_heads(self.heads))
         if self.layers is not None:
             object.__setattr__(self, "layers", _as_layers(self.layers))
-        if () in (self.layers, self.heads):
-            raise ValueError("A site needs at least one layer or head.")
+        if () in (self.layers, self.heads, self.neurons):
+            raise ValueError("A site needs at least one layer, head or neuron.")
 
     @property
     def kind(self) -> Activation:
         return BY_NAME[self.activation]
 
     @property
-    def selector(self) -> Selector:
+    def _selector(self) -> Selector:
         return as_selector(self.where)
 
     @property
@@ -66,7 +76,7 @@ class Site:
         return self.kind.has_heads
 
     @property
-    def in_blocks(self) -> bool:
+    def _in_blocks(self) -> bool:
         """Whether this lies in the decoder's blocks, where a run can resume."""
         return self.kind.stage is Stage.BLOCK
 
@@ -86,7 +96,7 @@ class Site:
             raise ValueError(f"This model has no {self.activation!r}.")
         return layers
 
-    def named_layers(self, model: HookedVLM) -> list[int]:
+    def _named_layers(self, model: HookedVLM) -> list[int]:
         """The layers that `layers` names, or all, whether or not they have this activation."""
         depth = self._depth(model)
         layers: Any = self.layers or range(depth)
@@ -94,21 +104,26 @@ class Site:
         return sorted({self._counted_from_zero(layer, depth, "layer") for layer in layers})
 
     def heads_by_layer(self, model: HookedVLM) -> dict[int, list[int] | None]:
-        """The site's layers in order, each with its heads, or None for the whole layer."""
+        """The site's layers in order, each with its heads or its neurons, or None for the whole layer."""
         present = self.layers_with_it(model)
-        if self.heads is None:
-            layers = present if self.layers is None else self.named_layers(model)
+        units = self.heads or self.neurons
+        if units is None:
+            layers = present if self.layers is None else self._named_layers(model)
             return dict.fromkeys(self._if_present(layer, present) for layer in layers)
         depth = self._depth(model)
-        self._check_mask(self.heads, (depth, self.n_heads(model)))
+        self._check_mask(units, (depth, self.kind.shape(model.cfg)[0]))
         named: dict[int, list[int]] = {}
-        for layer, head in self.heads:
-            named.setdefault(self._if_present(self._counted_from_zero(layer, depth, "layer"), present), []).append(head)
+        for layer, unit in units:
+            named.setdefault(self._if_present(self._counted_from_zero(layer, depth, "layer"), present), []).append(unit)
         by_layer: dict[int, list[int] | None] = {}
-        for layer, heads in sorted(named.items()):
-            count = self.n_heads(model, layer=layer)
-            by_layer[layer] = [self._counted_from_zero(head, count, self.kind.head_axis) for head in heads]
+        for layer, numbers in sorted(named.items()):
+            count = self.kind.shape(model.cfg, layer=layer)[0]
+            by_layer[layer] = [self._counted_from_zero(number, count, self.kind.unit_axis) for number in numbers]
         return by_layer
+
+    def _check_is_whole(self, what: str) -> None:
+        if self.neurons is not None:
+            raise ValueError(f"{what} takes each token's whole vector, so its site cannot name neurons. Give `layers`.")
 
     def select(self, inputs: Inputs) -> Bool[Tensor, "batch pos"]:
         """The site's positions in each row, on its activation's own axis."""
@@ -116,7 +131,7 @@ class Site:
 
     def _depth(self, model: HookedVLM) -> int:
         present = self.layers_with_it(model)
-        return len(model.blocks) if self.in_blocks and self.kind is not DEEPSTACK else len(present)
+        return len(model.blocks) if self._in_blocks and self.kind is not DEEPSTACK else len(present)
 
     def _if_present(self, layer: int, present: list[int]) -> int:
         if layer not in present:
@@ -133,15 +148,15 @@ class Site:
             raise ValueError(f"A mask for {self.activation!r} is {list(shape)} here, not {list(units.shape)}.")
 
     def __repr__(self) -> str:
-        units: Any = self.heads or self.layers
+        units: Any = self.heads or self.neurons or self.layers
         if not units:
             return f"Site({self.activation!r}, where={self.where})"
-        name = "heads" if self.heads else "layers"
+        name = "heads" if self.heads else "neurons" if self.neurons else "layers"
         which = f"{len(units)} {name}" if len(units) > 4 else f"{name}={list(units)}"
         return f"Site({self.activation!r}, {which}, where={self.where})"
 
 
-def as_heads(heads: Any) -> tuple[Head, ...]:
+def as_heads(heads: Any, what: str = "head") -> tuple[Head, ...]:
     """`(layer, head)` pairs in any container, or a `[layer, head]` mask."""
     if isinstance(heads, _FromMask):
         return heads
@@ -150,8 +165,8 @@ def as_heads(heads: Any) -> tuple[Head, ...]:
         return _marked(pairs, axes=2)
     for pair in pairs:
         if not isinstance(pair, list | tuple) or len(pair) != 2:
-            raise ValueError(f"A head is a (layer, head) pair of integers, not {quoted(pair)}.")
-    return tuple((integer(layer, "A layer"), integer(head, "A head")) for layer, head in pairs)
+            raise ValueError(f"A {what} is a (layer, {what}) pair of integers, not {quoted(pair)}.")
+    return tuple((integer(layer, "A layer"), integer(head, f"A {what}")) for layer, head in pairs)
 
 
 def _as_layers(layers: Any) -> tuple[int, ...]:

@@ -1,11 +1,10 @@
 """Recorded activations, their means, and the steering vectors made from them."""
 
-import json
-import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import KW_ONLY, asdict, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
+import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -16,12 +15,12 @@ from vlmlens._activations.sites import Head, Site, as_heads
 from vlmlens._conversion import indices, integer, is_column, is_mask, listed, number
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.selectors import Index, Indexed, parts_of
-from vlmlens._model.identity import ModelIdentity
-from vlmlens._storage.files import read_tensors, write_tensors
+from vlmlens._measurement import Measurement
+from vlmlens.analysis._intervals import Interval, bootstrap
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Activations:
+class Activations(Measurement):
     """What `collect` returns. It can be indexed by row, added, subtracted, scaled and saved."""
 
     values: Float[Tensor, "row layer token *features"]
@@ -30,7 +29,6 @@ class Activations:
     layers: tuple[int, ...]
     counts: Int[Tensor, " row"] | None
     """Each row's number of tokens. None for a mean over tokens, which fits any number of them."""
-    model: ModelIdentity
     averaged: bool = False
     """Whether the rows are means over a data set."""
     _: KW_ONLY
@@ -62,7 +60,7 @@ class Activations:
         for row, label in enumerate(labels):
             rows_by_class.setdefault(label, []).append(row)
         means = [self[rows].mean(by_token=by_token) for rows in rows_by_class.values()]
-        return ClassMeans(tuple(rows_by_class), self.concatenate(means))
+        return ClassMeans(tuple(rows_by_class), self.concatenate(means), identity=self.identity)
 
     def of_heads(self, heads: Iterable[Head]) -> Float[Tensor, "row head token d_head"]:
         """The values of some `(layer, head)` pairs. A head that is narrower than the others ends in NaN."""
@@ -110,17 +108,27 @@ class Activations:
         counts = [part.counts for part in parts if part.counts is not None]
         return replace(first, values=values, counts=torch.cat(counts) if counts else None)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file, with the model's identity."""
-        _save(path, self, None)
+    def frame(self) -> pd.DataFrame:
+        """One line for each row, layer and token, with its `vector` and that vector's `length`."""
+        lengths = self._lengths()
+        lines = [
+            (
+                row,
+                self.layers[place],
+                token,
+                float(lengths[row, place, token]),
+                self.values[row, place, token].float().numpy(force=True),
+            )
+            for row, place, token in lengths.isfinite().nonzero().tolist()
+        ]
+        return pd.DataFrame(lines, columns=["row", "layer", "token", "length", "vector"])
 
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Activations":
-        """Open a file that `save` wrote."""
-        activations, labels = _load(path)
-        if labels is not None:
-            raise ValueError(f"{path} holds class means; open it with ClassMeans.load.")
-        return activations
+    def _lengths(self) -> Float[Tensor, "row layer token"]:
+        flat = self.values.detach().flatten(3).float().cpu()
+        return flat.square().nansum(3).sqrt().masked_fill(flat.isnan().all(3), torch.nan)
+
+    def _estimates(self) -> dict[str, Interval]:
+        return {"length": bootstrap(self._lengths().nanmean(2)).labelled({"layer": self.layers})}
 
     def __len__(self) -> int:
         return len(self.values)
@@ -162,17 +170,22 @@ class Activations:
         return replace(self, values=values, counts=counts, averaged=averaged, listed_as=with_tokens.listed_as)
 
     def _check_alike(self, other: "Activations") -> None:
-        if (self.activation, self.layers) != (other.activation, other.layers) or not self.model.matches(other.model):
+        if (self.activation, self.layers) != (other.activation, other.layers) or not self.identity.matches(
+            other.identity
+        ):
             raise ValueError(f"{self} and {other} differ in their activation, layers or model.")
 
     def __repr__(self) -> str:
         rows, layers, tokens, *features = self.values.shape
         held = "pooled" if self.counts is None else f"{tokens} tokens"
-        return f"Activations({self.activation!r}, {rows} rows, {layers} layers, {held}, {features}, of {self.model})"
+        return (
+            f"Activations({self.activation!r}, {rows} rows, {layers} layers, {held}, {features}, of "
+            f"{self.identity}; mean length {self._lengths().nanmean():.3g})"
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ClassMeans:
+class ClassMeans(Measurement):
     """`means["left"]` is one class's mean; a list or column of labels gives one mean a row."""
 
     labels: tuple[Hashable, ...]
@@ -187,20 +200,18 @@ class ClassMeans:
             raise KeyError(f"There is no class {unknown[0]!r}; the classes are {list(self.labels)}.")
         return self.means[[self.labels.index(label) for label in wanted]]
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file, with the labels and the model's identity."""
-        _save(path, self.means, self.labels)
+    def frame(self) -> pd.DataFrame:
+        """As for `Activations`, with each mean's `label` in place of a row."""
+        table = self.means.frame()
+        return table.assign(row=[self.labels[row] for row in table["row"]]).rename(columns={"row": "label"})
 
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Open a file that `save` wrote."""
-        means, labels = _load(path)
-        if labels is None:
-            raise ValueError(f"{path} holds no class means; open it with Activations.load.")
-        return cls(tuple(conversion.labels(labels)), means)
+    def _estimates(self) -> dict[str, Interval]:
+        return {
+            f"length of {label}": self.means[place]._estimates()["length"] for place, label in enumerate(self.labels)
+        }
 
     def __repr__(self) -> str:
-        return f"ClassMeans({list(self.labels)}, {self.means.activation!r} of {self.means.model})"
+        return f"ClassMeans({list(self.labels)}, {self.means.activation!r} of {self.identity})"
 
 
 def stacked_with_gaps(parts: Sequence[Float[Tensor, "row ..."]]) -> Float[Tensor, "row part ..."]:
@@ -230,39 +241,7 @@ def listed_order(site: Site, inputs: Inputs) -> str | None:
 
     Values are kept in the prompt's order all the same, so an edit must know when that could surprise the user.
     """
-    if not any(isinstance(part.rule, Indexed) for part in parts_of(site.selector)):
+    if not any(isinstance(part.rule, Indexed) for part in parts_of(site._selector)):
         return None
-    ranks = inputs.written_ranks(site.selector, site.kind.axis, unions=False)
+    ranks = inputs._written_ranks(site._selector, site.kind.axis, unions=False)
     return None if all(row == sorted(row) for row in ranks) else str(site.where)
-
-
-def _save(path: str | os.PathLike[str], activations: Activations, labels: Sequence[Hashable] | None) -> None:
-    about = {
-        "activation": activations.activation,
-        "layers": activations.layers,
-        "model": asdict(activations.model),
-        "averaged": activations.averaged,
-        "labels": labels,
-        "listed_as": activations.listed_as,
-        "shapes": activations.shapes,
-    }
-    counts = {} if activations.counts is None else {"counts": activations.counts}
-    write_tensors(path, {"values": activations.values, **counts}, {"activations": json.dumps(about)})
-
-
-def _load(path: str | os.PathLike[str]) -> tuple[Activations, list[Any] | None]:
-    tensors, notes = read_tensors(path)
-    if "activations" not in notes:
-        raise ValueError(f"{path} holds no activations.")
-    about = json.loads(notes["activations"])
-    activations = Activations(
-        values=tensors["values"],
-        activation=about["activation"],
-        layers=tuple(about["layers"]),
-        counts=tensors.get("counts"),
-        model=ModelIdentity(**about["model"]),
-        averaged=about["averaged"],
-        listed_as=about.get("listed_as"),
-        shapes=tuple(map(tuple, about["shapes"])) if about.get("shapes") else None,
-    )
-    return activations, about["labels"]

@@ -11,20 +11,24 @@ from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
+from vlmlens._conversion import quoted
 from vlmlens._model.config import Config
 from vlmlens._model.hooks.register import HEAD_INPUTS, MIXER_INPUT, MLP_INPUT, RESID_POST, Activation
+from vlmlens._storage.values import storable
 
 
+@storable
 class UnitKind(StrEnum):
     HEADS = "heads"
     NEURONS = "neurons"
     EDGES = "edges"
+    FEATURES = "features"
 
     @classmethod
     def _missing_(cls, value: object) -> None:
-        raise ValueError(f"A circuit is made of 'heads', 'neurons' or 'edges', not {value!r}.")
+        raise ValueError(f"A circuit is made of 'heads', 'neurons', 'edges' or 'features', not {value!r}.")
 
 
 class Role(StrEnum):
@@ -72,11 +76,6 @@ class Edge(NamedTuple):
         return f"{self.sender} → {self.receiver}"
 
 
-class Neuron(NamedTuple):
-    layer: int
-    neuron: int
-
-
 @dataclass(frozen=True)
 class Port:
     """The receivers at one hook point. Their edges are consecutive, and form a `[receiver, sender]` block."""
@@ -102,6 +101,7 @@ class Port:
         return Node(self.role, layer, number if self.activation.has_heads else None)
 
 
+@storable
 @dataclass(frozen=True)
 class Wiring:
     """Where layers differ, the first four fields give the largest, and the lists give each layer's own."""
@@ -144,7 +144,7 @@ class Wiring:
     @property
     def kinds(self) -> list[UnitKind]:
         """Those that the model has. One whose MLPs are all mixtures of experts has no neurons."""
-        return [kind for kind in UnitKind if self.count(kind)]
+        return [kind for kind in (UnitKind.HEADS, UnitKind.NEURONS, UnitKind.EDGES) if self.count(kind)]
 
     def counts_by_layer(self, kind: UnitKind) -> list[int]:
         """Of the heads or the neurons."""
@@ -184,31 +184,36 @@ class Wiring:
     def count(self, kind: UnitKind) -> int:
         return self.ports[-1].edges.stop if kind == UnitKind.EDGES else sum(self.counts_by_layer(kind))
 
-    def unit(self, kind: UnitKind, number: int) -> Any:
-        """A `(layer, head)` pair, a `Neuron` or an `Edge`."""
-        if kind == UnitKind.HEADS:
-            return _layer_and_place(number, self.heads)
-        if kind == UnitKind.NEURONS:
-            return Neuron(*_layer_and_place(number, self.counts_by_layer(kind)))
+    def edge(self, number: int) -> Edge:
         port = next(port for port in self.ports if number < port.edges.stop)
         receiver, sender = divmod(number - port.first_edge, port.n_senders)
         return Edge(self._sender(sender), port.receiver(receiver))
 
-    def name(self, kind: UnitKind, number: int) -> str:
-        unit = self.unit(kind, number)
-        if kind == UnitKind.EDGES:
-            return str(unit)
-        layer, index = unit
-        return f"L{layer}H{index}" if kind == UnitKind.HEADS else f"L{layer}N{index}"
+    def edge_number(self, edge: Edge | str) -> int:
+        """Of an edge, or of its name, such as "L23H2 → logits"."""
+        sender, _, receiver = (part.strip() for part in str(edge).replace("->", "→").partition("→"))
+        if sender in self._senders and receiver in self._receivers:
+            port, place = self._receivers[receiver]
+            if self._senders[sender] < port.n_senders:
+                return port.first_edge + place * port.n_senders + self._senders[sender]
+        raise ValueError(f"This model has no edge {quoted(edge)}. One is written like 'L0H1 → L1 MLP'.")
+
+    @cached_property
+    def _senders(self) -> dict[str, int]:
+        return {str(self._sender(number)): number for number in range(self.n_senders)}
+
+    @cached_property
+    def _receivers(self) -> dict[str, tuple[Port, int]]:
+        return {str(port.receiver(place)): (port, place) for port in self.ports for place in range(port.n_receivers)}
 
     def _sender(self, number: int) -> Node:
         if number == 0:
             return Node(Role.INPUT)
-        layer, head = _layer_and_place(number - 1, [count + 1 for count in self.heads])
+        layer, head = layer_and_place(number - 1, [count + 1 for count in self.heads])
         return Node(Role.MLP, layer) if head == self.heads[layer] else Node(Role.HEAD, layer, head)
 
 
-def _layer_and_place(number: int, counts: list[int]) -> tuple[int, int]:
+def layer_and_place(number: int, counts: list[int]) -> tuple[int, int]:
     firsts = list(accumulate(counts, initial=0))
     layer = bisect_right(firsts, number) - 1
     return layer, number - firsts[layer]

@@ -17,9 +17,11 @@ from vlmlens._edits.rules import Apply, Rule
 from vlmlens._edits.target import Target
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.selectors import Selector
+from vlmlens._model.config import Config
 from vlmlens._model.decoder.visibility import Cut, Visibility
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.board import Change, Rewriter
+from vlmlens._model.identity import ModelIdentity
 
 
 class EditPart(Protocol):
@@ -32,9 +34,9 @@ class EditPart(Protocol):
     def sites(self) -> Sequence[Site]:
         """All that it reads or changes. The first names it."""
 
-    def fetched(self, model: HookedVLM, memory: int | None) -> Self: ...
+    def _fetched(self, model: HookedVLM, memory: int | None) -> Self: ...
 
-    def compile(self, model: HookedVLM, inputs: Inputs) -> Iterable[Change]: ...
+    def _compile(self, model: HookedVLM, inputs: Inputs) -> Iterable[Change]: ...
 
 
 @dataclass(frozen=True)
@@ -50,21 +52,21 @@ class Rewrite:
     def sites(self) -> list[Site]:
         return [self.site]
 
-    def fetched(self, model: HookedVLM, memory: int | None) -> Self:
-        return replace(self, operands=tuple(operand.fetched(model, memory) for operand in self.operands))
+    def _fetched(self, model: HookedVLM, memory: int | None) -> Self:
+        return replace(self, operands=tuple(operand._fetched(model, memory) for operand in self.operands))
 
-    def compile(self, model: HookedVLM, inputs: Inputs) -> Iterator[Rewriter]:
+    def _compile(self, model: HookedVLM, inputs: Inputs) -> Iterator[Rewriter]:
         target = Target.of(model, self.site, inputs)
         by_layer = [operand.lined_up(target) for operand in self.operands]
         apply = self.rule.for_target(target)
         for layer, heads in self.site.heads_by_layer(model).items():
-            chosen = None if heads is None else head_mask(heads, self.site.n_heads(model, layer=layer))
+            chosen = None if heads is None else head_mask(heads, self.site.kind.shape(model.cfg, layer=layer)[0])
             step = AtTarget(target, apply, [values(layer) for values in by_layer], chosen)
             yield Rewriter(self.site.hook_name(layer), step, calls_user_code=self.rule.calls_user_code)
 
 
 class AtTarget:
-    """Applies a rule in float32 to the selected tokens and heads of one layer, in whichever columns are passing."""
+    """Applies a rule in float32 to the selected tokens, and heads or neurons, of a layer, as its columns pass."""
 
     def __init__(
         self, target: Target, apply: Apply, operands: Sequence[Tensor], heads: Bool[Tensor, " head"] | None = None
@@ -88,7 +90,7 @@ class AtTarget:
         )
         if self.heads is not None:
             self.heads = self.heads.to(x.device)
-            chosen = chosen & self.heads[:, None]
+            chosen = chosen & (self.heads[:, None] if self.target.site.has_heads else self.heads)
         precise = x.unflatten(0, (-1, len(chosen))).to(torch.promote_types(x.dtype, torch.float32))
         values = [self._at_columns(number, selection.rank[:, columns], precise) for number in range(len(self.operands))]
         return torch.where(chosen, self.apply(precise, columns, values), precise).flatten(0, 1).to(x.dtype)
@@ -122,10 +124,10 @@ class KnockOut:
     def sites(self) -> list[Site]:
         return [self.site]
 
-    def fetched(self, model: HookedVLM, memory: int | None) -> Self:
+    def _fetched(self, model: HookedVLM, memory: int | None) -> Self:
         return self
 
-    def compile(self, model: HookedVLM, inputs: Inputs) -> Iterator[Cut]:
+    def _compile(self, model: HookedVLM, inputs: Inputs) -> Iterator[Cut]:
         queries = self.site.select(inputs)
         keys = inputs.select(self.keys)
         by_layer = self.site.heads_by_layer(model)
@@ -158,15 +160,18 @@ class Edit:
         return [site for change in self.changes for site in change.sites]
 
     @property
-    def touches_tower(self) -> bool:
+    def _touches_tower(self) -> bool:
         return any(site.kind.in_tower for site in self.sites)
 
-    @default_device_set_aside
-    def fetched(self, model: HookedVLM, memory: int | None = None) -> Self:
-        return replace(self, changes=tuple(change.fetched(model, memory) for change in self.changes))
+    def _held_bytes(self, cfg: Config) -> int:
+        return sum(change._held_bytes(cfg) for change in self.changes if hasattr(change, "_held_bytes"))
 
-    def compile(self, model: HookedVLM, inputs: Inputs) -> list[Change]:
-        return [compiled for change in self.changes for compiled in change.compile(model, inputs)]
+    @default_device_set_aside
+    def _fetched(self, model: HookedVLM, memory: int | None = None) -> Self:
+        return replace(self, changes=tuple(change._fetched(model, memory) for change in self.changes))
+
+    def _compile(self, model: HookedVLM, inputs: Inputs) -> list[Change]:
+        return [compiled for change in self.changes for compiled in change._compile(model, inputs)]
 
     def __add__(self, other: "Edit") -> "Edit":
         return Edit(self.changes + other.changes)
@@ -180,3 +185,33 @@ class Edit:
 
 def head_mask(heads: Sequence[int], count: int) -> Bool[Tensor, " head"]:
     return torch.isin(torch.arange(count), torch.tensor(heads))
+
+
+@dataclass(frozen=True, eq=False)
+class _ForOneModel:
+    part: EditPart
+    identity: ModelIdentity
+    what: str
+
+    @property
+    def verb(self) -> str:
+        return self.part.verb
+
+    @property
+    def sites(self) -> Sequence[Site]:
+        return self.part.sites
+
+    def _fetched(self, model: HookedVLM, memory: int | None) -> Self:
+        self.identity.check(model, self.what)
+        return replace(self, part=self.part._fetched(model, memory))
+
+    def _compile(self, model: HookedVLM, inputs: Inputs) -> Iterable[Change]:
+        return self.part._compile(model, inputs)
+
+    def _held_bytes(self, cfg: Config) -> int:
+        return Edit((self.part,))._held_bytes(cfg)
+
+
+def for_one_model(edit: Edit, identity: ModelIdentity, what: str) -> Edit:
+    """The same edit, which any other model refuses."""
+    return Edit(tuple(_ForOneModel(part, identity, what) for part in edit.changes))

@@ -113,7 +113,7 @@ def heads_by_trial(model: HookedVLM, site: Site, like: Activations, seed: int, t
         for layer, head in matched_heads(chosen, counts, generator(seed, "random heads", trial)):
             marks[row, layers.index(layer), 0, head] = 1
     shapes = tuple((count, 1) for count in counts.values())
-    return Activations(marks, like.activation, tuple(layers), None, like.model, shapes=shapes)
+    return Activations(marks, like.activation, tuple(layers), None, identity=like.identity, shapes=shapes)
 
 
 def matched_heads(chosen: Sequence[Head], n_heads: Mapping[int, int], rng: np.random.Generator) -> list[Head]:

@@ -30,7 +30,7 @@ ByLayer = Callable[[int], Float[Tensor, "row token *features"]]
 
 
 class Operand(Protocol):
-    def fetched(self, model: HookedVLM, memory: int | None) -> "Operand": ...
+    def _fetched(self, model: HookedVLM, memory: int | None) -> "Operand": ...
 
     def lined_up(self, target: Target) -> ByLayer: ...
 
@@ -55,7 +55,7 @@ class Given:
 
     values: Tensor
 
-    def fetched(self, model: HookedVLM, memory: int | None) -> Operand:
+    def _fetched(self, model: HookedVLM, memory: int | None) -> Operand:
         return self
 
     def lined_up(self, target: Target) -> ByLayer:
@@ -71,7 +71,7 @@ class Given:
             raise ValueError(
                 f"A tensor for {target.site} is at most [row, token, *features], not {list(values.shape)}."
             )
-        values = values[target.inputs.row_indices(len(values), "rows in the tensor")]
+        values = values[target.inputs._row_indices(len(values), "rows in the tensor")]
         if values.ndim == n_feature_axes + 1:
             return values[:, None]
 
@@ -97,7 +97,7 @@ class Strength:
 
     values: Tensor
 
-    def fetched(self, model: HookedVLM, memory: int | None) -> Operand:
+    def _fetched(self, model: HookedVLM, memory: int | None) -> Operand:
         return self
 
     def lined_up(self, target: Target) -> ByLayer:
@@ -110,13 +110,13 @@ class Recorded:
     activations: Activations
     checks_order: bool = True
 
-    def fetched(self, model: HookedVLM, memory: int | None) -> Operand:
+    def _fetched(self, model: HookedVLM, memory: int | None) -> Operand:
         return self
 
     def lined_up(self, target: Target) -> ByLayer:
         rows = self.activations
         if len(rows) > 1:
-            rows = rows[target.inputs.row_indices(len(rows), "rows of activations")]
+            rows = rows[target.inputs._row_indices(len(rows), "rows of activations")]
         if self.checks_order and rows.counts is not None:
             _check_same_order(target, rows.listed_as)
         return _by_layer(rows, target)
@@ -137,12 +137,14 @@ class FromRun:
     activations: Activations | None = None
     memory: int | None = None
 
-    def fetched(self, model: HookedVLM, memory: int | None) -> Operand:
+    def _fetched(self, model: HookedVLM, memory: int | None) -> Operand:
         if self.setting is not None:
             return self
-        model.check_inputs(self.source)
-        source = self.source if self.site.kind.in_tower else model.encoded_if_possible(self.source)
-        selectors = [self.site.selector, *(site.selector for edit in model.edits for site in edit.sites)]
+        model._check_inputs(self.source)
+        source = self.source if self.site.kind.in_tower else model._encoded_if_possible(self.source)
+        if self.site.kind.in_tower and all(row.base for row in source.rows):
+            source = source._unencoded()  # a task's pairs come encoded
+        selectors = [self.site._selector, *(site._selector for edit in model.edits for site in edit.sites)]
         activations = None
         if len(source) > 1 or max(map(rows_expected, selectors)) == 1:
             try:
@@ -154,10 +156,10 @@ class FromRun:
 
     def lined_up(self, target: Target) -> ByLayer:
         assert self.setting is not None
-        source = target.inputs.paired(self.source)
+        source = target.inputs._paired(self.source)
         needs_the_answer = target.reaches_appended and not any(row.is_generating for row in target.inputs.rows)
         if needs_the_answer:
-            source = source.appended([row.ids[row.n_given :].tolist() for row in target.inputs.rows])
+            source = source._appended([row.ids[row.n_given :].tolist() for row in target.inputs.rows])
         target.check_pairs(self.site, source)
         is_chunk_of_source = len(self.source) not in (1, target.inputs.total)
         if self.activations is not None and not (needs_the_answer or is_chunk_of_source):
@@ -171,7 +173,7 @@ class FromCache:
     cache: Cache
     site: Site
 
-    def fetched(self, model: HookedVLM, memory: int | None) -> Operand:
+    def _fetched(self, model: HookedVLM, memory: int | None) -> Operand:
         if self.cache.inputs is None or not self.cache.has_batch_dim:
             raise ValueError("A sliced cache has lost its positions; pass the whole cache, or a tensor from it.")
         for name in map(self.site.hook_name, self.site.heads_by_layer(model)):
@@ -182,11 +184,10 @@ class FromCache:
     def lined_up(self, target: Target) -> ByLayer:
         cached = self.cache.inputs
         assert cached is not None
-        ModelIdentity.of(self.cache.model).check(target.model, "This cache")
-        source = target.inputs.paired(cached)
+        ModelIdentity.of(self.cache.model).check(target.model, "This cache", remedy="")
+        source = target.inputs._paired(cached)
         target.check_pairs(self.site, source)
-        is_same_chunk = (cached.numbers, cached.total) == (source.numbers, source.total)
-        rows = list(range(len(cached))) if is_same_chunk else source.row_indices(len(cached), "rows in the cache")
+        rows = source._places_in(cached)
         mask = self.site.select(source)
 
         def selected(layer: int) -> Tensor:
@@ -204,11 +205,11 @@ class MeanOver:
     data: Data
     site: Site
 
-    def fetched(self, model: HookedVLM, memory: int | None) -> Operand:
+    def _fetched(self, model: HookedVLM, memory: int | None) -> Operand:
         return Recorded(collect(model, self.data, self.site, pool=True, memory=memory).mean())
 
     def lined_up(self, target: Target) -> ByLayer:
-        return self.fetched(target.model, None).lined_up(target)
+        return self._fetched(target.model, None).lined_up(target)
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,7 +220,7 @@ class Drawn:
     site: Site
     seed: int
 
-    def fetched(self, model: HookedVLM, memory: int | None) -> Operand:
+    def _fetched(self, model: HookedVLM, memory: int | None) -> Operand:
         if isinstance(self.pool, Activations):
             return self
         return replace(self, pool=collect(model, self.pool, self.site, memory=memory))
@@ -233,7 +234,7 @@ class Drawn:
 
 def _by_layer(activations: Activations, target: Target) -> ByLayer:
     """Activations whose rows are already those of the target, or one for all."""
-    activations.model.check(target.model, f"These {activations.activation!r} activations")
+    activations.identity.check(target.model, f"These {activations.activation!r} activations")
     kind = BY_NAME[activations.activation]
     if kind is not target.site.kind and not (kind.in_stream and target.site.kind.in_stream):
         raise ValueError(f"These are {kind.name!r} activations, but the edit is on {target.site.activation!r}.")

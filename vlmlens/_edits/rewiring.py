@@ -11,7 +11,7 @@ that layer's MLP.
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from jaxtyping import Bool, Float
@@ -19,9 +19,12 @@ from torch import Tensor
 
 from vlmlens._activations.sites import Site
 from vlmlens._activations.wiring import Port, Role, Wiring
-from vlmlens._edits.sources import WITH_A_SOURCE, SourceValues
+from vlmlens._edits.changes import Edit
+from vlmlens._edits.operands import Operand
 from vlmlens._edits.target import Target
 from vlmlens._inputs.batch import Inputs
+from vlmlens._inputs.selectors import Selector
+from vlmlens._model.config import Config
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.board import Rewriter
 from vlmlens._model.hooks.register import (
@@ -67,8 +70,7 @@ class SenderChanges:
         self._waiting_heads: Compared | None = None  # for the scale of the norm after them
 
     @staticmethod
-    def bytes_a_token(model: HookedVLM) -> int:
-        cfg = model.cfg
+    def bytes_a_token(cfg: Config) -> int:
         return 4 * cfg.d_model * (Wiring.of(cfg).n_senders + _COPIES_OF_A_PORT * cfg.n_heads)
 
     def note(self, kind: Activation, layer: int, compared: Compared) -> None:
@@ -100,7 +102,7 @@ class SenderChanges:
     def _start(self, change: Float[Tensor, "row pos d_model"]) -> None:
         rows, tokens, d_model = change.shape
         self._changes = torch.empty(0)  # frees the earlier tokens' first
-        advice = "Use a smaller picture, or `Circuit.score`, which takes a few tokens at a time."
+        advice = "Use a smaller picture, or `evaluate`, which takes a few tokens at a time."
         size = 4 * self.wiring.n_senders * change.numel()
         check_fits(size, change.device, f"Patching edges at {rows} × {tokens:,} tokens", advice)
         self._changes = change.new_empty(rows, self.wiring.n_senders, tokens, d_model)
@@ -126,25 +128,28 @@ class SenderChanges:
 
 
 def rewiring(
-    model: HookedVLM, inputs: Inputs, is_patched: Bool[Tensor, "row edge"], source_values: Sequence[SourceValues]
+    model: HookedVLM,
+    inputs: Inputs,
+    is_patched: Bool[Tensor, "row edge"],
+    source_values: Sequence[Operand],
+    where: Selector,
 ) -> Iterator[Rewriter]:
     """The changes that patch some edges. `source_values` are those of `sending_activations`."""
     changes = SenderChanges(model)
-    is_patched = is_patched[inputs.row_indices(len(is_patched), "circuits")]
     ports = [port for port in changes.wiring.ports if is_patched[:, port.edges].any()]
     if not ports:
         return
-    for operand in source_values:
-        target = Target.of(model, Site(operand.kind.name, where=WITH_A_SOURCE), inputs)
+    for kind, operand in zip(sending_activations(model), source_values, strict=True):
+        target = Target.of(model, Site(kind.name, where=where), inputs)
         by_layer = operand.lined_up(target)
-        if operand.kind is PER_LAYER_IN:
+        if kind is PER_LAYER_IN:
             for port in (port for port in ports if port.role == Role.MLP):
                 take = partial(_take, is_patched[:, port.first_edge], target, by_layer(port.layer))
                 yield Rewriter(PER_LAYER_IN.hook_name(port.layer), take)
             continue
         for layer in target.site.heads_by_layer(model):
             if layer <= ports[-1].layer:
-                yield Rewriter(operand.kind.hook_name(layer), partial(_send, changes, target, layer, by_layer(layer)))
+                yield Rewriter(kind.hook_name(layer), partial(_send, changes, target, layer, by_layer(layer)))
     for _, in_a_layer in groupby(ports, key=lambda port: port.depth):
         receivers = _Receivers(changes, list(in_a_layer), is_patched)
         for port in receivers.ports:
@@ -163,7 +168,10 @@ def _take(is_patched: Bool[Tensor, " row"], target: Target, source: Tensor, x: T
 
 def _in_source(target: Target, source: Tensor, x: Tensor, columns: slice) -> Tensor:
     """The source's value for each passing token, or its own where it has no source."""
-    in_source = source[torch.arange(len(x))[:, None], target.on(source.device).rank[:, columns]]
+    is_constant = source.numel() == 1
+    in_source = (
+        source if is_constant else source[torch.arange(len(x))[:, None], target.on(source.device).rank[:, columns]]
+    )
     has_a_source = target.on(x.device).mask[:, columns].view(*x.shape[:2], *[1] * (x.ndim - 2))
     return torch.where(has_a_source, in_source.to(x), x)
 
@@ -194,3 +202,9 @@ class _Receivers:
     def _summed(self, is_patched: Bool[Tensor, "row receiver sender"], first: int, device: torch.device) -> Tensor:
         senders = slice(first, first + is_patched.shape[2])
         return is_patched.to(device).float() @ self.changes.of(senders, self.ports[0], device)
+
+
+def overwrites_the_stream(model: HookedVLM) -> bool:
+    """Whether an open edit does. The stream is then no longer the sum of what the senders wrote."""
+    changes = [change for edit in cast(list[Edit], model.edits) for change in edit.changes if change.verb != "add"]
+    return any(site.kind.past_the_heads and site.kind is not DEEPSTACK for change in changes for site in change.sites)

@@ -101,9 +101,17 @@ class ThroughSae:
     sae: Any
     edit_features: TokenFunction | None
     keep_error: bool
+    carry_over: bool
     calls_user_code = True
 
     def for_target(self, target: Target) -> Apply:
+        trained_at = getattr(getattr(getattr(self.sae, "cfg", None), "metadata", None), "hook_name", None)
+        names = list(map(target.site.hook_name, target.site.heads_by_layer(target.model)))
+        if trained_at and names != [trained_at] and not self.carry_over:
+            raise ValueError(
+                f"This autoencoder was trained at {trained_at}, and not at {' and '.join(names)}. To use it there all "
+                "the same, pass carry_over=True."
+            )
         joins_heads = target.site.has_heads and not getattr(self.sae, "hook_z_reshaping_mode", False)
 
         def rebuilt(x: Tensor, columns: slice, edit: TokenFunction | None) -> Tensor:

@@ -8,8 +8,9 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from vlmlens._activations.sites import Site
-from vlmlens._inputs.batch import Inputs
-from vlmlens._inputs.selectors import SelectionError
+from vlmlens._inputs.alignment import is_base_of, partner_columns
+from vlmlens._inputs.batch import Inputs, selected_columns
+from vlmlens._inputs.selectors import AtRandom, SelectionError, parts_of
 from vlmlens._model.hooked import HookedVLM
 
 
@@ -48,7 +49,7 @@ class Target:
 
     @property
     def users_width(self) -> int:
-        return self.inputs.widths[self.site.kind.axis]
+        return self.inputs._widths[self.site.kind.axis]
 
     def columns_in_users_batch(self) -> Int[Tensor, "row pos"]:
         """Where each column lies in the user's whole batch, whose padding a chunk or an appended answer shifts."""
@@ -73,8 +74,21 @@ class Target:
                 note = " (generated tokens and an answer's count; at.prompt leaves them out)" if goes_on else ""
                 raise ValueError(
                     f"{self.site.where} selects {ours} tokens in row {number} of the base but {theirs} in the source"
-                    f"{note}. Select as many in each, or use a mean."
+                    f"{note}. Select as many in each, use a mean, or line them up with `Pairs.of`."
                 )
+
+    def meets_partners(self, source_site: Site, source: Inputs) -> bool:
+        """In `Pairs`, each selected token meets its partner, unless the source has a selector of its own."""
+        is_generating = self.reaches_appended and self.inputs.rows[0].is_generating
+        is_read_alike = source_site._selector is self.site._selector and self.site.kind.axis == "token"
+        return is_read_alike and not is_generating and all(map(is_base_of, self.inputs.rows, source.rows))
+
+    def source_columns(self, source_site: Site, source: Inputs) -> Int[Tensor, "row selected"]:
+        """The source's column for each selected token. `source` has a row for each of these."""
+        if self.meets_partners(source_site, source):
+            return partner_columns(self.inputs, source).gather(1, selected_columns(self.mask))
+        self.check_pairs(source_site, source)
+        return selected_columns(source_site.select(source))
 
     def check_pairs(self, source_site: Site, source: Inputs) -> None:
         """Tokens are paired in the prompt's order. Refuse a source that is written to pair them in another."""
@@ -85,11 +99,17 @@ class Target:
         self.check_counts(source_mask.sum(1))
         if self.site.kind.is_map and _patch_counts(self.inputs) != _patch_counts(source):
             raise ValueError("A pattern can be patched only from a source whose pictures have as many patches.")
-        if source_site.selector is self.site.selector:
+        if source_site._selector is self.site._selector:
+            is_random = any(isinstance(part.rule, AtRandom) for part in parts_of(self.site._selector))
+            if is_random and not source_mask.equal(self.mask):
+                raise ValueError(
+                    "at.random draws other tokens in the source than in the base. Make the rows Pairs, or select with "
+                    "the mask that `base.select(...)` gives."
+                )
             return
         axis = self.site.kind.axis
-        ours = self.inputs.written_ranks(self.site.selector, axis, unions=True)
-        if ours != source.written_ranks(source_site.selector, axis, unions=True):
+        ours = self.inputs._written_ranks(self.site._selector, axis, unions=True)
+        if ours != source._written_ranks(source_site._selector, axis, unions=True):
             raise ValueError(
                 f"Tokens are paired in the order of the prompt, but {self.site.where} and {source_site.where} list "
                 "them in different orders. Write both in the prompt's order. To cross them, make one `patch` for each "

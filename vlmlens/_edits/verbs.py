@@ -5,8 +5,7 @@ A value may be `Inputs` (run when the edit is opened), their cache, `Activations
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from jaxtyping import Float
@@ -29,29 +28,47 @@ from vlmlens._edits.rules import (
     projected_out,
     replaced,
 )
+from vlmlens._edits.sources import source_operand
 from vlmlens._edits.token_function import TokenFunction
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.selectors import Where, as_selector
-from vlmlens._model.hooks.cache import Cache
+from vlmlens._metrics.pairs import Pairs, Rows
 from vlmlens._model.hooks.register import HEAD_OUTPUTS
 
 Alpha = float | Sequence[float] | Tensor
 Basis = Float[Tensor, "direction feature"]
 
 
-def patch(site: Site, source: Value, *, source_where: Where | None = None) -> Edit:
+@runtime_checkable
+class Parts(Protocol):
+    """A `Circuit`, as the edits see it."""
+
+    def remove(self, source: Rows) -> Edit: ...
+
+    def _ablated(self, mean: Data | Activations | None) -> Edit: ...
+
+
+def patch(site: Site | Parts, source: Value | Pairs, *, source_where: Where | None = None) -> Edit:
     """Replace the site by the source's values, token by token in the prompt's order.
 
-    `source_where` reads other positions in the source.
+    `source_where` reads other positions in the source. With `Pairs`, each token takes its partner's value, even if the
+    texts differ in length. A `Circuit` is patched at every token.
     """
-    return _edit("patch", site, Formula(replaced), _source(site, source, source_where))
+    if isinstance(site, Parts):
+        if source_where is not None or not isinstance(source, Rows):
+            raise TypeError("A circuit is patched from inputs or pairs. For other values, patch `circuit.site(...)`.")
+        return site.remove(source)
+    _check_is_site("patch", site)
+    return _edit("patch", site, Formula(replaced), source_operand(source, site, source_where))
 
 
-def ablate(site: Site, *, mean: Data | Activations | None = None) -> Edit:
-    """Set the site to zero, or to its mean over the rows and selected tokens of a data set.
+def ablate(site: Site | Parts, *, mean: Data | Activations | None = None) -> Edit:
+    """Set a site or a `Circuit` to zero, or to its mean over the rows and selected tokens of a data set.
 
     Means that are already taken, by token or by class, are used as they are.
     """
+    if isinstance(site, Parts):
+        return site._ablated(mean)
     if mean is None:
         return _edit("ablate", site, Formula(torch.zeros_like))
     if isinstance(mean, Activations):
@@ -88,9 +105,9 @@ def remove_subspace(site: Site, basis: Basis) -> Edit:
     return _edit("remove_subspace", site, InSubspace(tensor(basis)))
 
 
-def swap_subspace(site: Site, source: Value, basis: Basis, *, source_where: Where | None = None) -> Edit:
+def swap_subspace(site: Site, source: Value | Pairs, basis: Basis, *, source_where: Where | None = None) -> Edit:
     """Take the source's values inside the span of `basis`, and keep this run's outside it."""
-    return _edit("swap_subspace", site, InSubspace(tensor(basis)), _source(site, source, source_where))
+    return _edit("swap_subspace", site, InSubspace(tensor(basis)), source_operand(source, site, source_where))
 
 
 def knock_out(
@@ -115,26 +132,31 @@ def transform(site: Site, function: Callable[[Tensor], Tensor]) -> Edit:
 
 
 def splice_sae(
-    site: Site, sae: Any, *, edit_features: Callable[[Tensor], Tensor] | None = None, keep_error: bool = False
+    site: Site,
+    sae: Any,
+    *,
+    edit_features: Callable[[Tensor], Tensor] | None = None,
+    keep_error: bool = False,
+    carry_over: bool = False,
 ) -> Edit:
     """Replace the site by a sae-lens sparse autoencoder's reconstruction.
 
     `edit_features` changes the codes on their way, as `transform` would. With `keep_error`, what the SAE misses is
-    added back, so that only that change, or a hook on the SAE, has an effect.
+    added back, so that only that change, or a hook on the SAE, has an effect. An SAE whose metadata names another hook
+    point is refused, unless `carry_over` is set.
     """
     function = None if edit_features is None else TokenFunction(edit_features)
-    return _edit("splice_sae", site, ThroughSae(sae, function, keep_error))
-
-
-def _source(site: Site, source: Value, source_where: Where | None) -> Operand:
-    if source_where is None:
-        return operand_of(source, site)
-    if not isinstance(source, Inputs | Cache):
-        raise ValueError("`source_where` needs inputs or a cache; these values are already selected.")
-    return operand_of(source, replace(site, where=source_where))
+    return _edit("splice_sae", site, ThroughSae(sae, function, keep_error, carry_over))
 
 
 def _edit(verb: str, site: Site, rule: Rule, *operands: Operand) -> Edit:
-    if not isinstance(site, Site):
-        raise TypeError(f"{verb} takes a Site first, such as Site('z', heads=[(3, 1)]); not {quoted(site)}.")
+    _check_is_site(verb, site)
+    if isinstance(rule, InSubspace) or rule in (Formula(projected_out), Formula(added_at_the_same_length)):
+        site._check_is_whole(verb)
     return Edit((Rewrite(verb, site, rule, operands),))
+
+
+def _check_is_site(verb: str, site: Any) -> None:
+    if not isinstance(site, Site):
+        hint = " A circuit's is `circuit.site()`." if isinstance(site, Parts) else ""
+        raise TypeError(f"{verb} takes a Site first, such as Site('z', heads=[(3, 1)]); not {quoted(site)}.{hint}")
