@@ -1,27 +1,28 @@
 """Base and source runs that the user keeps, so that later sweeps need not repeat them."""
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from vlmlens._activations.budget import Budget, in_chunks
 from vlmlens._activations.recording import Recording, Tap, record
 from vlmlens._activations.sites import Site
 from vlmlens._conversion import default_device_set_aside, listed
-from vlmlens._engine.plan import side_by_side
-from vlmlens._engine.trunk import check_sweepable
+from vlmlens._engine.plan import check_sweepable, side_by_side
 from vlmlens._inputs.batch import Inputs
+from vlmlens._metrics.pairs import Pairs, Rows, source_and_next
 from vlmlens._model.checksums import adapter_states, digest, users_hooks, weights_stamp
 from vlmlens._model.devices import autocast_dtype
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.register import RESID_PRE
 from vlmlens._model.identity import config_digest, weights_checksum
 from vlmlens._model.memory import check_fits
+from vlmlens._work.sharing import alone
 
 _USUAL_SITES = ("resid_pre", "attn_out", "mlp_out", "q", "k", "v", "z")
 
@@ -84,6 +85,9 @@ class KeptRuns:
             recording[tap] = values[index_of[key]]
         return recording
 
+    def _fingerprinted(self) -> None:
+        """They change no result."""
+
     def __repr__(self) -> str:
         names = list(dict.fromkeys(place.activation for place in self._values))
         size = sum(values.nbytes for values in self._values.values())
@@ -93,7 +97,7 @@ class KeptRuns:
 @default_device_set_aside
 def keep_runs(
     model: HookedVLM,
-    base: Inputs,
+    base: Rows,
     source: Inputs | None = None,
     *,
     activations: str | Iterable[str] = _USUAL_SITES,
@@ -107,11 +111,13 @@ def keep_runs(
 
     Args:
         model: The model, with no edits open.
-        base: The rows to edit.
+        base: The rows to edit, or `Pairs`.
         source: One row for each, or one for all.
         activations: The activations that will be patched, at every layer and position.
         memory: Bytes to spend on a run, beside what is kept.
     """
+    if isinstance(base, Pairs):
+        base, source = base.base, source_and_next(base, source, None)[0]
     check_sweepable(model, base, *([source] if source else []))
     _check_is_plain(model)
     remembered = [kind.name for block in model.blocks for kind in block.attn.remembered]
@@ -119,7 +125,7 @@ def keep_runs(
     sites = [Site(name) for name in names]
     if in_tower := [site for site in sites if site.kind.in_tower]:
         raise ValueError(f"A sweep of {in_tower[0].activation!r} reruns the tower, so there is nothing to keep for it.")
-    source = source and base.paired(source)
+    source = source and base._paired(source)
     both = side_by_side(base, source)
     cfg = model.cfg
     layers = {site: list(site.heads_by_layer(model)) for site in sites}
@@ -135,7 +141,7 @@ def keep_runs(
 
     def keep(rows: range, budget: Budget) -> None:
         places = [*rows, *(len(base) + row for row in rows if source)]  # a pair runs together, as in a sweep
-        chunk = both.chunk(places)
+        chunk = both._chunk(places)
         columns = torch.arange(chunk.shape[1]).expand(len(chunk), -1)
         taps = [Tap(site.kind, layer, columns) for site in sites for layer in layers[site]]
         for tap, found in record(model, chunk, taps, budget).items():
@@ -143,13 +149,12 @@ def keep_runs(
             if place not in values:
                 values[place] = found.new_zeros(*both.shape, *found.shape[2:])
             values[place][places, -chunk.shape[1] :] = found
-        progress.update(len(rows))
 
-    with model.vision.assumed_unchanged(), tqdm(total=len(base), desc="Keeping", delay=5, leave=False) as progress:
-        in_chunks(len(base), Budget.of(cfg, memory), size_at, keep)
-    kept_source = source and source.with_rows(both.rows[len(base) :])
+    with model.vision.assumed_unchanged(), alone():  # each process needs its own copy
+        in_chunks(len(base), Budget.of(cfg, memory), size_at, keep, "Keeping")
+    kept_source = source and source._with_rows(both.rows[len(base) :])
     state = _ModelState(_stamp(model), weights_checksum(model), _settings(model))
-    return KeptRuns(base.with_rows(both.rows[: len(base)]), kept_source, values, state)
+    return KeptRuns(base._with_rows(both.rows[: len(base)]), kept_source, values, state)
 
 
 def _stamp(model: HookedVLM) -> str:
@@ -163,7 +168,10 @@ def _settings(model: HookedVLM) -> str:
 
 def _same_rows(first: Inputs, second: Inputs) -> bool:
     same_pictures = [picture.key for picture in first.pictures] == [picture.key for picture in second.pictures]
-    return same_pictures and first.tokens.equal(second.tokens) and first.positions.equal(second.positions)
+    layouts = (
+        [x.tolist() for x in (each.tokens, each.positions, *(each._group_bounds or ()))] for each in (first, second)
+    )
+    return same_pictures and operator.eq(*layouts)
 
 
 def _with_pictures_of(kept: Inputs, inputs: Inputs) -> Inputs:
@@ -173,7 +181,7 @@ def _with_pictures_of(kept: Inputs, inputs: Inputs) -> Inputs:
         pairs = zip(row.pictures, kept_row.pictures, strict=True)
         pictures = (replace(picture, features=known.features, encoder=known.encoder) for picture, known in pairs)
         rows.append(replace(row, pictures=tuple(pictures)))
-    return inputs.with_rows(rows)
+    return inputs._with_rows(rows)
 
 
 def _check_is_plain(model: HookedVLM) -> None:

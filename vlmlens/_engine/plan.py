@@ -1,4 +1,4 @@
-"""Step 1 of a sweep: which variants to run, from where, and in which batches.
+"""Which variants to run, from where, and in which batches.
 
 A change in layer 20 at column 80 cannot affect an earlier layer, or an earlier column that does not see it. So a
 variant is described by a layer and a column, and those that begin at the same column can share one batch, each
@@ -129,15 +129,15 @@ Planner = Callable[[Chunk], Sequence[Plan]]
 def resumable_column(model: HookedVLM, inputs: Inputs, column: int) -> int:
     """A state is rebuilt from the earlier tokens' activations, which do not show an open edit of the state itself."""
     edits_a_state = any(site.kind.is_recurrent for edit in model.edits for site in edit.sites)
-    return 0 if edits_a_state else inputs.resumable_column(column)
+    return 0 if edits_a_state else inputs._resumable_column(column)
 
 
 def side_by_side(base: Inputs, source: Inputs | None) -> Inputs:
     """Base and source rows as one batch, each row still numbered as in the user's."""
     if source is None:
         return base
-    widths = {axis: max(width, source.widths[axis]) for axis, width in base.widths.items()}
-    return Inputs(base.rows + source.rows, base.numbers + source.numbers, base.total, full_widths=widths)
+    widths = {axis: max(width, source._widths[axis]) for axis, width in base._widths.items()}
+    return Inputs(base.rows + source.rows, base.numbers + source.numbers, base.total, _full_widths=widths)
 
 
 def _batches(branches: Sequence[Branch], capacity: int) -> list[Batch]:
@@ -150,3 +150,13 @@ def _batches(branches: Sequence[Branch], capacity: int) -> list[Batch]:
         groups[-1].append(branch)
         size += branch.n_variants
     return [Batch(group) for group in groups]
+
+
+def check_sweepable(model: HookedVLM, *batches: Inputs) -> None:
+    for inputs in batches:
+        model._check_inputs(inputs)
+    if hooked := model.raw_hooks():
+        raise ValueError(
+            f"A hook is attached to {hooked[0]}, but a sweep reruns only parts of the model, which a raw hook "
+            "cannot follow. Remove it, or say it as an edit (`transform` takes a function) in `model.edited`."
+        )

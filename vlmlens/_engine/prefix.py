@@ -7,7 +7,6 @@ import torch
 
 from vlmlens._activations.budget import Budget
 from vlmlens._activations.recording import Tap, record
-from vlmlens._engine.gradients import graph_bytes
 from vlmlens._engine.plan import resumable_column
 from vlmlens._engine.trunk import SharedPast
 from vlmlens._inputs.batch import Inputs
@@ -20,7 +19,10 @@ from vlmlens._model.hooks.register import RESID_PRE
 
 
 class Prefix:
-    """Some rows' run below `layer` and before `column`. With no layer, as for an edit of the tower, nothing is kept."""
+    """The residual stream entering `layer` and the KV cache before `column`, reused at every training step.
+
+    With no layer, as for an edit of the tower, nothing is kept.
+    """
 
     @torch.no_grad()
     def __init__(self, model: HookedVLM, inputs: Inputs, layer: int | None, column: int, budget: Budget) -> None:
@@ -44,7 +46,7 @@ class Prefix:
         """What one variant of the rows needs in one layer of a backward pass."""
         width = self.inputs.shape[1]
         rest = width - self.column
-        return len(self.inputs) * (graph_bytes(self.budget, rest) + self.budget.attention(rest, width))
+        return len(self.inputs) * (self.budget.graph(rest) + self.budget.attention(rest, width))
 
     @contextmanager
     def resumed(self, changes: Iterable[Change], *, variants: int = 1) -> Iterator[Residual]:

@@ -6,13 +6,14 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from vlmlens import at
 from vlmlens._activations.recording import Recording, Tap
 from vlmlens._edits.changes import AtTarget, Edit
 from vlmlens._edits.rules import Formula, replaced
 from vlmlens._edits.target import Target
 from vlmlens._engine.cells import Cells
 from vlmlens._engine.plan import Chunk
-from vlmlens._inputs.batch import left_padded, selected_columns
+from vlmlens._inputs.batch import selected_columns
 from vlmlens._model.hooks.board import Rewriter
 
 LayerEdit = Callable[[Tensor, slice], Tensor]  # changes every head of one layer, in one region
@@ -34,10 +35,11 @@ class Patches:
         self.targets = [Target.of(chunk.model, site, chunk.base) for site in cells.sites]
         self._taps: dict[tuple[int, int], tuple[Tap, Tap]] = {}
         n_rows = len(chunk.base)
+        widths = [side.select(at.all, axis=cells.kind.axis).shape[1] for side in (chunk.base, chunk.source)]
+        padding = [max(widths) - width for width in widths]  # when they run side by side
         for region, (target, source_site) in enumerate(zip(self.targets, cells.source_sites, strict=True)):
-            target.check_pairs(source_site, chunk.source)
-            both = selected_columns(left_padded([*target.mask, *source_site.select(chunk.source)], False))
-            base_columns, source_columns = both.split(n_rows)
+            base_columns = selected_columns(target.mask) + padding[0]
+            source_columns = target.source_columns(source_site, chunk.source) + padding[1]
             for layer in cells.layers:
                 self._taps[region, layer] = (
                     Tap(cells.kind, layer, base_columns),
@@ -65,7 +67,7 @@ class Ablations:
         """`edits` has one ablation of all layers for each region."""
         self._edits: dict[tuple[int, int], LayerEdit] = {}
         for region, edit in enumerate(edits):
-            for layer, change in zip(cells.layers, edit.compile(chunk.model, chunk.base), strict=True):
+            for layer, change in zip(cells.layers, edit._compile(chunk.model, chunk.base), strict=True):
                 assert isinstance(change, Rewriter)
                 self._edits[region, layer] = change.apply
 
@@ -76,20 +78,21 @@ class Ablations:
         return self._edits[region, layer]
 
 
-def one_head_each(layer_edit: LayerEdit, target: Target, rank: int | None, heads: Sequence[int]) -> LayerEdit:
-    """An edit of one variant for each head. They are still alike, so edit one whole, and give each its own head.
+def one_unit_each(layer_edit: LayerEdit, target: Target, rank: int | None, units: Sequence[int] | None) -> LayerEdit:
+    """An edit of one variant for each head or neuron. They are still alike, so edit one, and give each its own unit.
 
     With `rank`, only that one of the region's tokens is changed.
     """
 
     def apply(x: Tensor, columns: slice) -> Tensor:
-        variants = x.unflatten(0, (len(heads), -1))
+        variants = x.unflatten(0, (len(units) if units else 1, -1))
         selection = target.on(x.device)
         tokens = selection.mask if rank is None else selection.mask & (selection.rank == rank)
         chosen = tokens[:, target.within(columns), None]
+        if units:
+            chosen = chosen & _one_hot(units, target.site.kind.by_position(x).shape[2], x.device)[:, None, None]
         if target.site.has_heads:
-            n_heads = target.site.kind.by_position(x).shape[2]
-            chosen = (chosen & _one_hot(heads, n_heads, x.device)[:, None, None])[..., None]
+            chosen = chosen[..., None]
         if target.site.kind.is_map:
             chosen = chosen.transpose(2, 3)
         return torch.where(chosen, layer_edit(variants[0], columns), variants).flatten(0, 1)

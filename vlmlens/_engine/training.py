@@ -4,16 +4,18 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import reduce
 from typing import Self
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from vlmlens._conversion import integer, number
 from vlmlens._model.overflow import NonFiniteError
 from vlmlens._model.running import check_can_differentiate
+from vlmlens._work.progress import progress
+from vlmlens._work.sharing import from_each_process
 
 # A part opens a run and yields its share of a batch's objective, which is differentiated while the run is open.
 Part = Callable[[], AbstractContextManager[Float[Tensor, ""]]]
@@ -67,7 +69,7 @@ def ascend(
     decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, schedule.steps)
     generator = schedule.generator()
     waiting: list[int] = []
-    for step in (progress := tqdm(range(schedule.steps), doing, unit="step", delay=5, leave=False)):
+    for step in (bar := progress(doing, range(schedule.steps), unit="step")):
         waiting = waiting or torch.randperm(len(batches), generator=generator).tolist()
         objective = _differentiate(batches[waiting.pop()], parameters)
         if not math.isfinite(objective) or not all(x.grad is not None and x.grad.isfinite().all() for x in parameters):
@@ -77,17 +79,23 @@ def ascend(
         with torch.no_grad():
             for parameter in parameters:
                 parameter.copy_(constrain(parameter))
-        progress.set_postfix(objective=f"{objective:.3g}", refresh=False)
+        bar.set_postfix(objective=f"{objective:.3g}", refresh=False)
 
 
 def _differentiate(batch: Batch, parameters: Sequence[Tensor]) -> float:
-    total = 0.0
-    sums = [torch.zeros_like(parameter) for parameter in parameters]
-    for part in batch:
-        with torch.enable_grad(), part() as objective:
-            for so_far, more in zip(sums, torch.autograd.grad(objective, parameters), strict=True):
-                so_far += more
-        total += float(objective.detach())
-    for parameter, gradient in zip(parameters, sums, strict=True):
-        parameter.grad = gradient
-    return total
+    """A batch holds this process's parts alone, so every process's gradients are added up."""
+
+    def own_sums() -> tuple[float, list[Tensor]]:
+        total = 0.0
+        sums = [torch.zeros_like(parameter) for parameter in parameters]
+        for part in batch:
+            with torch.enable_grad(), part() as objective:
+                for so_far, more in zip(sums, torch.autograd.grad(objective, parameters), strict=True):
+                    so_far += more
+            total += float(objective.detach())
+        return total, sums
+
+    totals, sums = zip(*from_each_process(own_sums), strict=True)
+    for parameter, terms in zip(parameters, zip(*sums, strict=True), strict=True):
+        parameter.grad = reduce(torch.add, terms).to(parameter.device)
+    return sum(totals)

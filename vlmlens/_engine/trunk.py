@@ -1,4 +1,4 @@
-"""Step 2 of a sweep: one unedited run, and edited variants that branch off it.
+"""One unedited run, and edited variants that branch off it.
 
 The unedited run is the *trunk*. It keeps each layer's keys and values, and the residual stream where a batch
 begins. A batch holds only the columns from its start on, and attends to the trunk's keys and values for the rest.
@@ -19,7 +19,6 @@ from torch import Tensor
 
 from vlmlens._activations.recording import Recording, Tap
 from vlmlens._engine.plan import Batch, Branch, Chunk, Plan, side_by_side
-from vlmlens._inputs.batch import Inputs
 from vlmlens._model.decoder.span import Embedded, Past
 from vlmlens._model.decoder.visibility import Visibility
 from vlmlens._model.forward import Pass, Segment, Stream
@@ -32,7 +31,7 @@ Recorder = Callable[[Sequence[Tap]], Recording]  # reads taps from the base and 
 
 
 @dataclass(frozen=True)
-class Outcome:
+class VariantEnds:
     """How the variants of one batch end."""
 
     normed: Float[Tensor, "variant row column d_model"]  # the unedited variant, and then one for each cell
@@ -91,7 +90,7 @@ class Trunk:
         with Pass(self.chunk.model, self.chunk.base) as run:
             return run.embed()
 
-    def outcomes(self, plan: Plan) -> Iterable[Outcome]:
+    def ends(self, plan: Plan) -> Iterable[VariantEnds]:
         resumed = [batch for batch in plan.batches if batch.first_layer is not None]
         earliest = min((batch.start for batch in resumed), default=0)
         columns = self.base_columns[:, earliest:]
@@ -110,7 +109,7 @@ class Trunk:
                 else:
                     yield self._together(batch, recording, residual)
 
-    def _together(self, batch: Batch, recording: Recording, residual: Tensor) -> Outcome:
+    def _together(self, batch: Batch, recording: Recording, residual: Tensor) -> VariantEnds:
         changes: list[Change] = []
         joining: Counter[int] = Counter()
         variants = [0]
@@ -125,9 +124,9 @@ class Trunk:
         stream = self._resumed(batch.start, segment, changes)
         normed = self._normed(stream)
         cells = [cell for branch in batch.branches for cell in branch.cells]
-        return Outcome(normed if len(variants) == len(normed) else normed[variants], cells, variants, stream.trace)
+        return VariantEnds(normed if len(variants) == len(normed) else normed[variants], cells, variants, stream.trace)
 
-    def _in_turns(self, batch: Batch, recording: Recording, residual: Tensor) -> Iterable[Outcome]:
+    def _in_turns(self, batch: Batch, recording: Recording, residual: Tensor) -> Iterable[VariantEnds]:
         layers = sorted({branch.layer or 0 for branch in batch.branches})
         entering = {}
         for layer, next_layer in zip(layers, [*layers[1:], None], strict=True):
@@ -155,14 +154,14 @@ class Trunk:
         with Pass(self.chunk.model, self.chunk.base, changes=changes) as run:
             return run.through_blocks(self.embedded, segment)
 
-    def _whole_run(self, batch: Batch, recording: Recording) -> Outcome:
+    def _whole_run(self, batch: Batch, recording: Recording) -> VariantEnds:
         (branch,) = batch.branches
         stream = self._from_the_start(branch.changes(recording))
         return self._of_one_variant(branch, self._unedited, stream)
 
-    def _of_one_variant(self, branch: Branch, unedited: Tensor, stream: Stream) -> Outcome:
+    def _of_one_variant(self, branch: Branch, unedited: Tensor, stream: Stream) -> VariantEnds:
         places = [0, 0]  # each of the two was the only variant of its run
-        return Outcome(torch.cat([unedited, self._normed(stream)]), list(branch.cells), places, stream.trace)
+        return VariantEnds(torch.cat([unedited, self._normed(stream)]), list(branch.cells), places, stream.trace)
 
     @cached_property
     def _unedited(self) -> Tensor:
@@ -171,18 +170,11 @@ class Trunk:
     def _from_the_start(self, changes: Sequence[Change]) -> Stream:
         with Pass(self.chunk.model, self.chunk.base, changes=changes) as run:
             embedded = run.embed() if changes and self.chunk.model.vision.hooked() else self.embedded
-            return run.through_blocks(embedded, Segment(block_entries=self.chunk.budget.block_entries))
+            budget = self.chunk.budget
+            return run.in_pieces(
+                embedded, Segment(block_entries=budget.block_entries), budget.columns_at_once(run.inputs)
+            )
 
     def _normed(self, stream: Stream) -> Tensor:
         last_columns = stream.residual[:, -self.chunk.read_width :]
         return self.chunk.model.ln_final(last_columns).unflatten(0, (-1, len(self.chunk.base)))
-
-
-def check_sweepable(model: HookedVLM, *batches: Inputs) -> None:
-    for inputs in batches:
-        model.check_inputs(inputs)
-    if hooked := model.raw_hooks():
-        raise ValueError(
-            f"A hook is attached to {hooked[0]}, but a sweep reruns only parts of the model, which a raw hook "
-            "cannot follow. Remove it, or say it as an edit (`transform` takes a function) in `model.edited`."
-        )
