@@ -1,32 +1,56 @@
 """The scores of a sweep or a grid."""
 
-import json
-import os
+import math
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property, reduce
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Self
 
+import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from vlmlens._conversion import integer, labels, quoted
+from vlmlens._activations.units import Units
+from vlmlens._activations.wiring import UnitKind, Wiring
+from vlmlens._conversion import integer
+from vlmlens._engine.cells import Cells
+from vlmlens._engine.job import Job
+from vlmlens._engine.scoring import Changes
 from vlmlens._inputs.batch import Axis
+from vlmlens._inputs.groups import linked
+from vlmlens._measurement import Measurement
 from vlmlens._metrics.scored import ScoredTokens
-from vlmlens._storage.files import read_kind, write_tensors
+from vlmlens._model.hooks.register import Features
+from vlmlens._model.identity import ModelIdentity
+from vlmlens._results.circuit import Circuit
+from vlmlens._storage.values import storable
 from vlmlens.analysis._intervals import Interval, bootstrap
 
-if TYPE_CHECKING:
-    import pandas
+_UNITS = {
+    Features.QUERY_HEADS: UnitKind.HEADS,
+    Features.STREAM_BY_HEAD: UnitKind.HEADS,
+    Features.NEURONS: UnitKind.NEURONS,
+}
+
+
+@storable
+class _Scale(NamedTuple):
+    sign: int = 1  # -1 if a score is the metric's fall
+    top_by: str = "largest"
+    circuit_by: str = "largest"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sweep:
+class Sweep(Measurement):
     """Scores for each row, over labelled axes."""
 
     scores: Float[Tensor, "row ..."]
-    """metric(edited) - metric(base)."""
+    """The metric with the edit minus the metric without it.
+
+    Given `Pairs`, it is the lead that is lost instead, or how far another metric moves towards the source's.
+    """
     axes: Mapping[str, list[Any]]
     """The labels of each axis after the first."""
     baseline: Float[Tensor, " row"]
@@ -42,7 +66,51 @@ class Sweep:
     position_axis: Axis = "token"
     """What the labels of a `position` axis count: "token"s of the prompt, "patch"es of the tower, or "image_token"s."""
     absent: Bool[Tensor, "..."] | None = None
-    """True for each cell that the model lacks, such as a key in linear attention. Its score is NaN. May be None."""
+    """True for each cell that the model lacks or the site leaves out. Its score is NaN. May be None."""
+    groups: list[str] | None = None
+    """The rows' `Inputs.groups`, which the interval respects."""
+    _scale: _Scale = field(default_factory=_Scale)
+    _among: Units | None = None  # what its first axes are, if a circuit can be made of them
+
+    @classmethod
+    def _of(
+        cls,
+        job: Job,
+        axes: Mapping[str, list[Any]],
+        changes: Changes,
+        doing: str = "",
+        *,
+        removes: bool = False,
+        **more: Any,
+    ) -> Self:
+        """`removes` says that the edits take something away, so that a part matters if the metric falls."""
+        by = "smallest" if job.metric._is_lead and job.pairs is None else "largest"
+        falls = removes and not (job.pairs or job.metric._relative)
+        measure = (
+            f"{'estimated ' * more.get('estimate', False)}{'change in' if job.sign > 0 else 'loss of'} {job.metric}"
+        )
+        return cls(
+            job.sign * changes.by_edit.reshape(len(job), *map(len, axes.values())),
+            axes,
+            changes.baseline,
+            f"{doing}: {measure}" if doing else measure,
+            scored=job.metric.tokens(job.base),
+            groups=(job.pairs or job.base).groups,
+            identity=ModelIdentity.of(job.model),
+            _scale=_Scale(job.sign, by, "smallest" if falls else by),
+            **more,
+        )
+
+    @classmethod
+    def _of_cells(cls, job: Job, cells: Cells, changes: Changes, doing: str, **more: Any) -> Self:
+        absent = torch.tensor([cell is None for cell in cells.places])
+        filled = changes.by_edit.new_full((len(job), len(absent)), torch.nan)
+        filled[:, ~absent] = changes.by_edit
+        absent = absent.view(*map(len, cells.axes.values()))
+        kind = cells.has_units and not cells.kind.in_tower and _UNITS.get(cells.kind.features)
+        more |= {"position_axis": cells.kind.axis, "absent": absent if absent.any() else None}
+        among = Units(kind, Wiring.of(job.model.cfg)) if kind else None
+        return cls._of(job, cells.axes, Changes(filled, changes.baseline), doing, _among=among, **more)
 
     @property
     def mean(self) -> Float[Tensor, "..."]:
@@ -50,11 +118,15 @@ class Sweep:
         return self.scores.mean(0)
 
     def interval(self, *, level: float = 0.95, seed: int = 0) -> Interval:
-        """The mean with its bootstrap interval over rows."""
-        return bootstrap(self.scores, level=level, seed=seed)
+        """The mean with its bootstrap interval over rows. Rows that share a picture count as one."""
+        return bootstrap(self.scores, groups=self.groups, level=level, seed=seed).labelled(self.axes)
 
-    def top(self, k: int, *, by: str = "largest") -> list[Any]:
-        """The labels of the `k` "largest", "smallest" or "absolute" means, such as `(layer, head)` pairs."""
+    def top(self, k: int, *, by: str | None = None) -> list[Any]:
+        """The labels of the `k` "largest", "smallest" or "absolute" means, such as `(layer, head)` pairs.
+
+        The default is "largest". If `pairs.metric` was given without its pairs, it is "smallest": the most lead lost.
+        """
+        by = by or self._scale.top_by
         k = integer(k, "k")
         ranked = {"largest": self.mean, "smallest": -self.mean, "absolute": self.mean.abs()}
         present = self._present_cells()
@@ -64,53 +136,66 @@ class Sweep:
             raise ValueError(
                 f"{undefined} of the means are NaN or infinite, so there is no ranking. Did the run overflow?"
             )
-        cells = list(product(*self.axes.values()))
         order = present[ranked[by].flatten()[present].argsort(descending=True, stable=True)[:k]].tolist()
-        return [cells[index] if len(self.axes) > 1 else cells[index][0] for index in order]
+        return [self._labels[index] for index in order]
 
-    def frame(self) -> "pandas.DataFrame":
+    def circuit(self, count: int | None = None, *, by: str | None = None) -> Circuit:
+        """The `count` heads, neurons or features that matter most; by default all, in that order.
+
+        They are those of `top`, but for a plain ablation, where they are those whose loss lowers the metric most. The
+        scores of several regions or positions are added up.
+        """
+        if self._among is None:
+            raise ValueError(
+                f"A circuit is made of the decoder's heads, neurons or features; this has {list(self.axes)}."
+            )
+        by = by or self._scale.circuit_by
+        n_axes = 1 if "feature" in self.axes else 2
+        self.top(1, by=by)  # refuses NaN
+        means = self.mean.reshape(math.prod(self.mean.shape[:n_axes]), -1).sum(1)
+        means = {"largest": means, "smallest": -means, "absolute": means.abs()}[by]
+        scores = torch.full((sum(self._among.counts),), torch.nan)
+        for unit, mean in zip(product(*list(self.axes.values())[:n_axes]), means.tolist(), strict=True):
+            if not math.isnan(mean):
+                scores[self._among.number(unit[0] if n_axes == 1 else unit)] = mean
+        ranking = Circuit._ranking(self._among, scores[None], self.identity, swept=~scores.isnan())
+        return ranking if count is None else ranking.top(count)
+
+    def frame(self) -> pd.DataFrame:
         """One line for each row and label, with its `score` (or `estimate`). Absent cells have no line."""
-        import pandas
-
         lines = product(range(len(self.scores)), *self.axes.values())
-        table = pandas.DataFrame(lines, columns=["row", *self.axes])
+        table = pd.DataFrame(lines, columns=["row", *self.axes])
         table = table.assign(**{"estimate" if self.estimate else "score": self.scores.flatten().numpy()})
         if self.absent is None:
             return table
         return table[~self.absent.expand_as(self.scores).flatten().numpy()].reset_index(drop=True)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file, `exact` included. Labels are texts, numbers, None or tuples of them."""
-        tensors: dict[str, Tensor] = {}
-        notes = []
-        for depth, sweep in enumerate([self, self.exact] if self.exact else [self]):
-            tensors |= {f"scores {depth}": sweep.scores, f"baseline {depth}": sweep.baseline}
-            if sweep.absent is not None:
-                tensors[f"absent {depth}"] = sweep.absent
-            plain_fields = {name: getattr(sweep, name) for name in ("title", "estimate", "scored", "position_axis")}
-            notes.append({"axes": list(sweep.axes.items()), **plain_fields})
-        write_tensors(path, tensors, {"sweep": json.dumps(notes, default=_refuse_label)})
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Sweep":
-        """Open a file that `save` wrote."""
-        tensors, notes = read_kind(path, "sweep")
-
-        def at_depth(depth: int) -> Sweep:
-            about = notes[depth]
-            return cls(
-                scores=tensors[f"scores {depth}"],
-                axes={name: labels(entries) for name, entries in about["axes"]},
-                baseline=tensors[f"baseline {depth}"],
-                title=about["title"],
-                estimate=about["estimate"],
-                exact=at_depth(depth + 1) if depth + 1 < len(notes) else None,
-                scored=about["scored"] and [ScoredTokens(*row) for row in about["scored"]],
-                position_axis=about["position_axis"],
-                absent=tensors.get(f"absent {depth}"),
+    def __sub__(self, other: "Sweep") -> "Sweep":
+        """Row by row, so that the difference's interval is a paired one."""
+        if not isinstance(other, Sweep):
+            return NotImplemented
+        if (dict(self.axes), len(self.scores)) != (dict(other.axes), len(other.scores)):
+            raise ValueError(f"{self} and {other} differ in their axes or their number of rows.")
+        if self._scale.sign != other._scale.sign:
+            raise ValueError(
+                "One of these sweeps scores a loss and the other a change. Give Pairs to both, or to neither."
             )
+        labelled = [sweep.groups for sweep in (self, other) if sweep.groups]
+        absent = [sweep.absent for sweep in (self, other) if sweep.absent is not None]
+        return replace(
+            self,
+            scores=self.scores - other.scores,
+            baseline=self.baseline - other.baseline,
+            title=f"({self.title}) minus ({other.title})",
+            estimate=self.estimate or other.estimate,
+            exact=None,
+            absent=reduce(torch.logical_or, absent) if absent else None,
+            groups=linked(list(zip(*labelled, strict=True))) if labelled else None,
+        )
 
-        return at_depth(0)
+    @cached_property
+    def _labels(self) -> list[Any]:
+        return [label if len(self.axes) > 1 else label[0] for label in product(*self.axes.values())]
 
     def _present_cells(self) -> Int[Tensor, " cell"]:
         cells = torch.arange(self.mean.numel(), device="cpu")
@@ -128,7 +213,3 @@ class Sweep:
             else f"strongest {self.top(1, by='absolute')[0]}: {value:+.3g}"
         )
         return f"Sweep({self.title}; {len(self.scores)} row × {shape}; {best})"
-
-
-def _refuse_label(label: object) -> None:
-    raise ValueError(f"The label {quoted(label)} cannot be saved. Use texts, numbers, None or tuples of them.")

@@ -16,30 +16,32 @@ from torch import Tensor
 from vlmlens import at
 from vlmlens._activations.recording import Recording
 from vlmlens._activations.sites import Site
-from vlmlens._conversion import default_device_set_aside
+from vlmlens._conversion import quoted
 from vlmlens._engine.cells import Cells
+from vlmlens._engine.job import Job
 from vlmlens._engine.kept import KeptRuns
 from vlmlens._engine.plan import Branch, Chunk, Plan
-from vlmlens._engine.replacements import LayerEdit, Patches, one_head_each
-from vlmlens._engine.sweeping import Request, run_sweep
-from vlmlens._engine.trunk import check_sweepable
+from vlmlens._engine.replacements import LayerEdit, Patches, one_unit_each
+from vlmlens._engine.scoring import score_variants
 from vlmlens._inputs.batch import Inputs, first_column
 from vlmlens._inputs.selectors import Where
-from vlmlens._metrics.metrics import MetricLike, as_metric
+from vlmlens._metrics.metrics import MetricLike
+from vlmlens._metrics.pairs import Rows, source_and_next
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.board import Rewriter
 from vlmlens._model.hooks.register import HEAD_OUTPUTS
+from vlmlens._model.methods import method
 from vlmlens._results.sweep import Sweep
 
 
-@default_device_set_aside
+@method
 def path_sweep(
     model: HookedVLM,
-    base: Inputs,
-    source: Inputs,
-    receiver: Site,
+    base: Rows,
+    source: Inputs | Site | None = None,
+    receiver: Site | None = None,
     *,
-    metric: MetricLike,
+    metric: MetricLike | None = None,
     where: Where = at.all,
     source_where: Where | None = None,
     memory: int | None = None,
@@ -48,20 +50,22 @@ def path_sweep(
     """Score the path from each earlier head's output at `where` to `receiver`, as `[row, layer, head]`.
 
     First the sender is patched from `source` while every other head keeps its base output; MLPs follow
-    along. What then reaches the receiver, a site on "q", "k" or "v", is patched into a fresh base run.
+    along. What then reaches the receiver, a site on "q", "k" or "v", is patched into a fresh base run. `Pairs` take
+    the place of `base` and `source`.
     """
-    check_sweepable(model, base, source)
+    source, receiver = source_and_next(base, source, receiver)
+    if not isinstance(receiver, Site):
+        raise TypeError(f"The receiver is a Site, not {quoted(receiver)}.")
+    job = Job.of(model, base, source, metric=metric, memory=memory, kept=kept)
     last_layer = max(receiver.heads_by_layer(model))
     if not receiver.kind.feeds_attention or last_layer == 0:
         raise ValueError(f"The receiver is a site on 'q', 'k' or 'v' after layer 0, not {receiver}.")
-    senders = Cells.of(model, base, HEAD_OUTPUTS.name, where, layers=range(last_layer), source_where=source_where)
+    senders = Cells.of(model, job.base, HEAD_OUTPUTS.name, where, layers=range(last_layer), source_where=source_where)
     if len(senders.sites) > 1:
         raise ValueError("A path sweep takes one selector as `where`, and not named regions.")
-    senders.check_pairs(model, base, source)
-    request = Request(model, base, source, as_metric(metric), memory, needs_tower=False, kept=kept)
-    table = run_sweep(request, partial(_plan, senders, receiver), len(senders.all))
-    title = f"paths to {receiver}: change in {request.metric}"
-    return senders.as_sweep(table.scores, table.baseline, title, request.metric, base)
+    senders.check_pairs(model, job.base, source)
+    changes = score_variants(job, partial(_plan, senders, receiver), len(senders.all), runs_source=True)
+    return Sweep._of_cells(job, senders, changes, f"paths to {receiver}")
 
 
 class _Runs(NamedTuple):
@@ -102,7 +106,7 @@ def _plan(senders: Cells, receiver: Site, chunk: Chunk) -> list[Plan]:
     size = max(1, chunk.capacity(start) // 2)
 
     def changes(layer: int, heads: Sequence[int], recording: Recording) -> list[Rewriter]:
-        patch = one_head_each(patches.edit(0, layer, recording), target, None, heads)
+        patch = one_unit_each(patches.edit(0, layer, recording), target, None, heads)
         sending = Rewriter(HEAD_OUTPUTS.hook_name(layer), partial(_send, patch, len(heads)))
         freezing = [
             Rewriter(HEAD_OUTPUTS.hook_name(later), partial(_freeze, len(heads)))
@@ -115,13 +119,13 @@ def _plan(senders: Cells, receiver: Site, chunk: Chunk) -> list[Plan]:
         ]
         return [sending, *freezing, *receiving]
 
-    number_of = {(cell.layer, cell.head): number for number, cell in enumerate(senders.all)}
+    number_of = {(cell.layer, cell.unit): number for number, cell in enumerate(senders.all)}
     plans = []
     for band in chunk.layer_bands(senders.layers, HEAD_OUTPUTS, 2 * int(target.counts.max()), start):
         branches = []
         for layer in band:
-            for first in range(0, senders.heads_in[layer], size):
-                heads = range(senders.heads_in[layer])[first : first + size]
+            for first in range(0, len(senders.units_in[layer]), size):
+                heads = senders.units_in[layer][first : first + size]
                 cells = [number_of[layer, head] for head in heads]
                 branches.append(Branch(layer, start, 1 + 2 * len(heads), cells, partial(changes, layer, heads)))
         plans.append(Plan.of(chunk, branches, [tap for layer in band for tap in patches.taps(0, layer)]))

@@ -1,10 +1,10 @@
 """Where an answer flows: patching each region at each layer, and cutting attention between regions."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from enum import Enum
-from functools import partial
-from typing import Any, Self
+from functools import partial, reduce
+from typing import Any, cast
 
 import torch
 from jaxtyping import Float
@@ -12,21 +12,30 @@ from torch import Tensor
 
 from vlmlens._activations.budget import Budget
 from vlmlens._activations.sites import Site
-from vlmlens._conversion import default_device_set_aside, integer
+from vlmlens._conversion import integer
 from vlmlens._edits.changes import Edit, Rewrite
 from vlmlens._edits.rules import Formula, replaced
-from vlmlens._edits.sources import SourceValues
+from vlmlens._edits.sources import Aligned, fetched_together
 from vlmlens._edits.verbs import knock_out
+from vlmlens._engine.job import Job
+from vlmlens._engine.scoring import score_edits
+from vlmlens._inputs.prompt_regions import PICTURE, Region, in_regions
+from vlmlens._inputs.rows import Row
+from vlmlens._inputs.selectors import Mask, RowNumber, Selector
+from vlmlens._measurement import Measurement
 from vlmlens._model.hooked import HookedVLM
-from vlmlens._model.hooks.register import RESID_PRE
+from vlmlens._model.hooks.register import DEEPSTACK, PER_LAYER_IN, RESID_PRE
+from vlmlens._model.identity import ModelIdentity
+from vlmlens._model.methods import method
 from vlmlens._model.overflow import NonFiniteError
-from vlmlens._sweeps.grids import edit_grid
+from vlmlens._storage.values import storable
 from vlmlens.analysis._intervals import Interval, bootstrap
-from vlmlens.circuits._pairs import PICTURE, Pairs, Region
+from vlmlens.tasks._pairing import PairsLike, as_pairs
 
 _WINDOW_SHARE = 9 / 32  # of the layers. One layer's cut does little, since its neighbours make up for it
 
 
+@storable
 class Route(Enum):
     """A way for information to go by attention, from some regions to a later one."""
 
@@ -44,26 +53,22 @@ class Route(Enum):
         return self.name.lower().replace("_", " ")
 
 
+_CURVES: list[Region | Route] = [*Region, *Route]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Flow:
+class Flow(Measurement):
     """The lead that is lost at each layer, in logits. Each curve is a mean over the pairs that have its regions."""
 
     patching: dict[Region, Interval]
     """With the region's residual stream patched from the source before the layer."""
     knock_out: dict[Route, Interval]
     """With the route cut in a window of layers around the layer. Linear attention has none that can be cut."""
+    window: int
+    """How many layers that window has."""
 
-    @classmethod
-    def from_losses(cls, losses: Mapping[Any, Float[Tensor, "row layer"]], groups: Sequence[Any]) -> Self:
-        def curves(names: Any) -> dict[Any, Interval]:
-            found = {}
-            for name in names:
-                rows = losses[name].isfinite().any(1).nonzero()[:, 0].tolist()
-                if rows:
-                    found[name] = bootstrap(losses[name][rows], groups=[groups[row] for row in rows])
-            return found
-
-        return cls(curves(Region), curves(Route))
+    def _estimates(self) -> dict[str, Interval]:
+        return {str(name): curve for name, curve in (*self.patching.items(), *self.knock_out.items())}
 
     def __repr__(self) -> str:
         curves = [("patching the", self.patching), ("cutting", self.knock_out)]
@@ -75,67 +80,75 @@ class Flow:
         return "\n  ".join(["Flow:", *lines])
 
 
-@default_device_set_aside
-def trace_flow(model: HookedVLM, pairs: Pairs, *, window: int | None = None, memory: int | None = None) -> Flow:
+@method
+def trace_flow(model: HookedVLM, pairs: PairsLike, *, window: int | None = None, memory: int | None = None) -> Flow:
     """Patch each `Region` before each layer, and cut each `Route` in a sliding window of layers. All scores are exact.
 
     The window is 9 layers in a model of 32, and in proportion in others, unless `window` says otherwise.
     """
-    return Flow.from_losses(flow_losses(model, pairs, window=window, memory=memory), pairs.groups)
+    usual = max(1, round(_WINDOW_SHARE * len(model.blocks))) | 1  # odd, so that it has a middle
+    window = integer(usual if window is None else window, "`window`", minimum=1)
+    pairs = as_pairs(model, pairs, memory=memory)
+    job = Job.of(model, pairs, pairs.source, memory=memory)
+
+    def bytes_a_row(budget: Budget) -> int:
+        return job.width * (4 * budget.cfg.n_layers * budget.stream + budget.past + 2 * budget.working)
+
+    losses = torch.cat(job.map(partial(_losses, window), bytes_a_row, "Tracing"), dim=1)
+    curves: dict[Any, Interval] = {}
+    for name, by_row in zip(_CURVES, losses, strict=True):
+        if rows := by_row.isfinite().any(1).nonzero()[:, 0].tolist():
+            curve = bootstrap(by_row[rows], groups=[pairs.groups[row] for row in rows])
+            curves[name] = curve.labelled({"layer": range(len(model.blocks))})
+    patching = {region: curves[region] for region in Region if region in curves}
+    return Flow(
+        patching, {route: curves[route] for route in Route if route in curves}, window, identity=ModelIdentity.of(model)
+    )
 
 
-def default_window(model: HookedVLM) -> int:
-    return max(1, round(_WINDOW_SHARE * len(model.blocks))) | 1  # odd, so that it has a middle
-
-
-def flow_losses(
-    model: HookedVLM, pairs: Pairs, *, window: int | None, memory: int | None
-) -> dict[Region | Route, Float[Tensor, "row layer"]]:
-    """NaN where a pair lacks a region."""
-    window = default_window(model) if window is None else integer(window, "`window`", minimum=1)
-
-    def bytes_a_token(budget: Budget) -> int:
-        return 4 * budget.cfg.n_layers * budget.stream + budget.past + 2 * budget.working
-
-    chunks = pairs.each_chunk(model, memory, bytes_a_token, partial(_chunk_losses, model, window), "Tracing")
-    return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
-
-
-def _chunk_losses(model: HookedVLM, window: int, pairs: Pairs, budget: Budget) -> dict[Region | Route, Tensor]:
-    """Pairs that have the same regions go through one grid together."""
-    present = torch.stack([pairs.select(region).any(1) for region in Region], dim=1)
-    names: list[Region | Route] = [*Region, *Route]
-    losses = {name: torch.full((len(pairs), len(model.blocks)), torch.nan) for name in names}
+def _losses(window: int, part: Job) -> Float[Tensor, "curve row layer"]:
+    """NaN where a pair lacks a region. Pairs that have the same regions go through one grid together."""
+    present = torch.stack([in_regions(part.base, region).any(1) for region in Region], dim=1)
+    losses = torch.full((len(_CURVES), len(part), len(part.model.blocks)), torch.nan)
     for pattern in present.unique(dim=0):
         rows = (present == pattern).all(1)
-        alike = pairs[rows]
-        edits = _patches(model, alike, budget) | _cuts(model, alike, window)
-        grid = edit_grid(model, alike.base, dict(enumerate(edits.values())), metric=alike.metric, memory=budget.bytes)
-        if not grid.scores.isfinite().all():  # it would pass for a region that is absent
+        alike = part.part(rows.nonzero()[:, 0].tolist())
+        edits = dict([*_patches(alike), *_cuts(alike, window)])
+        changes = score_edits(alike, list(edits.values())).by_edit
+        if not changes.isfinite().all():  # it would pass for a region that is absent
             raise NonFiniteError("A run overflowed while the flow was traced. Load the model in bfloat16 or float32.")
-        for (name, layer), scores in zip(edits, grid.scores.T, strict=True):
-            losses[name][rows, layer] = -scores
+        for (name, layer), by_row in zip(edits, changes.T, strict=True):
+            losses[_CURVES.index(name), rows, layer] = -by_row
     return losses
 
 
-def _patches(model: HookedVLM, pairs: Pairs, budget: Budget) -> dict[tuple[Region | Route, int], Edit]:
-    source = SourceValues(pairs.source, RESID_PRE).fetched(model, budget.bytes)
-    edits: dict[tuple[Region | Route, int], Edit] = {}
-    for region in Region:
-        tokens = pairs.select(region)
-        for layer in range(len(model.blocks)) if tokens.any() else ():
-            site = Site(RESID_PRE.name, layers=layer, where=tokens)
-            edits[region, layer] = Edit((Rewrite("patch", site, Formula(replaced), (source,)),))
-    return edits
+def _patches(part: Job) -> Iterator[tuple[tuple[Region | Route, int], Edit]]:
+    """Some families add to a token in later layers, past the stream. Its region's patch covers those inputs too."""
+    assert part.source is not None
+    model = part.model
+    kinds = [kind for kind in (RESID_PRE, DEEPSTACK, PER_LAYER_IN) if kind.hook_name(0) in model.hook_dict]
+    sources = fetched_together([Aligned(part.source, Site(kind.name)) for kind in kinds], model, part.budget.bytes)
+    for region in (region for region in Region if in_regions(part.base, region).any()):
+        for layer in range(len(model.blocks)):
+            changes = []
+            for source in sources:
+                later = [each for each in source.site.layers_with_it(model) if each >= layer]
+                if layers := later[:1] if source.site.kind is RESID_PRE else later:
+                    site = replace(source.site, layers=layers, where=region)
+                    changes.append(Rewrite("patch", site, Formula(replaced), (source,)))
+            yield (region, layer), Edit(tuple(changes))
 
 
-def _cuts(model: HookedVLM, pairs: Pairs, window: int) -> dict[tuple[Region | Route, int], Edit]:
-    layers = range(len(model.blocks))
-    edits: dict[tuple[Region | Route, int], Edit] = {}
-    for route in () if model.decoder.has_linear_attention else Route:
-        keys = pairs.select(*route.origins)
-        queries = pairs.select(route.destination) & (keys.cumsum(1) > 0)
-        for layer in layers if queries.any(1).all() else ():
+def _cuts(part: Job, window: int) -> Iterator[tuple[tuple[Region | Route, int], Edit]]:
+    layers = range(len(part.model.blocks))
+    for route in () if part.model.decoder.has_linear_attention else Route:
+        keys: Selector = reduce(Selector.__or__, route.origins[1:], cast(Selector, route.origins[0]))
+        queries = route.destination & Selector(f"what follows {keys}", partial(_from_the_first, keys))
+        can_be_cut = in_regions(part.base, route.destination) & (in_regions(part.base, *route.origins).cumsum(1) > 0)
+        for layer in layers if can_be_cut.any(1).all() else ():
             first = layer - window // 2
-            edits[route, layer] = knock_out(queries, keys, layers=layers[max(0, first) : first + window])
-    return edits
+            yield (route, layer), knock_out(queries, keys, layers=layers[max(0, first) : first + window])
+
+
+def _from_the_first(selector: Selector, row: Row, place: RowNumber) -> Mask:
+    return selector.rule(row, place).cumsum(0) > 0

@@ -1,0 +1,138 @@
+"""How much of the model's behaviour a circuit keeps, when all other units of its kind are patched."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from vlmlens._activations.budget import Budget
+from vlmlens._activations.units import Units
+from vlmlens._activations.wiring import UnitKind
+from vlmlens._conversion import integer
+from vlmlens._edits.changes import Edit
+from vlmlens._edits.rewiring import overwrites_the_stream
+from vlmlens._edits.units import UnitPatch
+from vlmlens._engine.job import Job
+from vlmlens._measurement import Measurement
+from vlmlens._metrics.pairs import Pairs
+from vlmlens._metrics.reading import read
+from vlmlens._model.hooked import HookedVLM
+from vlmlens._model.identity import ModelIdentity
+from vlmlens.analysis._intervals import Interval, bootstrap, ratio
+
+_FLAT = 1e-4  # logits: the whole model and the empty circuit must differ by more, or their ratio means nothing
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Faithfulness(Measurement):
+    """(circuit − empty) / (whole − empty) of the mean lead, for circuits of one or more sizes.
+
+    The *empty* circuit has every unit of its kind patched. So 0 is no better than no circuit, and 1 is the whole model.
+    A circuit passes 1 if it leaves out units that work against the answer. It is NaN if `gap` is zero.
+    """
+
+    shares: list[float]
+    counts: list[int]
+    """How many units each circuit has."""
+    circuit: Interval
+    random: Interval
+    """The same for random circuits of those sizes. Each pair has its own."""
+    advantage: Interval
+    """`circuit` minus `random`."""
+    gap: Interval
+    """The whole model's lead minus the empty circuit's, in logits."""
+
+    def _estimates(self) -> dict[str, Interval]:
+        return {"circuit": self.circuit, "random": self.random, "advantage": self.advantage}
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{count:,} units ({100 * share:.3g}%): {self.circuit[size]}, random {self.random[size]}"
+            for size, (share, count) in enumerate(zip(self.shares, self.counts, strict=True))
+        ]
+        return f"Faithfulness({lines[0]})" if len(lines) == 1 else "\n  ".join(["Faithfulness:", *lines])
+
+
+def count_of(share: float, total: int) -> int:
+    if not 0 <= share <= 1:
+        raise ValueError(f"A share lies between 0 and 1, such as 0.1 for 10%; not {share}.")
+    return int(share * total + 1e-6)  # 0.29 × 100 is 28.999…
+
+
+def unit_job(model: HookedVLM, pairs: Pairs, among: Units, memory: int | None) -> Job:
+    if among.kind == UnitKind.EDGES and overwrites_the_stream(model):
+        raise ValueError("An open edit overwrites the residual stream, so it is no longer a sum over edges.")
+    needs_tower = any(sae.site.kind.in_tower for sae in among.saes)
+    return Job.of(model, pairs, pairs.source, memory=memory, needs_tower=needs_tower)
+
+
+def measure_curve(
+    job: Job,
+    among: Units,
+    order: Int[Tensor, " unit"],
+    is_candidate: Bool[Tensor, " unit"],
+    shares: Sequence[float],
+    counts: Sequence[int],
+    seed: int,
+) -> Faithfulness:
+    """Keep the first `count` units of `order`, or as many random candidates, and patch all others."""
+    assert job.pairs is not None
+    numbers = job.pairs.numbers
+    seed = integer(seed, "The seed", minimum=0)
+    sizes = sorted({0, *counts})
+    random_sizes = [size for size in sizes if 0 < size < len(order)]  # none, or all, can be drawn in only one way
+
+    def patches(part: Job) -> Iterable[Tensor]:
+        draws = [
+            np.random.default_rng([seed, numbers[row]]).permutation(int(is_candidate.sum())) for row in part.places
+        ]
+        random_rank = torch.full((len(part), len(order)), len(order))
+        random_rank[:, is_candidate] = torch.from_numpy(np.stack(draws))
+        yield from (order.argsort()[None] >= size for size in sizes)
+        yield from (random_rank >= size for size in random_sizes)
+
+    whole, *leads = patched_leads(job, among, patches).T
+    by_size = dict(zip(sizes, leads[: len(sizes)], strict=True))
+    drawn = by_size | dict(zip(random_sizes, leads[len(sizes) :], strict=True))
+    circuit, random = (torch.stack([found[count] for count in counts], dim=1) for found in (by_size, drawn))
+    empty = by_size[0][:, None]
+    gap = whole[:, None] - empty
+    groups = job.pairs.groups
+
+    def over_the_gap(kept: Tensor) -> Interval:
+        return ratio(kept, gap * (gap.mean().abs() > _FLAT), groups=groups).labelled({"units": counts})
+
+    return Faithfulness(
+        list(shares),
+        list(counts),
+        circuit=over_the_gap(circuit - empty),
+        random=over_the_gap(random - empty),
+        advantage=over_the_gap(circuit - random),
+        gap=bootstrap(gap[:, 0], groups=groups),
+        identity=ModelIdentity.of(job.model),
+    )
+
+
+@torch.no_grad()
+def patched_leads(job: Job, among: Units, patches: Callable[[Job], Iterable[Tensor]]) -> Float[Tensor, "row run"]:
+    """Each pair's lead in a plain run, and then with each set of units that `patches` marks for its part."""
+    model = job.model
+    cfg = model.cfg
+    held = cfg.d_mlp if among.kind == UnitKind.NEURONS else 2 * cfg.d_model
+
+    def bytes_a_row(budget: Budget) -> int:
+        return job.width * (2 * cfg.n_layers * held * cfg.dtype.itemsize + budget.past + budget.working)
+
+    def run(part: Job) -> Tensor:
+        patch = UnitPatch("patch", among, torch.empty(0), part.source)._fetched(model, part.budget.bytes)
+        leads = []
+        for edit in chain([Edit()], (Edit((replace(patch, patched=marks),)) for marks in patches(part))):
+            with model.board.opened([edit]):
+                leads.append(read(model, part.base, part.reading, part.budget).float().cpu())
+        return torch.stack(leads, dim=1)
+
+    return torch.cat(job.map(run, bytes_a_row, f"Patching {among.kind}"))
