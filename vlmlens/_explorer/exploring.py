@@ -9,8 +9,8 @@ import torch
 
 from vlmlens._conversion import default_device_set_aside, integer, listed, quoted
 from vlmlens._edits.changes import Edit
-from vlmlens._engine.trunk import check_sweepable
-from vlmlens._explorer.measuring import N_GUESSES, Settings, measured
+from vlmlens._engine.plan import check_sweepable
+from vlmlens._explorer.measuring import N_GUESSES, PageOptions, measured
 from vlmlens._explorer.packing import BYTES_A_GUESS, BYTES_A_SHARE, prompt_parts, run_data, views_of
 from vlmlens._inputs.batch import Inputs
 from vlmlens._lenses.logit_lens import Reader, Unembedding
@@ -54,17 +54,17 @@ def explore(
     n_read = int((inputs.image_index >= 0).sum()) + integer(max_new_tokens, "max_new_tokens", minimum=1)
     n_layers = int(_LENS_SHARE * limit / (len(edits) * len(readers) * n_read * N_GUESSES * BYTES_A_GUESS))
     lens_layers = [_spread(reader.layers_in(model), max(1, n_layers)) for reader in readers]
-    settings = Settings(method_named(method), max_new_tokens, readers, lens_layers, memory)
+    settings = PageOptions(method_named(method), max_new_tokens, readers, lens_layers, memory)
 
     runs = {}
     with model.vision.assumed_unchanged(), torch.no_grad():
         encoded = model.encode(inputs)
         for name, change in edits.items():
             with model.edited(change):
-                runs[name] = measured(model, inputs if change.touches_tower else encoded, settings)
+                runs[name] = measured(model, inputs if change._touches_tower else encoded, settings)
     cfg = model.cfg
     data = {
-        "model": PurePath(cfg.model_name).name,
+        "model": PurePath(model._name).name,
         "method": settings.method,
         "edit": None if edit is None else repr(edit),
         "nLayers": cfg.n_layers,

@@ -12,6 +12,7 @@ from vlmlens import at
 from vlmlens._activations.budget import Budget
 from vlmlens._activations.sites import Site
 from vlmlens._engine.generation import written_tokens
+from vlmlens._engine.job import NO_METRIC, Job
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.words import Word, words_of
 from vlmlens._lenses.direct_effects import direct_effects_at, writes_past_the_heads
@@ -27,7 +28,7 @@ N_GUESSES = 3
 
 
 @dataclass(frozen=True)
-class Settings:
+class PageOptions:
     method: str
     max_new_tokens: int
     readers: Sequence[Reader]
@@ -51,8 +52,8 @@ class Measured:
     heads_by_layer: list[int]
 
 
-def measured(model: HookedVLM, prompt: Inputs, settings: Settings) -> Measured:
-    prompt = model.encoded_if_possible(prompt)
+def measured(model: HookedVLM, prompt: Inputs, settings: PageOptions) -> Measured:
+    prompt = model._encoded_if_possible(prompt)
     (ids,) = written_tokens(model, prompt, settings.max_new_tokens, settings.memory)
     words = words_of(prompt.rows[0].vocabulary, ids)
     if not words:
@@ -94,7 +95,9 @@ def _probabilities(
 def _attention(model: HookedVLM, whole: Inputs, queries: list[int], memory: int | None) -> Tensor:
     cfg = model.cfg
     layers = Site(ROTATED_QUERIES.name).layers_with_it(model)
-    patterns = patterns_from(model, whole, torch.tensor([queries]), layers, Budget.of(cfg, memory), lambda x: x[0])
+    patterns = patterns_from(
+        Job.of(model, whole, metric=NO_METRIC, memory=memory), torch.tensor([queries]), layers, lambda x: x[0]
+    )
     attention = torch.full((cfg.n_layers, cfg.n_heads, len(queries), whole.shape[1]), torch.nan)
     for layer, pattern in zip(layers, patterns, strict=True):
         attention[layer, : len(pattern)] = pattern

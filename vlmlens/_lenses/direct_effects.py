@@ -1,8 +1,10 @@
 """Direct logit attribution: what each head and MLP writes straight to a logit."""
 
-import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 from einops import einsum
 from jaxtyping import Float, Int
@@ -11,10 +13,13 @@ from torch import Tensor
 from vlmlens import at
 from vlmlens._activations.collecting import collect
 from vlmlens._activations.sites import Site
-from vlmlens._conversion import default_device_set_aside
+from vlmlens._activations.units import Units
+from vlmlens._activations.wiring import UnitKind, Wiring
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.selectors import Where
+from vlmlens._measurement import Measurement
 from vlmlens._metrics.metrics import token_ids
+from vlmlens._metrics.pairs import Pairs, Rows, runnable
 from vlmlens._metrics.scored import Answers, first_tokens, rival_tokens
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.register import (
@@ -26,14 +31,18 @@ from vlmlens._model.hooks.register import (
     RESID_POST,
     Activation,
 )
-from vlmlens._storage.files import read_kind, write_tensors
+from vlmlens._model.identity import ModelIdentity
+from vlmlens._model.methods import method
+from vlmlens._results.circuit import Circuit
+from vlmlens._results.sweep import Sweep
+from vlmlens.analysis._intervals import Interval
 
 _FINAL_TOKEN = at.end | at.generated  # its last token is the row's last, with any tokens that the answers share
 _BESIDE_HEADS = (MLP_OUT, PER_LAYER_OUT)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class DirectEffects:
+class DirectEffects(Measurement):
     """What each part writes straight to a logit. `heads`, `mlps`, `embedding` and `biases` sum to `logit`."""
 
     heads: Float[Tensor, "row layer head"]
@@ -43,15 +52,57 @@ class DirectEffects:
     embedding: Float[Tensor, " row"]
     biases: Float[Tensor, " row"]
     logit: Float[Tensor, " row"]
+    groups: list[str] | None = None
+    _among: Units | None = None
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file."""
-        write_tensors(path, vars(self), {"direct effects": "{}"})
+    def top(self, k: int, *, by: str = "largest") -> list[Any]:
+        """The `k` heads with the "largest", "smallest" or "absolute" mean effects."""
+        return self._of_heads.top(k, by=by)
 
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "DirectEffects":
-        """Open a file that `save` wrote."""
-        return cls(**read_kind(path, "direct effects")[0])
+    def circuit(self, count: int | None = None, *, by: str = "largest") -> Circuit:
+        """The same heads as a circuit."""
+        return self._of_heads.circuit(count, by=by)
+
+    def interval(self) -> Interval:
+        """Each head's mean effect, with its bootstrap interval over rows."""
+        return self._of_heads.interval()
+
+    def frame(self) -> pd.DataFrame:
+        """One line for each row and `part`, with its `effect`. A row's effects sum to its logit."""
+        by_part = {"head": self.heads, "mlp": self.mlps, "embedding": self.embedding, "biases": self.biases}
+        tables = [
+            pd.DataFrame(list(np.ndindex(*values.shape)), columns=["row", "layer", "head"][: values.ndim]).assign(
+                part=part, effect=values.flatten().numpy()
+            )
+            for part, values in by_part.items()
+        ]
+        return pd.concat(tables, ignore_index=True).astype({"layer": "Int64", "head": "Int64"})
+
+    def __sub__(self, other: "DirectEffects") -> "DirectEffects":
+        if not isinstance(other, DirectEffects):
+            return NotImplemented
+        groups = (self._of_heads - other._of_heads).groups  # also refuses other sizes
+        differences = {name: x - getattr(other, name) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return replace(self, groups=groups, **differences)
+
+    @property
+    def _of_heads(self) -> Sweep:
+        axes = {name: list(range(size)) for name, size in zip(("layer", "head"), self.heads.shape[1:], strict=True)}
+        absent = (
+            None
+            if self._among is None
+            else torch.arange(self.heads.shape[2]) >= torch.tensor(self._among.counts)[:, None]
+        )
+        return Sweep(
+            self.heads,
+            axes,
+            self.logit,
+            "direct effect on the logit",
+            absent=absent,
+            groups=self.groups,
+            _among=self._among,
+            identity=self.identity,
+        )
 
     def __repr__(self) -> str:
         parts = {"heads": self.heads.sum((1, 2)), "mlps": self.mlps.sum(1), "rest": self.embedding + self.biases}
@@ -60,22 +111,30 @@ class DirectEffects:
 
 
 @torch.no_grad()
-@default_device_set_aside
+@method
 def logit_attribution(
-    model: HookedVLM, inputs: Inputs, answer: Answers, *, minus: Answers | None = None
+    model: HookedVLM, inputs: Rows, answer: Answers | None = None, *, minus: Answers | None = None
 ) -> DirectEffects:
     """Split the logit of `answer` at the end of each row, or its lead over `minus`, among heads and MLPs.
 
     The final residual is a sum of what each part wrote. With the final norm's scale held at its value in this run,
     the logit is linear in that sum, so each part's share is its dot product with one direction. A norm after
-    attention and a cap on the logits are held at their values too.
+    attention and a cap on the logits are held at their values too. `Pairs` need no answer: their lead is split.
     """
-    model.check_inputs(inputs)
+    if isinstance(inputs, Pairs) and answer is None:
+        answer, minus = inputs.answers, inputs.rivals if minus is None else minus
+    if answer is None:
+        raise TypeError("Give the `answer` whose logit is to be split.")
+    groups = inputs.groups if isinstance(inputs, Rows) else None
+    inputs = runnable(model, inputs)
+    model._check_inputs(inputs)
     if name := writes_past_the_heads(model):
         raise ValueError(f"A hook or edit on {name} could write past the heads, so the parts would not sum.")
     scored = first_tokens(inputs, answer) if minus is None else rival_tokens(inputs, answer, minus)
     ids = token_ids(model, scored)
-    return _effects(model, inputs.appended([row.after_ids for row in scored]), _FINAL_TOKEN[-1], ids)
+    return replace(
+        _effects(model, inputs._appended([row.after_ids for row in scored]), _FINAL_TOKEN[-1], ids), groups=groups
+    )
 
 
 @torch.no_grad()
@@ -112,7 +171,9 @@ def _effects(model: HookedVLM, inputs: Inputs, where: Where, ids: Int[Tensor, "e
         readers = einsum(W_O.float(), before_norm.to(W_O.device), "head d m, row m -> row head d")
         heads[:, layer, : len(W_O)] = (written(HEAD_OUTPUTS, layer) * readers.cpu()).sum(-1)
         biases = biases + before_norm @ block.attn.b_O.float().cpu()
-    return DirectEffects(heads, mlps, (written(EMBED, 0) * direction).sum(-1), biases, logit)
+    among = Units(UnitKind.HEADS, Wiring.of(model.cfg))
+    embedding = (written(EMBED, 0) * direction).sum(-1)
+    return DirectEffects(heads, mlps, embedding, biases, logit, _among=among, identity=ModelIdentity.of(model))
 
 
 def _readout(

@@ -5,23 +5,23 @@ from collections.abc import Iterable
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from vlmlens import at
 from vlmlens._activations.collecting import collect
 from vlmlens._activations.sites import Site
-from vlmlens._conversion import default_device_set_aside
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.selectors import Where
 from vlmlens._lenses.logit_lens import TOKENS_AT_ONCE, Reader, States, Unembedding, readable_site
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.register import RESID_POST
+from vlmlens._model.methods import method
+from vlmlens._work.sharing import spread
 
 TEXT = ~at.image()
 
 
 @torch.no_grad()
-@default_device_set_aside
+@method
 def lens_divergence(
     model: HookedVLM,
     inputs: Inputs,
@@ -36,15 +36,16 @@ def lens_divergence(
     sites = [readable_site(model, reader, layers, where), Site(RESID_POST.name, layers=-1, where=where)]
     states, finals = collect(model, inputs, sites, memory=memory)
     assert states.counts is not None
-    totals = torch.zeros(len(inputs), len(states.layers))
     tokens = (torch.arange(states.values.shape[2]) < states.counts[:, None]).nonzero()
-    for part in tqdm(tokens.split(TOKENS_AT_ONCE), "Comparing", delay=5, leave=False):
-        rows, columns = part.T
+
+    def compare(left: range) -> tuple[int, Float[Tensor, "token layer"]]:
+        rows, columns = tokens[left.start : left.stop][:TOKENS_AT_ONCE].T
         final = final_logprobs(model, finals.values[rows, 0, columns])
-        for place, layer in enumerate(states.layers):
-            logits = reader.logits(model, states.values[rows, place, columns], layer)
-            totals[:, place].index_add_(0, rows, divergence(final, logits).cpu())
-    return totals / states.counts[:, None]
+        readings = (reader.logits(model, states.in_layer(layer)[rows, columns], layer) for layer in states.layers)
+        return len(rows), torch.stack([divergence(final, logits).cpu() for logits in readings], dim=1)
+
+    by_token = torch.cat(spread(len(tokens), compare, "Comparing"))
+    return torch.zeros(len(inputs), len(states.layers)).index_add(0, tokens[:, 0], by_token) / states.counts[:, None]
 
 
 def final_logprobs(model: HookedVLM, states: States) -> Float[Tensor, "token vocab"]:

@@ -1,31 +1,33 @@
 """The Jacobian lens: each layer's map is the mean slope of the layers after it."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from vlmlens._activations.budget import Budget
 from vlmlens._activations.sites import Site
-from vlmlens._conversion import default_device_set_aside, integer
+from vlmlens._conversion import integer
+from vlmlens._engine.job import NO_METRIC, Job
 from vlmlens._engine.prefix import Prefix
-from vlmlens._engine.trunk import check_sweepable
 from vlmlens._inputs.batch import Inputs, first_column
+from vlmlens._inputs.groups import HeldOut, split_rows
 from vlmlens._inputs.selectors import Where
-from vlmlens._inputs.splitting import HeldOut, split_rows
 from vlmlens._lenses.divergence import TEXT
 from vlmlens._lenses.linear import LinearLens, with_scores
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.board import Rewriter
 from vlmlens._model.hooks.register import RESID_POST
 from vlmlens._model.identity import ModelIdentity
+from vlmlens._model.methods import method
 from vlmlens._model.running import check_can_differentiate
+from vlmlens._work.progress import progress
+from vlmlens._work.sharing import from_each_process, own_share
 
 
-@default_device_set_aside
+@method
 def fit_jacobian_lens(
     model: HookedVLM,
     inputs: Inputs,
@@ -41,20 +43,26 @@ def fit_jacobian_lens(
     A selected token's effects on itself and on the other selected tokens are summed, and then averaged over tokens and
     rows. It is exact, and takes `d_model` backward passes a row, each from the first selected token on.
     """
-    check_sweepable(model, inputs)
+    job = Job.of(model, inputs, metric=NO_METRIC, memory=memory)
     check_can_differentiate("The Jacobian lens")
-    split = split_rows(inputs, held_out, integer(seed, "The seed", minimum=0))
-    inputs = model.encoded_if_possible(inputs)
+    split = split_rows(inputs.rows, held_out, integer(seed, "The seed", minimum=0))
+    inputs = job.encoded.base
     chosen = list(Site(RESID_POST.name, layers=layers).heads_by_layer(model))
-    budget = Budget.of(model.cfg, memory)
+    own = own_share(split.fitted)
     width = model.cfg.d_model
-    total = torch.zeros(len(chosen), width, width)
-    with tqdm(total=len(split.fitted) * width, desc="Jacobian lens", unit="pass", delay=5, leave=False) as progress:
-        for row in split.fitted:
-            total += _jacobians(model, inputs.chunk([row]), where, chosen, budget, progress.update) / len(split.fitted)
-    lens = LinearLens(
-        "Jacobian lens", tuple(chosen), total, torch.zeros(len(chosen), width), {}, ModelIdentity.of(model)
-    )
+
+    def summed() -> Tensor:
+        total = torch.zeros(len(chosen), width, width)
+        with progress("Jacobian lens", total=len(own) * width, unit="pass") as bar:
+            for row in own:
+                total += _jacobians(model, inputs._chunk([row]), where, chosen, job.budget, bar.update) / len(
+                    split.fitted
+                )
+        return total
+
+    matrices = reduce(torch.add, from_each_process(summed))
+    identity = ModelIdentity.of(model, with_layers=True)
+    lens = LinearLens("Jacobian lens", tuple(chosen), matrices, torch.zeros(len(chosen), width), {}, identity=identity)
     return with_scores(model, lens, inputs, split.held_out, where, memory)
 
 
@@ -77,8 +85,8 @@ def _jacobians(
             summed = final[:, mask[0, prefix.column :].to(final.device)].float().sum(1).cpu()
             for outputs in torch.arange(width).split(count):
                 asked = summed[torch.arange(len(outputs)), outputs].sum()
-                (slopes,) = torch.autograd.grad(asked, nudges, retain_graph=True)
-                found.append(slopes[:, : len(outputs), 0].mT / mask.sum())
+                (gradient,) = torch.autograd.grad(asked, nudges, retain_graph=True)
+                found.append(gradient[:, : len(outputs), 0].mT / mask.sum())
                 advance(len(outputs))
     return torch.cat(found, dim=2)
 

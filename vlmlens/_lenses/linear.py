@@ -1,27 +1,23 @@
 """What the tuned and the Jacobian lens both are: a linear map for each layer, ahead of the unembedding."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
 
 from jaxtyping import Float
 from torch import Tensor
 
-from vlmlens._engine.saving import Learned
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.selectors import Where
-from vlmlens._inputs.splitting import picture_labels
 from vlmlens._lenses.divergence import lens_divergence
 from vlmlens._lenses.logit_lens import States, Unembedding
+from vlmlens._measurement import Measurement
 from vlmlens._model.hooked import HookedVLM
-from vlmlens._model.identity import ModelIdentity
 from vlmlens._model.overflow import NonFiniteError
 from vlmlens.analysis._intervals import Interval, bootstrap
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LinearLens:
+class LinearLens(Measurement):
     """What `learn_tuned_lens` and `fit_jacobian_lens` return. Pass it to `logit_lens` as `through=`.
 
     A state is scaled to a root mean square of 1, multiplied by its layer's matrix, given its bias, and unembedded.
@@ -33,7 +29,6 @@ class LinearLens:
     biases: Float[Tensor, "layer d_out"]
     divergence: Mapping[str, Interval]
     """`lens_divergence` by layer on the held-out rows, under this lens's name and under "logit lens"."""
-    identity: ModelIdentity
 
     def layers_in(self, model: HookedVLM) -> list[int]:
         """The layers that it was fitted for. Another model is refused."""
@@ -45,22 +40,11 @@ class LinearLens:
         place = self.layers.index(layer)
         return unembedded(model, at_unit_scale(states.cpu()) @ self.matrices[place] + self.biases[place])
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file, with the scores and the model's identity."""
-        tensors = {"matrices": self.matrices, "biases": self.biases}
-        notes = {"name": self.name, "layers": self.layers}
-        Learned(tensors, self.identity, self.divergence, notes).write(path, "linear lens")
+    def _estimates(self) -> Mapping[str, Interval]:
+        return self.divergence
 
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Open a file that `save` wrote."""
-        tensors, identity, scores, notes = Learned.read(path, "linear lens")
-        return cls(notes["name"], tuple(notes["layers"]), tensors["matrices"], tensors["biases"], scores, identity)
-
-    def __repr__(self) -> str:
-        lines = [f"{name}: {', '.join(f'{x:.2f}' for x in score.mean)}" for name, score in self.divergence.items()]
-        heading = f"LinearLens({self.name}, layers {list(self.layers)}); held-out divergence in nats:"
-        return "\n  ".join([heading, *(lines or ["no row was held out"])])
+    def _heading(self) -> str:
+        return f"LinearLens({self.name}, layers {list(self.layers)}); held-out divergence in nats"
 
 
 def with_scores(
@@ -70,9 +54,9 @@ def with_scores(
         raise NonFiniteError(f"The {lens.name} holds NaN or infinity. Try float32 or bfloat16.")
     scores = {}
     for reader in (lens, Unembedding()) if places else ():
-        rows = inputs.chunk(places)
+        rows = inputs._chunk(places)
         values = lens_divergence(model, rows, through=reader, where=where, layers=lens.layers, memory=memory)
-        scores[reader.name] = bootstrap(values, groups=picture_labels(rows)).within(0, None)
+        scores[reader.name] = bootstrap(values, groups=rows.groups).within(0, None).labelled({"layer": lens.layers})
     return replace(lens, divergence=scores)
 
 

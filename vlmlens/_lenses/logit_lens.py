@@ -1,26 +1,27 @@
 """The logit lens: reading each layer's residual stream through the unembedding."""
 
-import json
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from vlmlens import at
 from vlmlens._activations.collecting import collect
 from vlmlens._activations.sites import Site
-from vlmlens._conversion import default_device_set_aside, integer
+from vlmlens._conversion import integer
 from vlmlens._inputs.batch import Inputs, selected_columns
-from vlmlens._inputs.files import put_together, taken_apart
 from vlmlens._inputs.selectors import Where
+from vlmlens._measurement import Measurement
+from vlmlens._metrics.pairs import Rows, runnable
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.register import RESID_POST
-from vlmlens._storage.files import read_kind, write_tensors
+from vlmlens._model.identity import ModelIdentity
+from vlmlens._model.methods import method
+from vlmlens._work.sharing import spread
 
 TOKENS_AT_ONCE = 256  # each holds a whole vocabulary of logits
 
@@ -52,7 +53,7 @@ class Unembedding:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Lens:
+class Lens(Measurement):
     """The likeliest tokens after each layer.
 
     The token is -1 and its probability NaN where a row has fewer selected tokens, and where the run overflowed.
@@ -74,39 +75,34 @@ class Lens:
             layer: vocabulary.pieces(ids[ids >= 0].tolist()) for layer, ids in zip(self.layers, by_layer, strict=True)
         }
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file. It holds the inputs and pictures, so it is read and drawn with no model."""
-        tensors, inputs = taken_apart(self.inputs)
-        tensors |= {"tokens": self.tokens, "probabilities": self.probabilities, "columns": self.columns}
-        about = {"layers": self.layers, "inputs": inputs, "method": self.method}
-        write_tensors(path, tensors, {"lens": json.dumps(about)})
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Lens":
-        """Open a file that `save` wrote."""
-        tensors, about = read_kind(path, "lens")
-        inputs = put_together(tensors, about["inputs"])
-        method = about.get("method", Unembedding.name)
-        return cls(
-            tensors["tokens"],
-            tensors["probabilities"],
-            tuple(about["layers"]),
-            tensors["columns"],
-            inputs,
-            method=method,
+    def frame(self) -> pd.DataFrame:
+        """One line for each row, layer, position and rank, with the `token` and its `probability`."""
+        rows, layers, tokens, ranks = index = (self.tokens >= 0).nonzero().unbind(1)
+        return pd.DataFrame(
+            {
+                "row": rows.numpy(),
+                "layer": torch.tensor(self.layers)[layers].numpy(),
+                "position": self.columns[rows, tokens].numpy(),
+                "rank": ranks.numpy(),
+                "token": self.inputs.rows[0].vocabulary.pieces(self.tokens[index].tolist()),
+                "probability": self.probabilities[index].numpy(),
+            }
         )
 
     def __repr__(self) -> str:
         rows, layers, tokens, k = self.tokens.shape
         last_words = self.words()[self.layers[-1]]
-        return f"Lens({rows} rows × {layers} layers × {tokens} tokens, top {k}; ends in {last_words})"
+        return (
+            f"Lens({rows} rows × {layers} layers × {tokens} tokens, top {k}; ends in {last_words}, at most "
+            f"{self.probabilities[0, -1].nan_to_num().max():.2f})"
+        )
 
 
 @torch.no_grad()
-@default_device_set_aside
+@method
 def logit_lens(
     model: HookedVLM,
-    inputs: Inputs,
+    inputs: Rows,
     *,
     where: Where = at.last,
     k: int = 5,
@@ -118,20 +114,25 @@ def logit_lens(
     `through` reads the stream through a tuned lens, a Jacobian lens or a patchscope instead.
     """
     k = integer(k, "k", minimum=1)
+    inputs = runnable(model, inputs)
     reader = through or Unembedding()
     site = readable_site(model, reader, layers, where)
     residuals = collect(model, inputs, site)
     n_rows, n_layers, n_tokens, _ = residuals.values.shape
+    readable = residuals.values.isfinite().all(-1).transpose(0, 1).nonzero()  # each entry's layer, row and token
+
+    def read_some(left: range) -> tuple[int, tuple[Tensor, Tensor]]:
+        entries = readable[left.start : left.stop][:TOKENS_AT_ONCE]
+        place = int(entries[0, 0])
+        _, rows, columns = entries[entries[:, 0] == place].T
+        top = reader.logits(model, residuals.values[rows, place, columns], residuals.layers[place]).softmax(-1).topk(k)
+        return len(rows), (top.values.cpu(), top.indices.cpu())
+
     probabilities = torch.full((n_rows, n_layers, n_tokens, k), torch.nan)
     tokens = torch.full(probabilities.shape, -1)
-    for place, layer in enumerate(tqdm(residuals.layers, "Reading layers", delay=5, leave=False)):
-        states = residuals.in_layer(layer)
-        readable = states.isfinite().all(-1).nonzero()
-        for start in range(0, len(readable), TOKENS_AT_ONCE):
-            rows, columns = readable[start : start + TOKENS_AT_ONCE].T
-            top = reader.logits(model, states[rows, columns], layer).softmax(-1).topk(k)
-            probabilities[rows, place, columns] = top.values.cpu()
-            tokens[rows, place, columns] = top.indices.cpu()
+    if found := spread(len(readable), read_some, "Reading layers"):
+        entries = readable[:, 1], readable[:, 0], readable[:, 2]
+        probabilities[entries], tokens[entries] = map(torch.cat, zip(*found, strict=True))
     mask = site.select(inputs)
     columns = selected_columns(mask)
     return Lens(
@@ -141,6 +142,7 @@ def logit_lens(
         columns=columns.masked_fill(~mask.gather(1, columns), -1),
         inputs=inputs,
         method=reader.name,
+        identity=ModelIdentity.of(model),
     )
 
 

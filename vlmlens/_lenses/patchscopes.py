@@ -11,16 +11,19 @@ from vlmlens import at
 from vlmlens._activations.budget import Budget
 from vlmlens._activations.collecting import collect
 from vlmlens._activations.sites import Site
-from vlmlens._conversion import default_device_set_aside, integer
+from vlmlens._conversion import integer
 from vlmlens._edits.verbs import patch
-from vlmlens._engine.generation import generate_grid
+from vlmlens._engine.generation import generate
+from vlmlens._engine.job import NO_METRIC, Job
 from vlmlens._engine.prefix import Prefix
 from vlmlens._inputs.batch import Inputs, first_column
 from vlmlens._inputs.selectors import Where
 from vlmlens._lenses.logit_lens import States, Unembedding
+from vlmlens._model.generation import Ending
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.board import Rewriter, Setting
 from vlmlens._model.hooks.register import RESID_POST
+from vlmlens._model.methods import method
 
 _QUESTION_MARK = at.text("?", occurrence=-1)[-1]
 
@@ -58,7 +61,7 @@ class Patchscope:
                     finals.append(residual[:, -1].clone())
             return Unembedding().logits(model, torch.cat(finals), layer)
 
-    @default_device_set_aside
+    @method
     def describe(
         self, model: HookedVLM, inputs: Inputs, *, layer: int, where: Where = at.last, max_new_tokens: int = 8
     ) -> list[list[str]]:
@@ -73,9 +76,10 @@ class Patchscope:
             for row, count in enumerate(counts)
             for token in range(count)
         }
+        ending = Ending.of(model, ())
         with model.board.restored(Setting()):
-            texts = generate_grid(model, self._prompt(model), edits, max_new_tokens=max_new_tokens)
-        return [[texts[row, token][0] for token in range(count)] for row, count in enumerate(counts)]
+            written = generate(Job.of(model, self._prompt(model), metric=NO_METRIC), edits, max_new_tokens, ending)
+        return [[ending.text(written[row, token][0]) for token in range(count)] for row, count in enumerate(counts)]
 
     def _prompt(self, model: HookedVLM) -> Inputs:
         prompt = model.prepare(self.text, prefill=self.prefill)

@@ -7,28 +7,29 @@ from functools import partial
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from vlmlens._activations.budget import Budget
 from vlmlens._activations.collecting import collect
 from vlmlens._activations.sites import Site
-from vlmlens._conversion import default_device_set_aside
+from vlmlens._engine.plan import check_sweepable
 from vlmlens._engine.training import Schedule, ascend
-from vlmlens._engine.trunk import check_sweepable
 from vlmlens._inputs.batch import Inputs
+from vlmlens._inputs.groups import HeldOut, split_rows
 from vlmlens._inputs.selectors import Where
-from vlmlens._inputs.splitting import HeldOut, split_rows
 from vlmlens._lenses.divergence import TEXT, divergence, final_logprobs
 from vlmlens._lenses.linear import LinearLens, at_unit_scale, unembedded, with_scores
 from vlmlens._lenses.logit_lens import States
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.register import RESID_POST
 from vlmlens._model.identity import ModelIdentity
+from vlmlens._model.methods import method
+from vlmlens._work.progress import progress
+from vlmlens._work.sharing import own_share
 
 _BYTES_A_LOGIT = 24  # the final prediction, the lens's, and their gradients
 
 
-@default_device_set_aside
+@method
 def learn_tuned_lens(
     model: HookedVLM,
     inputs: Inputs,
@@ -48,19 +49,21 @@ def learn_tuned_lens(
     """
     check_sweepable(model, inputs)
     schedule = Schedule.of(steps, learning_rate, batch_size, seed)
-    split = split_rows(inputs, held_out, schedule.seed)
-    inputs = model.encoded_if_possible(inputs)
+    split = split_rows(inputs.rows, held_out, schedule.seed)
+    inputs = model._encoded_if_possible(inputs)
     sites = [Site(RESID_POST.name, layers=each, where=where) for each in (layers, -1)]
-    states, finals = collect(model, inputs.chunk(split.fitted), sites, memory=memory)
+    states, finals = collect(model, inputs._chunk(split.fitted), sites, memory=memory)
     assert states.counts is not None
     is_token = torch.arange(states.values.shape[2]) < states.counts[:, None]
     at_once = Budget.of(model.cfg, memory).count(_BYTES_A_LOGIT * model.cfg.d_vocab)
     maps = [
         _tuned_map(model, layer, states.in_layer(layer)[is_token], finals.values[:, 0][is_token], schedule, at_once)
-        for layer in tqdm(states.layers, "Tuned lens", unit="layer", delay=5, leave=False)
+        for layer in progress("Tuned lens", states.layers, unit="layer")
     ]
     matrices, biases = (torch.stack(parts) for parts in zip(*maps, strict=True))
-    lens = LinearLens("tuned lens", states.layers, matrices, biases, {}, ModelIdentity.of(model))
+    lens = LinearLens(
+        "tuned lens", states.layers, matrices, biases, {}, identity=ModelIdentity.of(model, with_layers=True)
+    )
     return with_scores(model, lens, inputs, split.held_out, where, memory)
 
 
@@ -85,8 +88,9 @@ def _tuned_map(
         yield -divergence(final_logprobs(model, finals[tokens]).detach(), logits).sum() / batch_size
 
     batches = [
-        [partial(closeness, batch[start : start + at_once], len(batch)) for start in range(0, len(batch), at_once)]
+        [partial(closeness, own[start : start + at_once], len(batch)) for start in range(0, len(own), at_once)]
         for batch in schedule.batches_of(len(states))
+        for own in [list(own_share(batch))]
     ]
     ascend([correction, shift], batches, schedule, doing=f"Layer {layer}")
     correction, shift, mean = (x.detach().cpu() for x in (correction, shift, mean))

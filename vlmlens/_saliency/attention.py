@@ -1,4 +1,4 @@
-"""Saliency from the decoder's attention. Layers of linear attention have no pattern, and are passed over.
+"""Saliency from the decoder's attention. Linear attention has no pattern, so only the gradient methods see it.
 
 The queries are the tokens at which the metric reads. Only their rows of each pattern are ever held, except by
 rollout, which takes the others a block at a time.
@@ -12,13 +12,13 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from vlmlens._activations.budget import Budget
-from vlmlens._engine.chunks import ScoredRows
-from vlmlens._engine.gradients import Found, Settings, embedded_rows, gradients, watch
-from vlmlens._inputs.batch import Inputs
-from vlmlens._model.forward import Pass, Segment, Watcher
-from vlmlens._model.hooked import HookedVLM
-from vlmlens._model.hooks.register import PATTERN, RESID_PRE
+from vlmlens._engine.evaluation import watch
+from vlmlens._engine.gradients import Place, embedded, gradients
+from vlmlens._engine.job import Job
+from vlmlens._model.forward import Segment, Watcher
+from vlmlens._model.hooks.register import LINEAR_VALUES, PATTERN, RESID_PRE
+from vlmlens._saliency.embeddings import blanks
+from vlmlens._saliency.maps import MapOptions, Maps
 
 Pattern = Float[Tensor, "row head query key"]
 
@@ -28,9 +28,9 @@ class _Queries(NamedTuple):
     is_read: Bool[Tensor, "row query"]  # a row with a shorter answer reads fewer
 
     @classmethod
-    def of(cls, rows: ScoredRows) -> "_Queries":
+    def of(cls, rows: Job) -> "_Queries":
         width = rows.inputs.shape[1]
-        columns = torch.arange(width - rows.read_width, width).expand(len(rows.inputs), -1)
+        columns = torch.arange(width - rows.reading.width, width).expand(len(rows.inputs), -1)
         last_given = torch.tensor([width - row.n_appended - 1 for row in rows.inputs.rows])
         return cls(columns, columns >= last_given[:, None])
 
@@ -38,22 +38,22 @@ class _Queries(NamedTuple):
         return values.sum(1).cpu().where(self.is_read[..., None], 0).sum(1)
 
 
-def mean_attention(rows: ScoredRows, settings: Settings) -> Found:
+def mean_attention(rows: Job, settings: MapOptions) -> Maps:
     queries = _Queries.of(rows)
 
     def mean(pattern: Pattern) -> Tensor:
         return queries.total(pattern) / pattern.shape[1] / queries.is_read.sum(1, keepdim=True)
 
-    by_layer = patterns_from(rows.model, rows.inputs, queries.columns, settings.layers, rows.budget, mean)
-    return Found(torch.stack(by_layer).mean(0))
+    by_layer = patterns_from(rows, queries.columns, settings.layers, mean)
+    return Maps(torch.stack(by_layer).mean(0))
 
 
-def rollout(rows: ScoredRows, settings: Settings) -> Found:
+def rollout(rows: Job, settings: MapOptions) -> Maps:
     """From the top layer down, half of each token's weight stays and half follows its mean attention."""
     queries = _Queries.of(rows)
     n_rows, width = rows.inputs.shape
     weights = torch.zeros(n_rows, width).scatter(1, queries.columns, queries.is_read / queries.is_read.sum(1, True))
-    embedded = embedded_rows(rows)
+    start = embedded(rows.model, rows.inputs)
     first_layers = {layer: rows.model.decoder.resumable_layer(layer) for layer in settings.layers}
     entering: dict[int, Tensor] = {}
 
@@ -66,7 +66,7 @@ def rollout(rows: ScoredRows, settings: Settings) -> Found:
         return pattern
 
     keepers = [Watcher(RESID_PRE.hook_name(layer), partial(keep, layer), True) for layer in set(first_layers.values())]
-    watch(rows, embedded, keepers, Segment())
+    watch(rows, keepers, Segment(), start=start)
     at_once = max(1, rows.budget.block_entries // (n_rows * rows.model.cfg.n_heads * width))
     for layer in reversed(settings.layers):
         first = first_layers[layer]
@@ -78,17 +78,17 @@ def rollout(rows: ScoredRows, settings: Settings) -> Found:
                 stop_layer=layer + 1,
                 watched_queries=block.expand(n_rows, -1),
             )
-            watch(rows, embedded, [Watcher(PATTERN.hook_name(layer), partial(follow, block, moved))], segment)
+            watch(rows, [Watcher(PATTERN.hook_name(layer), partial(follow, block, moved))], segment, start=start)
         weights = (weights + moved) / 2
-    return Found(weights)
+    return Maps(weights)
 
 
-def attention_times_gradient(rows: ScoredRows, settings: Settings) -> Found:
+def attention_times_gradient(rows: Job, settings: MapOptions) -> Maps:
     """To first order, what the metric loses if the attention to a token is dropped and goes nowhere else."""
-    return _with_gradients(rows, settings, torch.mul)
+    return _with_gradients(rows, settings, torch.mul, torch.zeros_like)
 
 
-def attention_shift(rows: ScoredRows, settings: Settings) -> Found:
+def attention_shift(rows: Job, settings: MapOptions) -> Maps:
     """To first order, what the metric gains if attention moves to a token from the others of its kind, image or text.
 
     That leaves out what a head gains from attending to the picture at all, whichever part of it.
@@ -98,21 +98,18 @@ def attention_shift(rows: ScoredRows, settings: Settings) -> Found:
     def effects(pattern: Pattern, gradient: Pattern) -> Pattern:
         found = torch.zeros_like(pattern)
         for kind in (is_image, ~is_image):
-            own = pattern * kind.to(pattern.device)
+            own = pattern * kind
             usual = (own * gradient).sum(-1, keepdim=True) / own.sum(-1, keepdim=True).clamp(min=1e-30)
             found += own * (gradient - usual)
         return found
 
-    return _with_gradients(rows, settings, effects)
+    return _with_gradients(rows, settings, effects, lambda values: blanks(rows.inputs, values[:, None])[:, 0])
 
 
-@torch.no_grad()
 def patterns_from(
-    model: HookedVLM,
-    inputs: Inputs,
+    rows: Job,
     queries: Int[Tensor, "row query"],
     layers: Sequence[int],
-    budget: Budget,
     reduce: Callable[[Pattern], Tensor],
 ) -> list[Tensor]:
     """What `reduce` makes of each layer's attention from the tokens in these columns."""
@@ -122,30 +119,28 @@ def patterns_from(
         found.append(reduce(pattern).cpu())
         return pattern
 
-    with Pass(model, inputs, watchers=[Watcher(PATTERN.hook_name(layer), keep) for layer in layers]) as run:
-        segment = Segment(stop_layer=max(layers) + 1, watched_queries=queries, block_entries=budget.block_entries)
-        run.through_blocks(run.embed(), segment).trace.warn_if_bad()
+    watchers = [Watcher(PATTERN.hook_name(layer), keep) for layer in layers]
+    watch(rows, watchers, Segment(stop_layer=max(layers) + 1, watched_queries=queries))
     return found
 
 
-def _with_gradients(rows: ScoredRows, settings: Settings, effects: Callable[[Pattern, Pattern], Pattern]) -> Found:
+def _with_gradients(
+    rows: Job,
+    settings: MapOptions,
+    effects: Callable[[Pattern, Pattern], Pattern],
+    usual_values: Callable[[Tensor], Tensor],
+) -> Maps:
+    """In linear attention, a token scores what its value adds to the metric, beyond a usual value in its place."""
     queries = _Queries.of(rows)
-    patterns: dict[int, Pattern] = {}
-    nudges: dict[int, Pattern] = {}  # zeros that are added to the patterns, and so have their gradients
-
-    def nudged(layer: int, pattern: Pattern) -> Pattern:
-        if layer not in patterns:
-            patterns[layer] = pattern.detach()
-            nudges[layer] = torch.zeros_like(pattern, requires_grad=True)
-        return pattern + nudges[layer]
-
-    watchers = [Watcher(PATTERN.hook_name(layer), partial(nudged, layer)) for layer in settings.layers]
-    slopes = gradients(
-        rows,
-        lambda: list(nudges.values()),
-        embedded=embedded_rows(rows),
-        watchers=watchers,
-        watched_queries=queries.columns,
-    )
-    by_layer = [queries.total(effects(*pair)) for pair in zip(patterns.values(), slopes, strict=True)]
-    return Found(torch.stack(by_layer).sum(0))
+    places = [
+        Place(LINEAR_VALUES if rows.model.blocks[layer].is_linear else PATTERN, layer) for layer in settings.layers
+    ]
+    found = gradients(rows, places, path=[embedded(rows.model, rows.inputs)], values=places, queries=queries.columns)
+    by_layer = []
+    for place in places:
+        values, gradient = found.values[place].float(), found.at[place].float()
+        if place.kind is PATTERN:
+            by_layer.append(queries.total(effects(values, gradient)))
+        else:
+            by_layer.append(((values.flatten(2) - usual_values(values.flatten(2))) * gradient.flatten(2)).nansum(2))
+    return Maps(torch.stack(by_layer).sum(0).where(found.metric.isfinite()[:, None], torch.nan))

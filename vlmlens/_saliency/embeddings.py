@@ -4,30 +4,38 @@ Both measure from a *blank*. An image token's blank is the mean of its row's ima
 mean of its row's text tokens. Zero would be no blank at all, since the model's norms undo a change of scale.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from vlmlens._engine.chunks import ScoredRows
-from vlmlens._engine.gradients import Found, Settings, TokenScores, embedded_rows, gradients, watch
+from vlmlens._engine.evaluation import watch
+from vlmlens._engine.gradients import Place, between, embedded, gradients, midpoints
+from vlmlens._engine.job import Job
 from vlmlens._inputs.batch import Inputs, left_padded
 from vlmlens._model.decoder.span import Embedded
 from vlmlens._model.forward import Segment
+from vlmlens._model.hooks.register import DEEPSTACK, EMBED
+from vlmlens._saliency.maps import MapOptions, Maps, TokenScores
 
 Streams = Float[Tensor, "row stream pos d_model"]  # the embeddings, and then any image features that are added later
 
 
-def gradient_times_input(rows: ScoredRows, settings: Settings) -> Found:
-    return Found(_Way(rows).effects_at(1))
+def gradient_times_input(rows: Job, settings: MapOptions) -> Maps:
+    return Maps(_effects(rows, *_ends(rows), [1]))
 
 
-def integrated_gradients(rows: ScoredRows, settings: Settings) -> Found:
+def integrated_gradients(rows: Job, settings: MapOptions) -> Maps:
     """The scores sum to the metric less its value on a row of blanks, more nearly with more steps."""
-    way = _Way(rows)
-    scores = torch.stack([way.effects_at((step + 0.5) / settings.steps) for step in range(settings.steps)]).mean(0)
-    return Found(scores, unexplained=way.metric_at(1) - way.metric_at(0) - scores.sum(1))
+    blank, own = _ends(rows)
+    scores = _effects(rows, blank, own, midpoints(settings.steps))
+    with torch.no_grad():
+        at_blank, at_own = (
+            rows.metric_from(watch(rows, [], Segment(), start=between(blank, own, share))) for share in (0, 1)
+        )
+    return Maps(scores, unexplained=(at_own - at_blank).float().cpu() - scores.sum(1))
 
 
 def streams_of(embedded: Embedded) -> Streams:
@@ -49,29 +57,16 @@ def _mean_within(streams: Streams, kind: Bool[Tensor, "row 1 pos 1"]) -> Streams
     return torch.where(kind, total / kind.sum(2, keepdim=True).clamp(min=1), streams)
 
 
-class _Way:
-    """The straight way from the blanks, at share 0, to the embeddings, at share 1."""
+def _ends(rows: Job) -> tuple[Embedded, Embedded]:
+    """The row of blanks, and the row itself."""
+    own = embedded(rows.model, rows.inputs)
+    blank = blanks(rows.inputs, streams_of(own))
+    return replace(own, embeddings=blank[:, 0], deepstack=blank[:, 1:].transpose(0, 1)), own
 
-    def __init__(self, rows: ScoredRows) -> None:
-        self.rows = rows
-        self.embedded = embedded_rows(rows)
-        streams = streams_of(self.embedded)
-        self.blank = blanks(rows.inputs, streams)
-        self.change = streams.float() - self.blank
 
-    @torch.enable_grad()
-    def effects_at(self, share: float) -> TokenScores:
-        """(embedding − blank) · the gradient there."""
-        point = self._point(share).requires_grad_()
-        (gradient,) = gradients(self.rows, lambda: [point], embedded=self._as_embedded(point))
-        return (gradient * self.change).sum((1, 3)).cpu()
-
-    @torch.no_grad()
-    def metric_at(self, share: float) -> Float[Tensor, " row"]:
-        return self.rows.score(watch(self.rows, self._as_embedded(self._point(share)), [], Segment())).float().cpu()
-
-    def _point(self, share: float) -> Streams:
-        return (self.blank + share * self.change).to(self.embedded.embeddings.dtype)
-
-    def _as_embedded(self, point: Streams) -> Embedded:
-        return replace(self.embedded, embeddings=point[:, 0], deepstack=point[:, 1:].transpose(0, 1))
+def _effects(rows: Job, blank: Embedded, own: Embedded, shares: Sequence[float]) -> TokenScores:
+    """(embedding − blank) · the mean gradient at these shares of the way from the blanks."""
+    places = [Place(EMBED, 0, True), *(Place(DEEPSTACK, layer, True) for layer in range(len(own.deepstack)))]
+    found = gradients(rows, places, path=(between(blank, own, share) for share in shares)).at
+    change = (streams_of(own).float() - streams_of(blank)).cpu()
+    return (torch.stack([found[place] for place in places], dim=1) * change).sum((1, 3))

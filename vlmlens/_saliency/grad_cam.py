@@ -1,45 +1,39 @@
 """Grad-CAM on the tower's residual stream."""
 
-from functools import partial
-
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vlmlens._engine.chunks import ScoredRows
-from vlmlens._engine.gradients import Found, Settings, gradients
+from vlmlens._engine.gradients import Place, gradients
+from vlmlens._engine.job import Job
 from vlmlens._inputs.batch import left_padded
 from vlmlens._inputs.rows import Picture
-from vlmlens._model.forward import Watcher
 from vlmlens._model.hooks.register import TOWER_RESID_POST
+from vlmlens._saliency.maps import MapOptions, Maps
 
 _TOKENS_AT_ONCE = 64  # each is compared with every patch
 
 
-def grad_cam(rows: ScoredRows, settings: Settings) -> Found:
+def grad_cam(rows: Job, settings: MapOptions) -> Maps:
     """Each feature is weighted by its mean gradient over the picture. A patch scores their sum, if that is above 0."""
-    seen: dict[int, Tensor] = {}
-
-    def keep(layer: int, x: Tensor) -> Tensor:
-        seen[layer] = x.clone().requires_grad_()
-        return seen[layer]
-
-    watchers = [Watcher(TOWER_RESID_POST.hook_name(layer), partial(keep, layer)) for layer in settings.layers]
-    slopes = gradients(rows, lambda: list(seen.values()), watchers=watchers)
+    places = [Place(TOWER_RESID_POST, layer) for layer in settings.layers]
+    found = gradients(rows, places, values=places)
     by_token = []
     by_patch = []
     for place, row in enumerate(rows.inputs.rows):
         sizes = [len(picture.patch_boxes) for picture in row.pictures]
         patches = torch.zeros(sum(sizes))
-        for stream, slope in zip(seen.values(), slopes, strict=True) if sizes else ():
-            pairs = zip(*(x[place, -sum(sizes) :].detach().float().split(sizes) for x in (stream, slope)), strict=True)
-            patches += torch.cat([(values @ gradient.mean(0)).clamp(min=0).cpu() for values, gradient in pairs])
+        for layer in places if sizes else ():
+            pairs = zip(
+                *(x[layer][place, -sum(sizes) :].float().split(sizes) for x in (found.values, found.at)), strict=True
+            )
+            patches += torch.cat([(values @ gradient.mean(0)).clamp(min=0) for values, gradient in pairs])
         tokens = torch.zeros(len(row))
         for number, (picture, scores) in enumerate(zip(row.pictures, patches.split(sizes), strict=True)):
             tokens[row.image_index == number] = scores.mean() if row.placeless else _by_token(picture, scores)
         by_token.append(tokens)
         by_patch.append(patches)
-    return Found(left_padded(by_token, 0), left_padded(by_patch, 0))
+    return Maps(left_padded(by_token, 0), left_padded(by_patch, 0))
 
 
 def _by_token(picture: Picture, scores: Float[Tensor, " patch"]) -> Float[Tensor, " token"]:

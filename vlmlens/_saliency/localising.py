@@ -1,22 +1,30 @@
 """The heads that localise a phrase: from its tokens, they attend to one compact part of the picture."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
-from tqdm.auto import tqdm
 
-from vlmlens._activations.budget import Budget
 from vlmlens._activations.sites import Head, Site
-from vlmlens._conversion import default_device_set_aside, integer
-from vlmlens._engine.trunk import check_sweepable
+from vlmlens._activations.units import Units
+from vlmlens._activations.wiring import UnitKind, Wiring
+from vlmlens._conversion import integer
+from vlmlens._engine.job import NO_METRIC, Job
 from vlmlens._inputs.batch import Inputs, left_padded
+from vlmlens._inputs.rows import Row
 from vlmlens._inputs.selectors import Where, as_selector
+from vlmlens._measurement import Measurement
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.register import ROTATED_QUERIES
+from vlmlens._model.identity import ModelIdentity
+from vlmlens._model.methods import method
+from vlmlens._results.circuit import Circuit
 from vlmlens._saliency.attention import patterns_from
 from vlmlens._saliency.saliency import Saliency
 
@@ -24,17 +32,18 @@ _ATTENTIVE = 0.1  # the share of the heads that compete in a row
 _COMPACT = 1 / 3  # the share of those that win
 _OTHER_QUERIES = 32  # the most tokens whose attention stands for what a head does whatever is asked
 
-Maps = Float[Tensor, "layer head pos"]
+HeadMaps = Float[Tensor, "layer head pos"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LocalisingHeads:
+class LocalisingHeads(Measurement):
     """What `localising_heads` returns. A head that the model lacks, or that has no pattern, has no attention."""
 
     attention: Float[Tensor, "row layer head"]
     """The phrase's own attention to the picture."""
     spread: Float[Tensor, "row layer head"]
     """That attention's root-mean-square distance from its centre, where the picture's sides are 1."""
+    _among: Units | None = None
 
     @property
     def frequency(self) -> Float[Tensor, "layer head"]:
@@ -51,11 +60,26 @@ class LocalisingHeads:
         order = by_attention[self.frequency.flatten()[by_attention].argsort(descending=True, stable=True)]
         return [divmod(unit, self.attention.shape[2]) for unit in order[: integer(k, "k", minimum=1)].tolist()]
 
+    def circuit(self, count: int) -> Circuit:
+        """The `count` most frequent heads."""
+        assert self._among is not None
+        members = torch.tensor([self._among.number(head) for head in self.top(count)])
+        return Circuit(members, self._among.flattened(self.frequency)[None], self._among, identity=self.identity)
+
+    def frame(self) -> pd.DataFrame:
+        """One line for each head, with its `frequency`, and its mean `attention` and `spread`."""
+        means = {"frequency": self.frequency, "attention": self.attention.mean(0), "spread": self.spread.nanmean(0)}
+        heads = pd.DataFrame(list(np.ndindex(*self.frequency.shape)), columns=["layer", "head"])
+        return heads.assign(**{name: values.flatten().numpy() for name, values in means.items()})
+
     def __repr__(self) -> str:
-        return f"LocalisingHeads({len(self.attention)} row(s); the most frequent are {self.top(3)})"
+        return (
+            f"LocalisingHeads({len(self.attention)} row(s); the most frequent are {self.top(3)}, up to "
+            f"{self.frequency.max():.2f})"
+        )
 
 
-@default_device_set_aside
+@method
 def localising_heads(model: HookedVLM, inputs: Inputs, *, where: Where, memory: int | None = None) -> LocalisingHeads:
     """Rank the heads by how often they look at one compact region from the phrase that `where` selects.
 
@@ -66,40 +90,45 @@ def localising_heads(model: HookedVLM, inputs: Inputs, *, where: Where, memory: 
         raise ValueError("Localising heads are found in rows with one picture each.")
     if reason := inputs.rows[0].placeless:
         raise ValueError(f"No head can localise a phrase, since {reason}.")
-    attention = []
-    spread = []
-    for row, maps in zip(inputs.rows, phrase_maps(model, inputs, where, memory), strict=True):
-        centres = (row.boxes[:, :2] + row.boxes[:, 2:]) / 2 / torch.tensor(row.pictures[0].image.size)
-        is_placed = centres[:, 0].isfinite()
-        weights = maps[..., is_placed] / maps[..., is_placed].sum(-1, keepdim=True)
-        variance = weights @ centres[is_placed].square() - (weights @ centres[is_placed]).square()
-        attention.append(maps[..., is_placed].sum(-1))
-        spread.append(variance.sum(-1).clamp(min=0).sqrt())
-    return LocalisingHeads(torch.stack(attention), torch.stack(spread))
+    attention, spread = map(
+        torch.stack, zip(*phrase_maps(model, inputs, where, memory, _attention_and_spread), strict=True)
+    )
+    among = Units(UnitKind.HEADS, Wiring.of(model.cfg))
+    return LocalisingHeads(attention, spread, among, identity=ModelIdentity.of(model))
 
 
-@default_device_set_aside
+def _attention_and_spread(row: Row, maps: HeadMaps) -> tuple[Tensor, Tensor]:
+    centres = (row.boxes[:, :2] + row.boxes[:, 2:]) / 2 / torch.tensor(row.pictures[0].size)
+    is_placed = centres[:, 0].isfinite()
+    weights = maps[..., is_placed] / maps[..., is_placed].sum(-1, keepdim=True)
+    variance = weights @ centres[is_placed].square() - (weights @ centres[is_placed]).square()
+    return maps[..., is_placed].sum(-1), variance.sum(-1).clamp(min=0).sqrt()
+
+
+@method
 def localise(
     model: HookedVLM, inputs: Inputs, *, where: Where, heads: Iterable[Head], memory: int | None = None
 ) -> Saliency:
     """A map of a phrase: the sum of some heads' own attention from it; see `localising_heads`."""
     by_layer = Site(ROTATED_QUERIES.name, heads=heads).heads_by_layer(model)
-    scores = [
-        torch.cat([maps[layer, own] for layer, own in by_layer.items()]).sum(0)
-        for maps in phrase_maps(model, inputs, where, memory)
-    ]
-    return Saliency(left_padded(scores, 0), "localising heads", str(as_selector(where)), inputs)
+
+    def summed(row: Row, maps: HeadMaps) -> Tensor:
+        return torch.cat([maps[layer, own] for layer, own in by_layer.items()]).sum(0)
+
+    scores = left_padded(phrase_maps(model, inputs, where, memory, summed), 0)
+    return Saliency(scores, "localising heads", str(as_selector(where)), inputs, identity=ModelIdentity.of(model))
 
 
-def phrase_maps(model: HookedVLM, inputs: Inputs, where: Where, memory: int | None) -> Iterable[Maps]:
-    """For each row, every head's own attention from the phrase to the image tokens."""
-    check_sweepable(model, inputs)
-    budget = Budget.of(model.cfg, memory)
-    rows = model.encoded_if_possible(inputs).chunks(1)
-    return (_own_attention(model, row, where, budget) for row in tqdm(rows, "Heads", len(inputs), delay=5, leave=False))
+def phrase_maps(
+    model: HookedVLM, inputs: Inputs, where: Where, memory: int | None, summary: Callable[[Row, HeadMaps], Any]
+) -> list[Any]:
+    """For each row, a summary of every head's own attention from the phrase to the image tokens."""
+    job = Job.of(model, inputs, metric=NO_METRIC, memory=memory)
+    return job.map(lambda part: summary(part.base.rows[0], _own_attention(part, where)), 1, "Reading heads")
 
 
-def _own_attention(model: HookedVLM, row: Inputs, where: Where, budget: Budget) -> Maps:
+def _own_attention(part: Job, where: Where) -> HeadMaps:
+    model, row = part.model, part.base
     is_image = row.image_index[0] >= 0
     is_after = is_image.flip(0).cumsum(0).flip(0) == 0
     is_phrase = row.select(where)[0]
@@ -116,5 +145,5 @@ def _own_attention(model: HookedVLM, row: Inputs, where: Where, budget: Budget) 
 
     layers = Site(ROTATED_QUERIES.name).layers_with_it(model)
     maps = torch.zeros(len(model.blocks), model.cfg.n_heads, row.shape[1])
-    maps[layers] = torch.stack(patterns_from(model, row, torch.cat([phrase, others])[None], layers, budget, excess))
+    maps[layers] = torch.stack(patterns_from(part, torch.cat([phrase, others])[None], layers, excess))
     return maps * is_image

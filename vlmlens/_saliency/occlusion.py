@@ -10,19 +10,19 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vlmlens._activations.budget import Budget
 from vlmlens._activations.sites import Site
 from vlmlens._edits.changes import Edit
+from vlmlens._engine.gradients import embedded
+from vlmlens._engine.job import Job
+from vlmlens._engine.scoring import score_edits
 from vlmlens._inputs.batch import Inputs, first_column, selected_columns
 from vlmlens._inputs.rows import Row
 from vlmlens._inputs.selectors import Mask, RowNumber, Selector
-from vlmlens._metrics.reading import Metric
-from vlmlens._model.forward import Pass
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.board import Rewriter
 from vlmlens._model.hooks.register import DEEPSTACK, EMBED, RESID_PRE
 from vlmlens._saliency.embeddings import blanks, streams_of
-from vlmlens._sweeps.grids import edit_grid
+from vlmlens._work.sharing import alone
 
 _STARTING_TOGETHER = 12  # neighbours are rerun from one column, so that they share a batch and its unedited run
 
@@ -42,8 +42,7 @@ class Blanks:
         image = []
         text = []
         for row in inputs.chunks(1):
-            with Pass(model, row) as run:
-                blank = blanks(row, streams_of(run.embed()))[0].cpu()
+            blank = blanks(row, streams_of(embedded(model, row)))[0].cpu()
             is_image = (row.image_index[0] >= 0).int()
             image.append(blank[:, is_image.argmax()].clone())
             text.append(blank[:, is_image.argmin()].clone())
@@ -77,10 +76,10 @@ class Occlusion:
         later = [Site(DEEPSTACK.name, layers=layer, where=self.rerun) for layer in range(self.blanks.text.shape[1] - 1)]
         return [Site(first.name, layers=0, where=self.rerun), *later]
 
-    def fetched(self, model: HookedVLM, memory: int | None) -> Self:
+    def _fetched(self, model: HookedVLM, memory: int | None) -> Self:
         return self
 
-    def compile(self, model: HookedVLM, inputs: Inputs) -> Iterator[Rewriter]:
+    def _compile(self, model: HookedVLM, inputs: Inputs) -> Iterator[Rewriter]:
         rows = [self.blanks.numbers.index(number) for number in inputs.numbers]
         chosen = inputs.select(self.where)
         is_image = inputs.image_index >= 0
@@ -90,20 +89,19 @@ class Occlusion:
                 yield Rewriter(name, partial(_replaced, chosen & kind, blank[rows, stream]), goes_first=True)
 
 
-def occlusion(
-    model: HookedVLM, inputs: Inputs, metric: Metric, scored: Bool[Tensor, "row pos"], budget: Budget
-) -> Float[Tensor, "row pos"]:
+def occlusion(job: Job, scored: Bool[Tensor, "row pos"]) -> Float[Tensor, "row pos"]:
     """How far the metric falls when each scored token is blank. For a divergence, it is how far that rises."""
-    blank = Blanks.of(model, inputs)
+    inputs = job.encoded.base
+    with alone():
+        blank = Blanks.of(job.model, inputs)
     columns = selected_columns(scored)
     is_scored = scored.gather(1, columns)
     columns = columns.where(is_scored, columns[:, :1])  # a row that has run out of tokens repeats one
-    edits = {
-        rank: blank.edit(torch.arange(inputs.shape[1]) == column[:, None]) for rank, column in enumerate(columns.T)
-    }
-    changes = edit_grid(model, inputs, edits, metric=metric, memory=budget.bytes).scores
+    changes = score_edits(
+        job, [blank.edit(torch.arange(inputs.shape[1]) == column[:, None]) for column in columns.T]
+    ).by_edit
     return torch.zeros(inputs.shape).scatter_add(
-        1, columns, (changes if metric.relative else -changes).where(is_scored, 0)
+        1, columns, (changes if job.metric._relative else -changes).where(is_scored, 0)
     )
 
 

@@ -5,29 +5,34 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Self
 
+import pandas as pd
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from vlmlens import at
-from vlmlens._activations.budget import Budget
 from vlmlens._activations.sites import Head, Site
 from vlmlens._conversion import default_device_set_aside, number
 from vlmlens._edits.changes import Edit, head_mask
-from vlmlens._engine.trunk import check_sweepable
+from vlmlens._engine.evaluation import watch
+from vlmlens._engine.job import NO_METRIC, Job
 from vlmlens._inputs.batch import Inputs, left_padded
 from vlmlens._inputs.selectors import Where
+from vlmlens._measurement import Measurement, token_frame
 from vlmlens._model.decoder.visibility import Transfer
-from vlmlens._model.forward import Pass, Segment, Watcher
+from vlmlens._model.forward import Segment, Watcher
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.register import PATTERN, RESID_PRE, ROTATED_QUERIES
 from vlmlens._model.identity import ModelIdentity
+from vlmlens._model.methods import method
+from vlmlens._storage.values import storable
+from vlmlens.analysis._intervals import Interval, bootstrap
 
 _MASSIVE = 100  # times the median size of an entry in the layer
 _STANDS_OUT = 10  # times the median size of the token's own entries
 
 
+@storable
 class _InRow(NamedTuple):
     by_layer: Bool[Tensor, "layer pos"]
     dimensions: Bool[Tensor, "layer d_model"]
@@ -35,7 +40,7 @@ class _InRow(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sinks:
+class Sinks(Measurement):
     """What `find_sinks` returns."""
 
     by_layer: Bool[Tensor, "row layer pos"]
@@ -45,7 +50,6 @@ class Sinks:
     attention: Float[Tensor, "row layer"]
     """The share of the last token's attention that goes to sinks, as a mean over heads. NaN in linear attention."""
     inputs: Inputs
-    identity: ModelIdentity
 
     @property
     def mask(self) -> Bool[Tensor, "row pos"]:
@@ -76,6 +80,15 @@ class Sinks:
         site = Site(ROTATED_QUERIES.name, layers=layers, heads=heads, where=where)
         return Edit((Redistribution(site, self, givers, portion),))
 
+    def frame(self) -> pd.DataFrame:
+        """One line for each sink, with the number of `layers` in which it is one."""
+        table = token_frame(self.inputs).assign(layers=self.by_layer.sum(1)[self.inputs.mask].numpy())
+        return table[table["layers"] > 0].reset_index(drop=True)
+
+    def _estimates(self) -> dict[str, Interval]:
+        by_layer = bootstrap(self.attention, groups=self.inputs.groups)
+        return {"attention to sinks": by_layer.labelled({"layer": range(self.attention.shape[1])})}
+
     def __repr__(self) -> str:
         in_pictures = int((self.mask & (self.inputs.image_index >= 0)).sum())
         return (
@@ -96,11 +109,11 @@ class Redistribution:
     def sites(self) -> list[Site]:
         return [self.site]
 
-    def fetched(self, model: HookedVLM, memory: int | None) -> Self:
+    def _fetched(self, model: HookedVLM, memory: int | None) -> Self:
         self.sinks.identity.check(model, "These sinks")
         return self
 
-    def compile(self, model: HookedVLM, inputs: Inputs) -> Iterator[Transfer]:
+    def _compile(self, model: HookedVLM, inputs: Inputs) -> Iterator[Transfer]:
         givers = self._lined_up(self.givers, inputs)
         receivers = (inputs.image_index >= 0)[:, None] & ~self._lined_up(self.sinks.by_layer, inputs)
         queries = self.site.select(inputs)
@@ -114,10 +127,10 @@ class Redistribution:
 
     def _lined_up(self, marks: Bool[Tensor, "row layer pos"], inputs: Inputs) -> Bool[Tensor, "row layer pos"]:
         """The marks for these rows, which may go on after the tokens that the sinks were found in."""
-        known = inputs.paired(self.sinks.inputs)
+        known = inputs._paired(self.sinks.inputs)
         lined_up = []
         for row, own, place in zip(
-            inputs.rows, known.rows, inputs.row_indices(len(marks), "rows of sinks"), strict=True
+            inputs.rows, known.rows, inputs._row_indices(len(marks), "rows of sinks"), strict=True
         ):
             same_pictures = [picture.key for picture in row.pictures] == [picture.key for picture in own.pictures]
             if not (same_pictures and row.ids[: len(own)].equal(own.ids)):
@@ -126,8 +139,7 @@ class Redistribution:
         return left_padded(lined_up, False).mT
 
 
-@torch.no_grad()
-@default_device_set_aside
+@method
 def find_sinks(model: HookedVLM, inputs: Inputs, *, ratio: float = 10, memory: int | None = None) -> Sinks:
     """Find the sinks of each row and layer, from the residual stream alone.
 
@@ -136,14 +148,10 @@ def find_sinks(model: HookedVLM, inputs: Inputs, *, ratio: float = 10, memory: i
     first over the second is `ratio` times what it is for the row's median token, and one of those entries is
     10 times the median of its own.
     """
-    check_sweepable(model, inputs)
     ratio = number(ratio, "`ratio`")
     if ratio <= 1:
         raise ValueError(f"`ratio` is above 1, or half of all tokens would be sinks; not {ratio}.")
-    budget = Budget.of(model.cfg, memory)
-    with model.vision.assumed_unchanged():
-        rows = tqdm(model.encoded_if_possible(inputs).chunks(1), "Sinks", len(inputs), delay=5, leave=False)
-        found = [_in_row(model, row, ratio, budget) for row in rows]
+    found = Job.of(model, inputs, metric=NO_METRIC, memory=memory).map(partial(_in_row, ratio), 1, "Finding sinks")
     return Sinks(
         by_layer=left_padded([row.by_layer.T for row in found], False).mT,
         dimensions=torch.cat([row.dimensions for row in found]).any(0).nonzero()[:, 0].tolist(),
@@ -153,7 +161,8 @@ def find_sinks(model: HookedVLM, inputs: Inputs, *, ratio: float = 10, memory: i
     )
 
 
-def _in_row(model: HookedVLM, row: Inputs, ratio: float, budget: Budget) -> _InRow:
+def _in_row(ratio: float, part: Job) -> _InRow:
+    model, row = part.model, part.base
     depth = len(model.blocks)
     found = _InRow(
         torch.zeros(depth, row.shape[1], dtype=torch.bool),
@@ -176,7 +185,5 @@ def _in_row(model: HookedVLM, row: Inputs, ratio: float, budget: Budget) -> _InR
 
     watchers = [Watcher(RESID_PRE.hook_name(layer), partial(examine, layer)) for layer in range(depth)]
     watchers += [Watcher(PATTERN.hook_name(layer), partial(measure, layer)) for layer in range(depth)]
-    with Pass(model, row, watchers=watchers) as run:
-        segment = Segment(watched_queries=torch.tensor([[row.shape[1] - 1]]), block_entries=budget.block_entries)
-        run.through_blocks(run.embed(), segment).trace.warn_if_bad()
+    watch(part, watchers, Segment(watched_queries=torch.tensor([[row.shape[1] - 1]])))
     return found

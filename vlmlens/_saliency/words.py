@@ -4,26 +4,30 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from vlmlens import at
-from vlmlens._conversion import default_device_set_aside, indices, quoted
+from vlmlens._conversion import indices, quoted
 from vlmlens._engine.generation import written_tokens
-from vlmlens._engine.trunk import check_sweepable
+from vlmlens._engine.job import NO_METRIC, Job
 from vlmlens._inputs.answers import exactly
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.selectors import Where
 from vlmlens._inputs.words import Word, words_of
+from vlmlens._measurement import Measurement
 from vlmlens._metrics.metrics import answer_logprob
 from vlmlens._model.hooked import HookedVLM
+from vlmlens._model.identity import ModelIdentity
+from vlmlens._model.methods import method
 from vlmlens._saliency.saliency import DEFAULT_METHOD, Saliency, saliency
+from vlmlens._work.progress import progress
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class AnswerSaliency:
+class AnswerSaliency(Measurement):
     """One row's answer. `answer[3]` or `answer["dog"]` is a word's `Saliency`, over the prompt and earlier words."""
 
     words: list[str]
@@ -38,6 +42,13 @@ class AnswerSaliency:
         width = self.by_word[0].scores.shape[1]
         return torch.cat([word.scores[:, :width] for word in self.by_word])
 
+    def frame(self) -> pd.DataFrame:
+        """Each word's `Saliency.frame`, with the `word` and its `number`."""
+        tables = [
+            each.frame().assign(word=self.words[number], number=number) for number, each in enumerate(self.by_word)
+        ]
+        return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=["word", "number", "score"])
+
     def __getitem__(self, word: int | str) -> Saliency:
         if not isinstance(word, str):
             return self.by_word[indices(word, len(self), "words")[0]]
@@ -50,10 +61,11 @@ class AnswerSaliency:
         return len(self.words)
 
     def __repr__(self) -> str:
-        return f"AnswerSaliency({quoted(''.join(self.words))})"
+        peaks = [f"{word.strip()} {each.scores.max():.2g}" for word, each in zip(self.words, self.by_word, strict=True)]
+        return f"AnswerSaliency({quoted(''.join(self.words))}; each word's largest score: {', '.join(peaks)})"
 
 
-@default_device_set_aside
+@method
 def answer_saliency(
     model: HookedVLM,
     inputs: Inputs,
@@ -69,24 +81,24 @@ def answer_saliency(
 
     The other options are those of `saliency`.
     """
-    check_sweepable(model, inputs)
-    answers = []
-    with model.vision.assumed_unchanged():
-        inputs = model.encoded_if_possible(inputs)
-        for row, ids in zip(inputs.chunks(1), written_tokens(model, inputs, max_new_tokens, memory), strict=True):
-            words = words_of(row.rows[0].vocabulary, ids)
-            by_word = by_each_word(
-                model, row, words, method=method, where=where, layers=layers, steps=steps, memory=memory
-            )
-            answers.append(AnswerSaliency([word.text for word in words], by_word))
-    return answers
+    job = Job.of(model, inputs, metric=NO_METRIC, memory=memory).encoded
+    written = written_tokens(model, job.base, max_new_tokens, memory)
+
+    def explain(part: Job) -> AnswerSaliency:
+        words = words_of(part.base.rows[0].vocabulary, written[part.places[0]])
+        maps = by_each_word(
+            model, part.base, words, method=method, where=where, layers=layers, steps=steps, memory=memory
+        )
+        return AnswerSaliency([word.text for word in words], maps, identity=ModelIdentity.of(model))
+
+    return job.map(explain, 1, "Explaining")
 
 
 def by_each_word(model: HookedVLM, row: Inputs, words: list[Word], **options: Any) -> list[Saliency]:
     """Each word of an answer to one row, explained after the words before it. The options are those of `saliency`."""
     ids = [token for word in words for token in word.ids]
     maps = []
-    for word in tqdm(words, "Explaining", unit="word", delay=5, leave=False):
+    for word in progress("Explaining", words, unit="word"):
         before = row.extended([ids[: word.start]])
         found = saliency(model, before, metric=answer_logprob(exactly(word.ids)), **options)
         maps.append(replace(found, explained=repr(word.text.strip())))
