@@ -1,103 +1,149 @@
-"""How much each feature of an autoencoder contributes to a metric, estimated by a gradient."""
+"""How much each feature of an autoencoder matters to a metric, estimated by gradients."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from vlmlens._activations.budget import Budget, in_chunks
-from vlmlens._activations.sites import Site
-from vlmlens._conversion import default_device_set_aside, integer
+from vlmlens._activations.units import Units
+from vlmlens._conversion import integer, listed
+from vlmlens._dictionaries.shards import tokens_of
 from vlmlens._dictionaries.trained import TrainedSae
-from vlmlens._engine.chunks import ChunkedMetric, ScoredRows
-from vlmlens._engine.edited_rows import learnable
-from vlmlens._engine.gradients import check_has_one_scale, gradients, graph_bytes
-from vlmlens._engine.trunk import check_sweepable
+from vlmlens._edits.changes import Edit
+from vlmlens._edits.target import Target
+from vlmlens._edits.units import UnitPatch
+from vlmlens._engine.gradients import (
+    Place,
+    check_has_a_gradient,
+    check_has_one_scale,
+    gradients,
+    graph_bytes_a_row,
+    midpoints,
+)
+from vlmlens._engine.job import Job
+from vlmlens._engine.scoring import Changes, score_edits
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.selectors import Where
-from vlmlens._metrics.metrics import MetricLike, as_metric, evaluate
-from vlmlens._model.forward import Watcher
+from vlmlens._metrics.metrics import MetricLike
+from vlmlens._metrics.pairs import Rows
 from vlmlens._model.hooked import HookedVLM
-from vlmlens._model.running import check_can_differentiate
+from vlmlens._model.identity import ModelIdentity
+from vlmlens._model.methods import method
+from vlmlens._results.circuit import Circuit
 from vlmlens._results.sweep import Sweep
-from vlmlens._sweeps.grids import edit_grid
+from vlmlens.tasks._pairing import PairsLike, as_pairs
 
 
-class AtSite(NamedTuple):
-    """One row's selected tokens, on the CPU."""
-
-    values: Float[Tensor, "token feature"]
-    gradient: Float[Tensor, "token feature"]
-
-
-@default_device_set_aside
+@method
 def feature_attribution(
     model: HookedVLM,
     sae: TrainedSae,
-    inputs: Inputs,
+    inputs: Rows,
     *,
-    metric: MetricLike,
+    metric: MetricLike | None = None,
     where: Where | None = None,
     rescore: int = 0,
     memory: int | None = None,
 ) -> Sweep:
     """Estimate the metric's change when each feature is ablated, as `[row, feature]`, from one backward pass.
 
-    A feature that supports the metric has a negative score. `rescore` ablates that many of the strongest for real, as
-    `.exact`.
+    A feature that supports the metric has a negative score, or a positive one given `Pairs`. `rescore` ablates that
+    many of the strongest for real, as `.exact`.
     """
-    check_sweepable(model, inputs)
-    check_can_differentiate("feature_attribution")
-    sae.identity.check(model, "This autoencoder")
-    site = sae.site if where is None else replace(sae.site, where=where)
-    bound = learnable(as_metric(metric), site)
-    check_has_one_scale(model, bound)
+    site = sae._at(where)
+    job = _job(model, [sae], inputs, None, metric, memory)
+    check_has_one_scale(model, job.metric)
     rescore = min(integer(rescore, "`rescore`", minimum=0), len(sae.frequency))
-    budget = Budget.of(model.cfg, memory)
-    with model.vision.assumed_unchanged():
-        inputs = inputs if site.kind.in_tower else model.encoded_if_possible(inputs)
-        chunked = ChunkedMetric(model, inputs, None, bound, budget)
-        a_row = len(model.blocks) * graph_bytes(budget, inputs.shape[1])
-        a_row += model.cfg.n_vision_layers * budget.tower(inputs)
 
-        def estimate(places: range, budget: Budget) -> Tensor:
-            found = slopes_at(chunked.rows(places, budget), site)
-            progress.update(len(places))
-            return torch.stack([-(sae.encode(row.values) * (row.gradient @ sae.sae.W_dec.T)).sum(0) for row in found])
+    def estimate(part: Job) -> tuple[Tensor, Tensor]:
+        place = _place(model, sae)
+        found = gradients(part, [place], values=[place])
+        rows = zip(site.select(part.inputs), found.values[place], found.at[place], strict=True)
+        lost = [_products(sae, sae.encode(values[mask].flatten(1)), gradient[mask]) for mask, values, gradient in rows]
+        return -torch.stack(lost), found.metric
 
-        with tqdm(total=len(inputs), desc="Attributing", unit="row", delay=5, leave=False) as progress:
-            scores = torch.cat(
-                in_chunks(len(inputs), budget, lambda start, budget: budget.count(a_row, share=0.5), estimate)
-            )
-        sweep = Sweep(
-            scores,
-            {"feature": list(range(scores.shape[1]))},
-            evaluate(model, inputs, bound, memory=memory),
-            f"ablating a feature: estimated change in {bound}",
-            estimate=True,
-            scored=bound.tokens(inputs),
-        )
-        if not rescore:
-            return sweep
-        edits = {feature: sae.ablate(feature, where=where) for feature in sweep.top(rescore, by="absolute")}
-        return replace(sweep, exact=edit_grid(model, inputs, edits, metric=bound, memory=memory))
+    changes = Changes(
+        *map(torch.cat, zip(*job.map(estimate, partial(graph_bytes_a_row, job.encoded), "Attributing"), strict=True))
+    )
+    axes = {"feature": list(range(len(sae.frequency)))}
+    sweep = Sweep._of(
+        job, axes, changes, "ablating a feature", removes=True, estimate=True, _among=Units.of_features([sae])
+    )
+    if not rescore:
+        return sweep
+    top = sweep.top(rescore, by="absolute")
+    return replace(
+        sweep, exact=Sweep._of(job, {"edit": top}, score_edits(job, [sae.ablate(each, where=where) for each in top]))
+    )
 
 
-def slopes_at(rows: ScoredRows, site: Site) -> list[AtSite]:
-    """The activation at one layer of a site, after any open edit, and the metric's gradient there."""
-    (layer,) = site.heads_by_layer(rows.model)
-    seen: list[Tensor] = []
-    nudges: list[Tensor] = []
+@method
+def feature_circuit(
+    model: HookedVLM,
+    saes: TrainedSae | Sequence[TrainedSae],
+    pairs: PairsLike,
+    *,
+    size: int | None = 10,
+    steps: int = 4,
+    memory: int | None = None,
+) -> Circuit:
+    """Rank the features by the lead that is lost when each takes its source's value, and keep the top `size`, or all.
 
-    def nudged(x: Tensor) -> Tensor:
-        if not seen:
-            seen.append(x.detach())
-            nudges.append(torch.zeros_like(x, requires_grad=True))
-        return x + nudges[0]
+    A score is the feature's change times the lead's gradient, averaged over `steps` runs in which all its autoencoder's
+    features are part of the way to the source's.
+    """
+    chosen = listed(saes)
+    if not chosen:
+        raise ValueError("A circuit of features needs an autoencoder.")
+    steps = integer(steps, "`steps`", minimum=1)
+    pairs = as_pairs(model, pairs, memory=memory)
+    job = _job(model, chosen, pairs, pairs.source, None, memory)
+    by_pair = job.map(
+        lambda pair: torch.cat([_patching_effects(sae, pair, steps) for sae in chosen]), 1, "Ranking features"
+    )
+    ranking = Circuit._ranking(
+        Units.of_features(chosen), torch.stack(by_pair).mean(0, keepdim=True), ModelIdentity.of(model)
+    )
+    return ranking if size is None else ranking.top(size)
 
-    (gradient,) = gradients(rows, lambda: nudges, watchers=[Watcher(site.hook_name(layer), nudged)])
-    values, gradient = (x.flatten(2).float().cpu() for x in (seen[0], gradient))
-    return [AtSite(values[row, mask], gradient[row, mask]) for row, mask in enumerate(site.select(rows.inputs))]
+
+def _job(
+    model: HookedVLM,
+    saes: Sequence[TrainedSae],
+    rows: Rows,
+    source: Inputs | None,
+    metric: MetricLike | None,
+    memory: int | None,
+) -> Job:
+    for sae in saes:
+        sae.identity.check(model, "This autoencoder")
+    job = Job.of(
+        model, rows, source, metric=metric, memory=memory, needs_tower=any(sae.site.kind.in_tower for sae in saes)
+    )
+    check_has_a_gradient(job, "Scoring features", [sae.site for sae in saes])
+    return job
+
+
+def _place(model: HookedVLM, sae: TrainedSae) -> Place:
+    (layer,) = sae.site.heads_by_layer(model)
+    return Place(sae.site.kind, layer)
+
+
+def _products(sae: TrainedSae, codes: Float[Tensor, "token feature"], gradient: Tensor) -> Float[Tensor, " feature"]:
+    return (codes * (gradient.flatten(1).float() @ sae.sae.W_dec.T)).sum(0)
+
+
+def _patching_effects(sae: TrainedSae, pair: Job, steps: int) -> Float[Tensor, " feature"]:
+    model = pair.model
+    place = _place(model, sae)
+    target = Target.of(model, sae.site, pair.inputs)
+    patch = UnitPatch("patch", Units.of_features([sae]), torch.empty(0), pair.source)._fetched(model, pair.budget.bytes)
+    path = (Edit((replace(patch, patched=torch.full((1, len(sae.frequency)), share)),)) for share in midpoints(steps))
+    gradient = gradients(pair, [place], path=path).at[place][target.mask]
+    theirs = patch.operands[0].lined_up(target)(place.layer)[0].flatten(1)
+    return _products(
+        sae, sae.encode(tokens_of(model, pair.inputs, sae.site, pair.budget.bytes)) - sae.encode(theirs), gradient
+    )

@@ -10,17 +10,17 @@ from jaxtyping import Float
 from PIL import ImageOps
 from PIL.Image import Image
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from vlmlens._activations.budget import Budget
 from vlmlens._conversion import default_device_set_aside, indices, integer
 from vlmlens._dictionaries.shards import tokens_of
 from vlmlens._dictionaries.trained import Features, TrainedSae
-from vlmlens._engine.trunk import check_sweepable
+from vlmlens._engine.plan import check_sweepable
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.rows import Row
 from vlmlens._metrics.reading import final_states
 from vlmlens._model.hooked import HookedVLM
+from vlmlens._work.progress import progress
 
 _N_DESCRIBED = 40
 _COMMON = 0.1  # a feature that is active on more of the tokens says little about any
@@ -29,7 +29,7 @@ _SIDE = 240  # pixels of an example's picture
 _CONTEXT = 8  # tokens
 
 
-class Example(NamedTuple):
+class Sighting(NamedTuple):
     """The token of one row on which a feature is strongest."""
 
     value: float
@@ -47,7 +47,7 @@ class Feature:
     number: int
     frequency: float
     """The share of the training tokens on which it is active."""
-    examples: list[Example]
+    examples: list[Sighting]
     """Its strongest token in each of a few rows, with `value`, `row`, and a `picture` and `box` or else a `token`."""
     words: list[str]
     """The tokens that it promotes most."""
@@ -74,13 +74,13 @@ def describe_features(
     sae.identity.check(model, "This autoencoder")
     n_examples = integer(n_examples, "`n_examples`", minimum=1)
     chosen = _notable(sae) if features is None else indices(features, len(sae.frequency), "features")
-    examples: dict[int, list[Example]] = {feature: [] for feature in chosen}
+    examples: dict[int, list[Sighting]] = {feature: [] for feature in chosen}
     strongest_rows: dict[int, Inputs] = {}
     rows = (row for batch in ([data] if isinstance(data, Inputs) else data) for row in batch.chunks(1))
     total = len(data) if isinstance(data, Inputs) else None
-    for number, row in enumerate(tqdm(rows, "Reading features", total, unit="row", delay=5, leave=False)):
+    for number, row in enumerate(progress("Reading features", rows, total=total)):
         check_sweepable(model, row)
-        row = row if sae.site.kind.in_tower else model.encoded_if_possible(row)
+        row = row if sae.site.kind.in_tower else model._encoded_if_possible(row)
         values, tokens = sae.encode(tokens_of(model, row, sae.site, memory))[:, list(examples)].max(0)
         entries, places = _entries(row, sae)
         for (feature, best), value, token in zip(examples.items(), values.tolist(), tokens.tolist(), strict=True):
@@ -93,14 +93,14 @@ def describe_features(
     is_direct = sae.site.kind.in_stream
     budget = Budget.of(model.cfg, memory)
     described = []
-    for feature, best in tqdm(examples.items(), "Finding words", unit="feature", delay=5, leave=False):
+    for feature, best in progress("Finding words", examples.items(), unit="feature"):
         promoted = (
             _unembedded(model, sae, feature)
             if is_direct
             else _lost(model, sae, feature, strongest_rows.get(feature), budget)
         )
         top = promoted.topk(_N_WORDS)
-        words = model.prompter.vocabulary.pieces(top.indices[top.values > 0].tolist())
+        words = model._prompter.vocabulary.pieces(top.indices[top.values > 0].tolist())
         described.append(Feature(feature, float(sae.frequency[feature]), best, words, is_direct))
     return described
 
@@ -121,19 +121,19 @@ def _entries(row: Inputs, sae: TrainedSae) -> tuple[Row, list[int]]:
     return own.as_patches() if sae.site.kind.axis == "patch" else own, places.tolist()
 
 
-def _example(value: float, number: int, entries: Row, place: int) -> Example:
+def _example(value: float, number: int, entries: Row, place: int) -> Sighting:
     index = int(entries.image_index[place])
     if index < 0:
         is_text = entries.image_index[:place] < 0
         before = entries.vocabulary.decode(entries.ids[:place][is_text][-_CONTEXT:].tolist())
-        return Example(value, number, None, None, before, entries.vocabulary.decode([int(entries.ids[place])]))
+        return Sighting(value, number, None, None, before, entries.vocabulary.decode([int(entries.ids[place])]))
     picture = entries.pictures[index]
     image = picture.image
     if footage := picture.footage:
         image = footage.clip.frames[max(0, int(entries.steps_of(index)[place])) * footage.frames_a_step]
     box = entries.boxes[place] / torch.tensor(image.size * 2)
     small = ImageOps.contain(image, (_SIDE, _SIDE))
-    return Example(value, number, small, tuple(box.tolist()) if box.isfinite().all() else None, "", "")
+    return Sighting(value, number, small, tuple(box.tolist()) if box.isfinite().all() else None, "", "")
 
 
 def _unembedded(model: HookedVLM, sae: TrainedSae, feature: int) -> Float[Tensor, " vocab"]:

@@ -12,14 +12,15 @@ from vlmlens._dictionaries.shards import Shards, Tokens, tokens_of
 from vlmlens._edits.changes import Edit, Rewrite
 from vlmlens._edits.rules import Formula
 from vlmlens._engine.generation import written_tokens
+from vlmlens._engine.job import Job
+from vlmlens._engine.scoring import score_edits
 from vlmlens._inputs.answers import exactly
 from vlmlens._inputs.batch import Inputs
-from vlmlens._inputs.splitting import picture_labels
 from vlmlens._metrics.metrics import answer_logprob
 from vlmlens._metrics.reading import Metric
 from vlmlens._model.generation import Ending
 from vlmlens._model.hooked import HookedVLM
-from vlmlens._sweeps.grids import edit_grid
+from vlmlens._storage.values import storable
 from vlmlens.analysis._intervals import Interval, bootstrap, ratio
 
 SAE, PCA, UNTRAINED = "autoencoder", "PCA", "untrained"
@@ -29,6 +30,7 @@ _TOKENS_AT_ONCE = 2048
 Rebuild = Callable[[Tokens], Tokens]
 
 
+@storable
 class Quality(NamedTuple):
     """Scores on the held-out rows."""
 
@@ -79,7 +81,7 @@ def quality(
         PCA: lambda x: shards.mean + encoders[PCA](x) @ components.T,
         UNTRAINED: untrained,
     }
-    groups = picture_labels(rows)
+    groups = rows.groups
     spreads = []
     errors: dict[str, list[Tensor]] = {name: [] for name in rebuilds}
     active: dict[str, list[Tensor]] = {name: [] for name in rebuilds}
@@ -94,7 +96,14 @@ def quality(
 
     edits = {name: _spliced(site, rebuild) for name, rebuild in rebuilds.items()}
     edits["mean"] = _spliced(site, shards.mean.expand_as)
-    changes = edit_grid(model, rows, edits, metric=metric or _own_answers(model, encoded, memory), memory=memory).scores
+    job = Job.of(
+        model,
+        rows,
+        metric=metric or _own_answers(model, encoded, memory),
+        memory=memory,
+        needs_tower=site.kind.in_tower,
+    )
+    changes = score_edits(job, list(edits.values())).by_edit
     spread = torch.stack(spreads)
     return {
         name: Quality(

@@ -10,16 +10,15 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from vlmlens._activations.collecting import collect
 from vlmlens._activations.sites import Site
 from vlmlens._inputs.batch import Inputs
-from vlmlens._inputs.splitting import row_label
 from vlmlens._model.checksums import digest
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.overflow import NonFiniteError
 from vlmlens._storage.files import DamagedFileError, read_tensors, write_tensors
+from vlmlens._work.progress import progress
 
 Tokens = Float[Tensor, "token feature"]  # a site's heads lie side by side
 
@@ -68,7 +67,7 @@ def tokens_of(model: HookedVLM, rows: Inputs, site: Site, memory: int | None) ->
 
 def small_chunks(model: HookedVLM, batches: Iterable[Inputs], site: Site) -> Iterator[Inputs]:
     for batch in batches:
-        model.check_inputs(batch)
+        model._check_inputs(batch)
         a_row = 4 * int(site.select(batch).sum(1).max()) * math.prod(site.kind.shape(model.cfg))
         yield from batch.chunks(min(_SHARD_ROWS, max(1, _SHARD_BYTES // a_row)))
 
@@ -80,11 +79,15 @@ def write_shards(
     files = []
     count = 0
     sums = squares = torch.zeros((), dtype=torch.double)
-    with tqdm(desc="Recording", unit="row", delay=5, leave=False) as progress:
+    with progress("Recording") as bar:
         for number, rows in enumerate(small_chunks(model, batches, site)):
             selected = site.select(rows).tolist()
             label = digest(
-                stamp, site.activation, list(site.heads_by_layer(model)), selected, list(map(row_label, rows.rows))
+                stamp,
+                site.activation,
+                list(site.heads_by_layer(model)),
+                selected,
+                [row.digest for row in rows.rows],
             )
             path = folder / f"activations-{number}.safetensors"
             if not _is_whole(path, label):
@@ -94,7 +97,7 @@ def write_shards(
             count += len(tokens)
             sums = sums + tokens.sum(0)
             squares = squares + tokens.square().sum(0)
-            progress.update(len(rows))
+            bar.update(len(rows))
     variance = float((squares / count - (sums / count).square()).mean()) if count else 0
     if variance <= 1e-10 * float(squares.mean()) / max(1, count):
         raise ValueError(f"{site} does not vary over these {count} tokens, so there is nothing to learn.")

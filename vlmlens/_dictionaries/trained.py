@@ -1,6 +1,5 @@
 """A trained sparse autoencoder, with the site that it reads and the edits that it offers."""
 
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,19 +12,21 @@ from torch import Tensor
 from vlmlens._activations.sites import Site
 from vlmlens._conversion import indices, number, tensor
 from vlmlens._dictionaries.quality import Quality
-from vlmlens._edits.changes import Edit, Rewrite
+from vlmlens._edits.changes import Edit, Rewrite, for_one_model
 from vlmlens._edits.rules import Formula
 from vlmlens._edits.verbs import splice_sae
-from vlmlens._engine.saving import SAVED_SELECTORS, Learned, for_one_model
 from vlmlens._extras import require
 from vlmlens._inputs.selectors import Where
-from vlmlens._model.identity import ModelIdentity
+from vlmlens._measurement import Measurement
+from vlmlens._storage.files import PathLike
+from vlmlens._storage.values import fields_of
+from vlmlens.analysis._intervals import Interval
 
 Features = int | Iterable[int]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class TrainedSae:
+class TrainedSae(Measurement):
     """What `train_sae` returns. Each of its edits applies at its own site, or at other tokens if given `where`."""
 
     sae: Any
@@ -39,7 +40,6 @@ class TrainedSae:
     """Each feature's largest value on them."""
     n_tokens: int
     """How many there were."""
-    identity: ModelIdentity
 
     @property
     def dead(self) -> float:
@@ -69,36 +69,33 @@ class TrainedSae:
         vector = number(strength, "`strength`") * self.largest[chosen] @ self.sae.W_dec[chosen]
         return self._own(Edit((Rewrite("steer_features", self._at(where), Formula(partial(_plus, vector))),)))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file, with the scores and the model's identity."""
-        tensors = {"frequency": self.frequency, "largest": self.largest, **self.sae.state_dict()}
-        scores = {f"{name} {part}": x for name, found in self.quality.items() for part, x in found._asdict().items()}
-        site = {"activation": self.site.activation, "layers": self.site.layers, "where": str(self.site.where)}
-        notes = {"config": self.sae.cfg.to_dict(), "n_tokens": self.n_tokens, "compared": list(self.quality), **site}
-        Learned(tensors, self.identity, scores, notes).write(path, "sparse autoencoder")
+    @classmethod
+    def load(cls, path: PathLike, *, where: Where | None = None) -> Self:
+        """Open a file that `save` wrote. A selector that depends on the rows, such as a box, must be given again."""
+        found = super().load(path)
+        return replace(found, site=found._at(where))
+
+    def _stored(self) -> dict[str, Any]:
+        plain = {name: value for name, value in fields_of(self).items() if name != "sae"}
+        return plain | {"config": self.sae.cfg.to_dict(), "weights": self.sae.state_dict()}
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *, where: Where | None = None) -> Self:
-        """Open a file that `save` wrote. A selector that depends on the rows, such as a box, must be given again."""
+    def _restored(cls, config: dict[str, Any], weights: Mapping[str, Tensor], **plain: Any) -> Self:
         require("sae_lens", "sae")
         from sae_lens import SAE
 
-        tensors, identity, scores, notes = Learned.read(path, "sparse autoencoder")
-        if where is None and notes["where"] not in SAVED_SELECTORS:
-            raise ValueError(f"{path} was trained at {notes['where']}, which a file cannot hold. Pass `where=`.")
         with torch.random.fork_rng(devices=[]):  # building one draws weights, which are then replaced
-            sae = SAE.from_dict(notes["config"])
-        sae.load_state_dict({name: tensors[name] for name in sae.state_dict()})
-        selector = SAVED_SELECTORS[notes["where"]] if where is None else where
-        return cls(
-            sae.requires_grad_(False).eval(),
-            Site(notes["activation"], layers=notes["layers"], where=selector),
-            {name: Quality(*(scores[f"{name} {part}"] for part in Quality._fields)) for name in notes["compared"]},
-            tensors["frequency"],
-            tensors["largest"],
-            notes["n_tokens"],
-            identity,
-        )
+            sae = SAE.from_dict(config)
+        sae.load_state_dict({name: weights[name] for name in sae.state_dict()})
+        sae.cfg.metadata.hook_name = plain["site"].hook_name(*plain["site"].layers)
+        return cls(sae.requires_grad_(False).eval(), **plain)
+
+    def _estimates(self) -> dict[str, Interval]:
+        return {
+            f"{part.replace('_', ' ')}, {name}": getattr(found, part)
+            for part in Quality._fields
+            for name, found in self.quality.items()
+        }
 
     def _at(self, where: Where | None) -> Site:
         return self.site if where is None else replace(self.site, where=where)
@@ -110,17 +107,9 @@ class TrainedSae:
         written = self.encode(x.flatten(3))[..., features] @ self.sae.W_dec[features].to(x.device)
         return x - written.view_as(x)
 
-    def __repr__(self) -> str:
-        heading = (
-            f"TrainedSae({len(self.frequency):,} features at {self.site}, from {self.n_tokens:,} tokens; "
-            f"{self.dead:.0%} dead). On held-out rows:"
-        )
-        lines = [
-            f"{name}: explained variance {found.explained_variance}, loss recovered {found.loss_recovered}, "
-            f"{found.active_features.mean:.1f} active"
-            for name, found in self.quality.items()
-        ]
-        return "\n  ".join([heading, *lines])
+    def _heading(self) -> str:
+        sizes = f"{len(self.frequency):,} features at {self.site}, from {self.n_tokens:,} tokens"
+        return f"TrainedSae({sizes}; {self.dead:.0%} dead), on held-out rows"
 
 
 def _plus(vector: Float[Tensor, " feature"], x: Tensor) -> Tensor:

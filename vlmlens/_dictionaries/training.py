@@ -20,15 +20,16 @@ from vlmlens._dictionaries.checkpoints import resume_trainer, save_trainer
 from vlmlens._dictionaries.quality import feature_tallies, quality
 from vlmlens._dictionaries.shards import Shards, Tokens, write_shards
 from vlmlens._dictionaries.trained import TrainedSae
+from vlmlens._engine.plan import check_sweepable
 from vlmlens._engine.training import Schedule
-from vlmlens._engine.trunk import check_sweepable
 from vlmlens._extras import require
 from vlmlens._inputs.batch import Inputs
-from vlmlens._inputs.splitting import HeldOut, row_label, split_rows
+from vlmlens._inputs.groups import HeldOut, split_rows
 from vlmlens._metrics.metrics import MetricLike, as_metric
 from vlmlens._model.checksums import digest
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.identity import ModelIdentity, digests
+from vlmlens._work.processes import is_main, rank_and_count
 
 _STEPS_A_BUFFER = 100  # then the trainer is saved, and other shards are drawn
 _EXPANSION = 4
@@ -80,6 +81,8 @@ def train_sae(
         stack.enter_context(model.vision.assumed_unchanged())
         batches, unseen = _parts(model, site, data, held_out, schedule.seed)
         place = Path(stack.enter_context(tempfile.TemporaryDirectory()) if folder is None else folder).expanduser()
+        if not is_main():  # the processes share the model's runs, and each then trains the same autoencoder
+            place /= f"process-{rank_and_count()[0]}"
         stack.enter_context(_locked(place))
         shards = write_shards(model, batches, site, place, digest(digests(model), model.dtype), memory)
         untrained = _for_inference(_new_sae(width, size, k, schedule.seed), shards)
@@ -88,10 +91,9 @@ def train_sae(
         )
         tallies = feature_tallies(sae, shards)
         scores = quality(model, site, sae, untrained, shards, unseen, bound, memory)
-    exact_site = replace(site, layers=layer)
-    return TrainedSae(
-        sae, exact_site, scores, tallies.frequency, tallies.largest, shards.n_tokens, ModelIdentity.of(model)
-    )
+    sae.cfg.metadata.hook_name = site.hook_name(layer)
+    identity = ModelIdentity.of(model, with_layers=True)
+    return TrainedSae(sae, replace(site, layers=layer), scores, *tallies, shards.n_tokens, identity=identity)
 
 
 def _one_layer(model: HookedVLM, site: Site) -> int:
@@ -99,7 +101,7 @@ def _one_layer(model: HookedVLM, site: Site) -> int:
     if model.edits:
         raise ValueError("An autoencoder is trained on the plain model, so not inside `model.edited`.")
     layers = list(site.heads_by_layer(model))
-    if len(layers) > 1 or site.heads is not None or site.kind.is_map:
+    if len(layers) > 1 or site.heads or site.neurons or site.kind.is_map:
         raise ValueError(
             f"An autoencoder reads one whole layer of anything but a pattern; give `layers=` one. Got {site}."
         )
@@ -115,16 +117,16 @@ def _parts(
         return _without(held_out, [data] if isinstance(data, Inputs) else data), held_out
     if not isinstance(data, Inputs):
         raise ValueError("With an iterable of batches, give the rows to score on as `held_out=model.prepare(...)`.")
-    split = split_rows(data, held_out, seed)
+    split = split_rows(data.rows, held_out, seed)
     if not split.held_out:
         raise ValueError("An autoencoder is scored on held-out rows, and this `held_out` gives none. Raise it.")
-    return [data.chunk(split.fitted)], data.chunk(split.held_out)
+    return [data._chunk(split.fitted)], data._chunk(split.held_out)
 
 
 def _without(held_out: Inputs, batches: Iterable[Inputs]) -> Iterator[Inputs]:
-    unseen = set(map(row_label, held_out.rows))
+    unseen = {row.digest for row in held_out.rows}
     for batch in batches:
-        if not unseen.isdisjoint(map(row_label, batch.rows)):
+        if not unseen.isdisjoint(row.digest for row in batch.rows):
             raise ValueError("A row of `held_out` is also in the training data, which would flatter the scores.")
         yield batch
 

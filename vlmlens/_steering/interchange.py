@@ -1,6 +1,6 @@
 """Swapping a site between base and source within a basis: learning that basis, and scoring it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -8,20 +8,18 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vlmlens._activations.budget import Budget
 from vlmlens._activations.sites import Site
 from vlmlens._edits.changes import Edit, Rewrite
 from vlmlens._edits.rules import InSubspace
 from vlmlens._edits.verbs import patch
-from vlmlens._engine.chunks import ChunkedMetric
-from vlmlens._engine.edited_rows import edited_batches, edited_scores, learnable
-from vlmlens._engine.sweeping import Request, paired_and_encoded
+from vlmlens._engine.gradients import check_has_a_gradient
+from vlmlens._engine.job import Job
+from vlmlens._engine.objective import held_out_scores, objective
 from vlmlens._engine.training import Schedule, ascend
-from vlmlens._engine.trunk import check_sweepable
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.selectors import Where
-from vlmlens._inputs.splitting import picture_labels
-from vlmlens._metrics.metrics import MetricLike, as_metric
+from vlmlens._metrics.metrics import MetricLike, logit_diff
+from vlmlens._metrics.pairs import Pairs, Rows, source_and_next
 from vlmlens._model.hooked import HookedVLM
 from vlmlens.analysis._intervals import Interval, bootstrap, proportion
 
@@ -35,45 +33,53 @@ WHOLE, NO_SWAP = "whole activation", "no swap"
 class Interchange:
     """Encoded rows, the site at which they are swapped, and the source's values there."""
 
-    metric: ChunkedMetric
+    job: Job
     site: Site
     whole: Edit  # a patch of the whole site, with its source already run
-    budget: Budget
 
     @classmethod
     def of(
         cls,
         model: HookedVLM,
         site: Site,
-        base: Inputs,
-        source: Inputs,
-        metric: MetricLike,
+        base: Rows,
+        source: Inputs | None,
+        metric: MetricLike | None,
         source_where: Where | None,
         memory: int | None,
     ) -> Self:
-        check_sweepable(model, base, source)
+        source, _ = source_and_next(base, source, None)
         patch(site, source)  # refuses what is no site
-        bound = learnable(as_metric(metric), site)
-        budget = Budget.of(model.cfg, memory)
-        base, paired = paired_and_encoded(Request(model, base, source, bound, memory, site.kind.in_tower))
-        assert paired is not None
-        whole = patch(site, paired, source_where=source_where).fetched(model, memory)
-        return cls(ChunkedMetric(model, base, paired, bound, budget), site, whole, budget)
+        site._check_is_whole("A subspace")
+        if isinstance(base, Pairs) and metric is None:
+            metric = logit_diff(base.rivals, base.answers)
+        job = Job.of(model, base, source, metric=metric, memory=memory, needs_tower=site.kind.in_tower).encoded
+        if job.metric._relative:
+            raise ValueError(
+                f"{job.metric} compares two runs and has no answer to raise, so nothing is learned from it."
+            )
+        if job.sign < 0:
+            raise ValueError(
+                f"A swap should raise the metric, but {job.metric} is lower in the source. Leave it out, or "
+                "turn it round."
+            )
+        assert job.source is not None
+        return cls(job, site, patch(site, job.source, source_where=source_where)._fetched(model, memory))
 
     @property
     def width(self) -> int:
-        model = self.metric.model
+        model = self.job.model
         widths = {self.site.kind.shape(model.cfg, layer=layer)[-1] for layer in self.site.heads_by_layer(model)}
         if len(widths) > 1 or self.site.kind.is_map:
             raise ValueError(f"{self.site} has no one width, so one basis cannot serve it.")
         return widths.pop()
 
     def is_changed_by(self, answers_of: dict[int, int]) -> bool:
-        """Whether these other answers make another task. A recovery is rescaled with its answer, so it is no other."""
-        if self.metric.metric.measures_ends:
+        """False if shuffling the targets leaves the metric unchanged, which would make the control meaningless."""
+        if self.job.metric._measures_ends:
             return False
         own, other = (
-            edited_scores(self.metric, list(answers_of), self.site, [Edit()], self.budget, answers_of=answers)
+            held_out_scores(self.job, list(answers_of), self.site, [Edit()], answers_of=answers)
             for answers in (None, answers_of)
         )
         return not torch.allclose(own, other)
@@ -90,10 +96,9 @@ class Interchange:
     def learned(
         self, start: Basis, places: list[int], schedule: Schedule, answers_of: dict[int, int] | None = None
     ) -> Basis:
+        check_has_a_gradient(self.job, "Learning", [self.site])
         basis = start.clone().requires_grad_()
-        batches = edited_batches(
-            self.metric, places, self.site, lambda: self.swap(basis), schedule, self.budget, answers_of=answers_of
-        )
+        batches = objective(self.job, places, self.site, lambda: self.swap(basis), schedule, answers_of=answers_of)
         ascend([basis], batches, schedule, doing="Learning a subspace", constrain=_orthonormal)
         return basis.detach()
 
@@ -103,22 +108,13 @@ class Interchange:
         found = SwapScores({}, {})
         if not places:
             return found
-        own = self.metric
-        success = own.metric.success()
-        judged = (
-            own
-            if success.metric is own.metric
-            else ChunkedMetric(own.model, own.base, own.source, success.metric, self.budget)
-        )
-        groups = picture_labels(own.base.chunk(places))
-        before, *after = edited_scores(
-            own, places, self.site, [Edit(), *edits.values()], self.budget, answers_of=answers_of
-        )
-        verdicts = (
-            after
-            if judged is own
-            else edited_scores(judged, places, self.site, list(edits.values()), self.budget, answers_of=answers_of)
-        )
+        success = self.job.metric._success()
+        groups = self.job.base._chunk(places).groups
+        before, *after = held_out_scores(self.job, places, self.site, [Edit(), *edits.values()], answers_of=answers_of)
+        verdicts: Iterable[Tensor] = after
+        if success.metric is not self.job.metric:
+            judged = replace(self.job, metric=success.metric)
+            verdicts = held_out_scores(judged, places, self.site, list(edits.values()), answers_of=answers_of)
         for name, values, verdict in zip(edits, after, verdicts, strict=True):
             found.accuracy[name] = proportion(verdict > success.above, groups=groups)
             found.gain[name] = bootstrap(values - before, groups=groups)

@@ -1,50 +1,54 @@
 """What a steering vector does, and what it costs, by layer and strength."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from vlmlens._conversion import default_device_set_aside, integer, listed, number
+from vlmlens._conversion import integer, listed, number
 from vlmlens._edits.changes import Edit
-from vlmlens._engine.generation import Tokens, token_grid
-from vlmlens._engine.saving import Learned
-from vlmlens._engine.trunk import check_sweepable
+from vlmlens._engine.evaluation import evaluate
+from vlmlens._engine.generation import Tokens, generate
+from vlmlens._engine.job import NO_METRIC, Job
+from vlmlens._engine.plan import check_sweepable
+from vlmlens._engine.scoring import score_edits
 from vlmlens._inputs.answers import exactly
 from vlmlens._inputs.batch import Inputs
+from vlmlens._inputs.groups import HeldOut, Split, split_rows
 from vlmlens._inputs.selectors import SelectionError, Where
-from vlmlens._inputs.splitting import HeldOut, Split, picture_labels, row_label, split_rows
-from vlmlens._metrics.metrics import MetricLike, answer_logprob, evaluate, kl_divergence
+from vlmlens._measurement import Measurement
+from vlmlens._metrics.metrics import MetricLike, answer_logprob, kl_divergence
 from vlmlens._model.generation import Ending
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.identity import ModelIdentity
+from vlmlens._model.methods import method
 from vlmlens._steering.vectors import SteeringVector
-from vlmlens._sweeps.grids import edit_grid
+from vlmlens._storage.values import storable
+from vlmlens._work.progress import progress
 from vlmlens.analysis._intervals import Interval, bootstrap, share
 
 _MEASURES = ("effect", "random_effect", "divergence", "fluency", "repetition")
 
 
-class Setting(NamedTuple):
+@storable
+class Dose(NamedTuple):
     layer: int
     strength: float
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SteeringSweep:
+class SteeringSweep(Measurement):
     """What `steering_sweep` returns. Each estimate is `[layer, strength]`, on rows that took no part in the choice."""
 
     layers: list[int]
     strengths: list[float]
     """The first is 0, which is the unsteered model."""
-    chosen: Setting
+    chosen: Dose
     """The `layer` and `strength` with the largest effect on the choosing rows, among those within `max_divergence`."""
     effect: Interval
     """The metric's change."""
@@ -56,35 +60,16 @@ class SteeringSweep:
     """The mean log-probability that the unsteered model gives each token of the steered text."""
     repetition: Interval
     """The share of that text's pairs of tokens that it has used before. A loop can be fluent, but scores high here."""
-    texts: Mapping[Setting, list[str]]
+    texts: Mapping[Dose, list[str]]
     """What the model wrote for the reported rows."""
-    identity: ModelIdentity
 
     def at_chosen(self) -> dict[str, Interval]:
         """Each estimate at the chosen setting."""
         place = self.layers.index(self.chosen.layer), self.strengths.index(self.chosen.strength)
         return {name: getattr(self, name)[place] for name in _MEASURES}
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file."""
-        notes = {
-            "layers": self.layers,
-            "strengths": self.strengths,
-            "chosen": self.chosen,
-            "texts": [*self.texts.items()],
-        }
-        Learned({}, self.identity, {name: getattr(self, name) for name in _MEASURES}, notes).write(
-            path, "steering sweep"
-        )
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Open a file that `save` wrote."""
-        _, identity, scores, notes = Learned.read(path, "steering sweep")
-        texts = {Setting(*setting): written for setting, written in notes["texts"]}
-        return cls(
-            notes["layers"], notes["strengths"], Setting(*notes["chosen"]), **scores, texts=texts, identity=identity
-        )
+    def _estimates(self) -> dict[str, Interval]:
+        return {name: getattr(self, name) for name in _MEASURES}
 
     def __repr__(self) -> str:
         heading = (
@@ -94,7 +79,7 @@ class SteeringSweep:
         return "\n  ".join([heading, *lines, f"unsteered fluency: {self.fluency[0, 0]}"])
 
 
-@default_device_set_aside
+@method
 def steering_sweep(
     model: HookedVLM,
     vector: SteeringVector,
@@ -133,14 +118,16 @@ def steering_sweep(
     check_sweepable(model, inputs, unrelated)
     seed = integer(seed, "The seed", minimum=0)
     limit = number(max_divergence, "`max_divergence`")
-    own = split_rows(inputs, held_out, seed)
-    other = split_rows(unrelated, 0.5, seed)
+    own = split_rows(inputs.rows, held_out, seed)
+    other = split_rows(unrelated.rows, 0.5, seed)
     _check_reported_rows(vector, inputs, own, other)
     swept = list(vector.edit(layers=layers, where=where).sites[0].heads_by_layer(model))
     amounts = list(dict.fromkeys([0.0, *(number(strength, "A strength") for strength in listed(strengths))]))
-    settings = [Setting(layer, strength) for layer in swept for strength in amounts]
+    settings = [Dose(layer, strength) for layer in swept for strength in amounts]
 
-    def edits_of(steering: SteeringVector) -> dict[Setting, Edit]:
+    needs_tower = vector.edit(where=where)._touches_tower
+
+    def edits_of(steering: SteeringVector) -> dict[Dose, Edit]:
         return {
             each: steering.edit(strength=each.strength, layers=each.layer, where=where, keep_norm=keep_norm)
             if each.strength
@@ -149,26 +136,29 @@ def steering_sweep(
         }
 
     def grid(steering: SteeringVector, rows: Inputs, measure: MetricLike) -> Float[Tensor, "row setting"]:
-        return edit_grid(model, rows, edits_of(steering), metric=measure, memory=memory).scores
+        job = Job.of(model, rows, metric=measure, memory=memory, needs_tower=needs_tower)
+        return score_edits(job, list(edits_of(steering).values())).by_edit
 
     def estimate(
         values: Tensor, rows: Inputs, places: list[int], interval: Callable[..., Interval] = bootstrap
     ) -> Interval:
-        return interval(values.view(-1, len(swept), len(amounts)), groups=picture_labels(rows.chunk(places)))
+        found = interval(values.reshape(-1, len(swept), len(amounts)), groups=rows._chunk(places).groups)
+        return found.labelled({"layer": swept, "strength": amounts})
 
-    with model.vision.assumed_unchanged():
-        if not vector.edit(where=where).touches_tower:
-            inputs = model.encoded_if_possible(inputs)
-        effects = grid(vector, inputs, metric)
-        random = grid(vector.randomized(seed=seed), inputs, metric)
-        try:
-            divergences = grid(vector, unrelated, kl_divergence())
-        except SelectionError as error:
-            raise SelectionError(f"The rows of `unrelated` cannot be steered: {error}") from None
-        reported = inputs.chunk(own.held_out)
-        ending = Ending.of(model, ())
-        written = token_grid(model, reported, edits_of(vector), max_new_tokens, ending, memory)
-        fluency, repetition = _readability(model, inputs[own.held_out], written.values(), memory)
+    if not needs_tower:
+        inputs = model._encoded_if_possible(inputs)
+    effects = grid(vector, inputs, metric)
+    random = grid(vector.randomized(seed=seed), inputs, metric)
+    try:
+        divergences = grid(vector, unrelated, kl_divergence())
+    except SelectionError as error:
+        raise SelectionError(f"The rows of `unrelated` cannot be steered: {error}") from None
+    reported = inputs._chunk(own.held_out)
+    ending = Ending.of(model, ())
+    written = generate(
+        Job.of(model, reported, metric=NO_METRIC, memory=memory), edits_of(vector), max_new_tokens, ending
+    )
+    fluency, repetition = _readability(model, inputs[own.held_out], written.values(), memory)
     allowed = effects[own.fitted].mean(0).where(divergences[other.fitted].mean(0) <= limit, -torch.inf)
     return SteeringSweep(
         layers=swept,
@@ -189,7 +179,7 @@ def _check_reported_rows(vector: SteeringVector, inputs: Inputs, own: Split, oth
         raise ValueError(
             "Give at least two different rows of `inputs` and of `unrelated`: one chooses, one is reported."
         )
-    if seen := [row for row in own.held_out if row_label(inputs.rows[row]) in vector.fitted_rows]:
+    if seen := [row for row in own.held_out if inputs.rows[row].digest in vector.fitted_rows]:
         warnings.warn(f"The vector was made from the reported rows {seen}, which flatters its effect.", stacklevel=4)
 
 
@@ -197,10 +187,10 @@ def _readability(
     model: HookedVLM, rows: Inputs, answers: Iterable[Tokens], memory: int | None
 ) -> tuple[Float[Tensor, "row setting"], Float[Tensor, "row setting"]]:
     """Fluency and repetition of the tokens as they were written, which their text need not give back."""
-    rows = model.encoded_if_possible(rows)
+    rows = model._encoded_if_possible(rows)
     known: dict[str, Tensor] = {}
     found = []
-    for ids in tqdm(list(answers), "Reading the texts", delay=5, leave=False):
+    for ids in progress("Reading the texts", list(answers)):
         if (key := str(ids)) not in known:
             logprobs = evaluate(model, rows, answer_logprob(list(map(exactly, ids))), memory=memory)
             repeats = [1 - len(set(pairwise(row))) / (len(row) - 1) if len(row) > 1 else 0.0 for row in ids]

@@ -1,30 +1,30 @@
-"""Distributed alignment search: learning the subspace whose interchange raises a metric."""
+"""Distributed alignment search (DAS): learning the subspace whose interchange raises a metric."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
 
 import torch
 
 from vlmlens._activations.sites import Site
-from vlmlens._conversion import default_device_set_aside, integer
-from vlmlens._edits.changes import Edit
+from vlmlens._conversion import integer
+from vlmlens._edits.changes import Edit, for_one_model
 from vlmlens._edits.verbs import swap_subspace
-from vlmlens._engine.saving import Learned, for_one_model
 from vlmlens._engine.training import Schedule
 from vlmlens._inputs.batch import Inputs
+from vlmlens._inputs.groups import HeldOut, Split, split_rows
 from vlmlens._inputs.selectors import Where
-from vlmlens._inputs.splitting import HeldOut, Split, split_rows
+from vlmlens._measurement import Measurement
 from vlmlens._metrics.metrics import MetricLike
+from vlmlens._metrics.pairs import Rows, base_of
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.identity import ModelIdentity
+from vlmlens._model.methods import method
 from vlmlens._steering.interchange import SHUFFLED, Basis, Interchange, random_basis
 from vlmlens.analysis._intervals import Interval
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Subspace:
+class Subspace(Measurement):
     """What `learn_subspace` returns. Its scores are on the held-out rows, and are empty if there were none."""
 
     basis: Basis
@@ -39,61 +39,49 @@ class Subspace:
     """The rows that were not learned from."""
     site: str
     """Where it was scored, in words."""
-    identity: ModelIdentity
 
-    def swap(self, site: Site, source: Inputs, *, source_where: Where | None = None) -> Edit:
+    def swap(self, site: Site, source: Rows, *, source_where: Where | None = None) -> Edit:
         """`swap_subspace` with this basis, as an edit that any other model refuses."""
         edit = swap_subspace(site, source, self.basis, source_where=source_where)
         return for_one_model(edit, self.identity, "This subspace")
 
-    @default_device_set_aside
+    @method
     def score(
         self,
         model: HookedVLM,
         site: Site,
-        base: Inputs,
-        source: Inputs,
+        base: Rows,
+        source: Inputs | None = None,
         *,
-        metric: MetricLike,
+        metric: MetricLike | None = None,
         source_where: Where | None = None,
         seed: int = 0,
         memory: int | None = None,
     ) -> "Subspace":
         """The same basis with its scores on other rows, such as those of another prompt."""
         self.identity.check(model, "This subspace")
-        with model.vision.assumed_unchanged():
-            task = Interchange.of(model, site, base, source, metric, source_where, memory)
-            rows = list(range(len(base)))
-            accuracy, gain = task.scores(task.compared_with(self.basis, integer(seed, "The seed")), rows)
+        task = Interchange.of(model, site, base, source, metric, source_where, memory)
+        rows = list(range(len(base)))
+        accuracy, gain = task.scores(task.compared_with(self.basis, integer(seed, "The seed")), rows)
         return replace(self, accuracy=accuracy, gain=gain, held_out=rows, site=str(site))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file, with the scores and the model's identity."""
-        scores = {f"{part} {name}": x for part in ("accuracy", "gain") for name, x in getattr(self, part).items()}
-        notes = {"held_out": self.held_out, "site": self.site, "swaps": list(self.accuracy)}
-        Learned({"basis": self.basis}, self.identity, scores, notes).write(path, "subspace")
+    def _estimates(self) -> dict[str, Interval]:
+        return {
+            f"{part}, {swap}": found for part in ("accuracy", "gain") for swap, found in getattr(self, part).items()
+        }
 
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Open a file that `save` wrote."""
-        tensors, identity, scores, notes = Learned.read(path, "subspace")
-        accuracy, gain = ({name: scores[f"{part} {name}"] for name in notes["swaps"]} for part in ("accuracy", "gain"))
-        return cls(tensors["basis"], accuracy, gain, notes["held_out"], notes["site"], identity)
-
-    def __repr__(self) -> str:
-        lines = [f"{name}: accuracy {rate}, gain {self.gain[name]}" for name, rate in self.accuracy.items()]
-        heading = f"Subspace of rank {len(self.basis)} at {self.site}, on held-out rows:"
-        return "\n  ".join([heading, *(lines or ["none were held out, so it has no score"])])
+    def _heading(self) -> str:
+        return f"Subspace of rank {len(self.basis)} at {self.site}, on held-out rows"
 
 
-@default_device_set_aside
+@method
 def learn_subspace(
     model: HookedVLM,
     site: Site,
-    base: Inputs,
-    source: Inputs,
+    base: Rows,
+    source: Inputs | None = None,
     *,
-    metric: MetricLike,
+    metric: MetricLike | None = None,
     rank: int = 1,
     source_where: Where | None = None,
     held_out: HeldOut = 0.25,
@@ -112,9 +100,10 @@ def learn_subspace(
     Args:
         model: The model, whose weights stay as they are. Open edits apply, and raw hooks are refused.
         site: Where to swap. One basis serves all its layers, heads and tokens.
-        base: The rows to edit.
+        base: The rows to edit, or `Pairs`.
         source: One row for each, or one for all.
-        metric: What the swap should raise, such as `logit_diff(source_answers, base_answers)`.
+        metric: What the swap should raise, such as `logit_diff(source_answers, base_answers)`, which is the
+            default for pairs.
         rank: The number of directions.
         source_where: Other positions to read in the source.
         held_out: The share of the base's pictures to keep for scoring, rounded down; or a list of rows.
@@ -126,19 +115,20 @@ def learn_subspace(
         memory: Bytes to spend on activations. By default, a share of what is free.
     """
     schedule = Schedule.of(steps, learning_rate, batch_size, seed)
-    split = split_rows(base, held_out, schedule.seed)
-    with model.vision.assumed_unchanged():
-        task = Interchange.of(model, site, base, source, metric, source_where, memory)
-        start = random_basis(_checked_rank(rank, task.width), task.width, schedule.seed)
-        basis = task.learned(start, split.fitted, schedule)
-        accuracy, gain = task.scores(task.compared_with(basis, schedule.seed), split.held_out)
-        answers_of = _shuffled(split, schedule)
-        if shuffled_control and split.held_out and task.is_changed_by(answers_of):
-            swap = task.swap(task.learned(start, split.fitted, schedule, answers_of))
-            control = task.scores({SHUFFLED: swap}, split.held_out, answers_of)
-            accuracy |= control.accuracy
-            gain |= control.gain
-    return Subspace(basis, accuracy, gain, split.held_out, str(site), ModelIdentity.of(model))
+    split = split_rows(base_of(base).rows, held_out, schedule.seed)
+    task = Interchange.of(model, site, base, source, metric, source_where, memory)
+    start = random_basis(_checked_rank(rank, task.width), task.width, schedule.seed)
+    basis = task.learned(start, split.fitted, schedule)
+    accuracy, gain = task.scores(task.compared_with(basis, schedule.seed), split.held_out)
+    answers_of = _shuffled(split, schedule)
+    if shuffled_control and split.held_out and task.is_changed_by(answers_of):
+        swap = task.swap(task.learned(start, split.fitted, schedule, answers_of))
+        control = task.scores({SHUFFLED: swap}, split.held_out, answers_of)
+        accuracy |= control.accuracy
+        gain |= control.gain
+    return Subspace(
+        basis, accuracy, gain, split.held_out, str(site), identity=ModelIdentity.of(model, with_layers=True)
+    )
 
 
 def _checked_rank(rank: int, width: int) -> int:

@@ -1,6 +1,5 @@
 """Steering vectors, from contrasting inputs or by gradient."""
 
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,30 +11,32 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from vlmlens import at
-from vlmlens._activations.budget import Budget
 from vlmlens._activations.collecting import collect
 from vlmlens._activations.sites import Head, Site
 from vlmlens._activations.values import Activations
-from vlmlens._conversion import default_device_set_aside, indices, integer, number
-from vlmlens._edits.changes import Edit
+from vlmlens._conversion import indices, integer, number
+from vlmlens._edits.changes import Edit, for_one_model
 from vlmlens._edits.verbs import add
-from vlmlens._engine.chunks import ChunkedMetric
-from vlmlens._engine.edited_rows import edited_batches, edited_scores, learnable
-from vlmlens._engine.saving import SAVED_SELECTORS, WHILE_ANSWERING, Learned
+from vlmlens._engine.gradients import check_has_a_gradient
+from vlmlens._engine.job import Job
+from vlmlens._engine.objective import held_out_scores, objective
 from vlmlens._engine.training import Schedule, ascend
-from vlmlens._engine.trunk import check_sweepable
 from vlmlens._inputs.batch import Inputs
+from vlmlens._inputs.groups import HeldOut, split_rows
 from vlmlens._inputs.selectors import Selector, Where
-from vlmlens._inputs.splitting import HeldOut, picture_labels, row_label, split_rows
-from vlmlens._metrics.metrics import MetricLike, as_metric
+from vlmlens._measurement import Measurement
+from vlmlens._metrics.metrics import MetricLike
+from vlmlens._metrics.pairs import Pairs, Rows, base_of, source_and_next
 from vlmlens._model.hooked import HookedVLM
+from vlmlens._model.identity import ModelIdentity
+from vlmlens._model.methods import method
 from vlmlens.analysis._intervals import Interval, bootstrap
 
 RANDOM = "random vector"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SteeringVector:
+class SteeringVector(Measurement):
     """What `contrast_vector` and `learn_vector` return: one vector for each layer of a site."""
 
     values: Activations
@@ -46,7 +47,7 @@ class SteeringVector:
     """The site's heads, if it named some."""
     fitted_rows: frozenset[str]
     """A digest of each row that it was made from."""
-    where: Selector | None
+    where: Selector
     """The tokens that it was made at. One made at `at.last` also steers the tokens that are generated."""
     keep_norm: bool
     """Whether it was learned with that option."""
@@ -62,8 +63,6 @@ class SteeringVector:
     ) -> Edit:
         """Add it at some of its layers, by default all; see `add`. `where` and `keep_norm` default to its own."""
         where = self.where if where is None else where
-        if where is None:
-            raise ValueError("This vector was made at tokens that its file could not name. Pass `where=`.")
         own = self.values.layers
         chosen = own if layers is None else indices(layers, self._depth, "layers")
         if missing := set(chosen) - set(own):
@@ -71,52 +70,26 @@ class SteeringVector:
         site = Site(self.values.activation, layers=chosen, where=where)
         if self.heads is not None:
             site = replace(site, layers=None, heads=[head for head in self.heads if head[0] in chosen])
-        return add(site, self.values, alpha=strength, keep_norm=self.keep_norm if keep_norm is None else keep_norm)
+        edit = add(site, self.values, alpha=strength, keep_norm=self.keep_norm if keep_norm is None else keep_norm)
+        return for_one_model(edit, self.identity, "This steering vector")
 
     def randomized(self, *, seed: int = 0) -> Self:
         """A control: a random direction of the same length in each layer."""
         return replace(self, values=self.values.randomized(seed=seed), scores={})
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file, with the scores and the model's identity."""
-        values = self.values
-        notes = {
-            "activation": values.activation,
-            "layers": values.layers,
-            "shapes": values.shapes,
-            "heads": self.heads,
-            "where": str(self.where),
-            "keep_norm": self.keep_norm,
-            "depth": self._depth,
-            "fitted_rows": sorted(self.fitted_rows),
-        }
-        Learned({"values": values.values}, values.model, self.scores, notes).write(path, "steering vector")
+    def _estimates(self) -> Mapping[str, Interval]:
+        return self.scores
 
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Open a file that `save` wrote."""
-        tensors, identity, scores, notes = Learned.read(path, "steering vector")
-        shapes, heads = (notes[name] and tuple(map(tuple, notes[name])) for name in ("shapes", "heads"))
-        layers = tuple(notes["layers"])
-        values = Activations(tensors["values"], notes["activation"], layers, None, identity, True, shapes=shapes)
-        where = SAVED_SELECTORS.get(notes["where"])
-        return cls(values, scores, heads, frozenset(notes["fitted_rows"]), where, notes["keep_norm"], notes["depth"])
-
-    def __repr__(self) -> str:
-        lines = [
-            f"{name}: {', '.join(f'{x:.2f}' for x in score.mean) if score.mean.ndim else score}"
-            for name, score in self.scores.items()
-        ]
-        heading = f"SteeringVector({self.values.activation!r}, layers {list(self.values.layers)}), on held-out rows:"
-        return "\n  ".join([heading, *(lines or ["no score"])])
+    def _heading(self) -> str:
+        return f"SteeringVector({self.values.activation!r}, layers {list(self.values.layers)}), on held-out rows"
 
 
-@default_device_set_aside
+@method
 def contrast_vector(
     model: HookedVLM,
     site: Site,
-    towards: Inputs,
-    away_from: Inputs,
+    towards: Rows,
+    away_from: Inputs | None = None,
     *,
     held_out: HeldOut = 0.25,
     seed: int = 0,
@@ -124,19 +97,26 @@ def contrast_vector(
 ) -> SteeringVector:
     """The site's mean over the rows of `towards`, less its mean over those of `away_from`.
 
+    With `Pairs`, the vector points from their sources towards their bases.
+
     For the difference that a picture makes, `away_from` is the same prompt with no picture. The score, "separation", is
     the share of held-out rows that lie on their own side of the midpoint, along the vector, in each layer.
     `held_out` is a share of each side's pictures, rounded down, or a list of rows for both.
     A side of one row is never held out.
     """
     seed = integer(seed, "The seed", minimum=0)
-    sides = [towards, away_from]
-    splits = [split_rows(side, held_out if len(side) > 1 else 0, seed) for side in sides]
+    site._check_is_whole("A steering vector")
+    sides = [base_of(towards), source_and_next(towards, away_from, None)[0]]
+    if isinstance(towards, Pairs) and site.kind.in_tower:
+        sides = [side._unencoded() for side in sides]
+    splits = [split_rows(side.rows, held_out if len(side) > 1 else 0, seed) for side in sides]
     recorded = [collect(model, side, site, pool=True, memory=memory) for side in sides]
     high, low = (values[split.fitted].mean() for values, split in zip(recorded, splits, strict=True))
     midpoint = (high + low) * 0.5
     groups = [
-        labels[row] for labels, split in zip(map(picture_labels, sides), splits, strict=True) for row in split.held_out
+        labels[row]
+        for labels, split in zip((side.groups for side in sides), splits, strict=True)
+        for row in split.held_out
     ]
 
     def is_on_its_side(vector: Activations) -> Bool[Tensor, "row layer"]:
@@ -145,18 +125,21 @@ def contrast_vector(
 
     vector = high - low
     compared = {"separation": vector, RANDOM: vector.randomized(seed=seed)} if groups else {}
-    scores = {name: bootstrap(is_on_its_side(each), groups=groups) for name, each in compared.items()}
-    fitted = [row_label(side.rows[row]) for side, split in zip(sides, splits, strict=True) for row in split.fitted]
+    scores = {
+        name: bootstrap(is_on_its_side(each), groups=groups).labelled({"layer": vector.layers})
+        for name, each in compared.items()
+    }
+    fitted = [side.rows[row].digest for side, split in zip(sides, splits, strict=True) for row in split.fitted]
     return _made_at(model, site, vector, scores, frozenset(fitted), keep_norm=False)
 
 
-@default_device_set_aside
+@method
 def learn_vector(
     model: HookedVLM,
     site: Site,
-    inputs: Inputs,
+    inputs: Rows,
     *,
-    metric: MetricLike,
+    metric: MetricLike | None = None,
     length: float = 0.25,
     keep_norm: bool = False,
     held_out: HeldOut = 0.25,
@@ -171,41 +154,40 @@ def learn_vector(
     `length` is a share of the activation's mean length in each layer. The score, "gain", is the metric's mean change on
     the held-out rows. The other options are those of `add` and `learn_subspace`.
     """
-    check_sweepable(model, inputs)
+    job = Job.of(model, inputs, metric=metric, memory=memory, needs_tower=site.kind.in_tower)
+    check_has_a_gradient(job, "Learning", [site])
+    site._check_is_whole("A steering vector")
     schedule = Schedule.of(steps, learning_rate, batch_size, seed)
-    split = split_rows(inputs, held_out, schedule.seed)
-    budget = Budget.of(model.cfg, memory)
+    split = split_rows(job.base.rows, held_out, schedule.seed)
     if not number(length, "`length`") > 0:
         raise ValueError(f"`length` is above 0, not {length}.")
-    with model.vision.assumed_unchanged():
-        inputs = inputs if site.kind.in_tower else model.encoded_if_possible(inputs)
-        bound = ChunkedMetric(model, inputs, None, learnable(as_metric(metric), site), budget)
-        recorded = collect(model, inputs.chunk(split.fitted), site, memory=memory)
-        lengths = recorded.values.float().square().nansum(-1, keepdim=True).sqrt()
-        lengths = length * replace(recorded, values=lengths, shapes=None).mean().values
-        start = recorded.mean().randomized(seed=schedule.seed)
-        directions = normalize(start.values.nan_to_num(), dim=-1).requires_grad_()
+    inputs = job.encoded.base
+    recorded = collect(model, inputs._chunk(split.fitted), site, memory=memory)
+    lengths = recorded.values.float().square().nansum(-1, keepdim=True).sqrt()
+    lengths = length * replace(recorded, values=lengths, shapes=None).mean().values
+    start = recorded.mean().randomized(seed=schedule.seed)
+    directions = normalize(start.values.nan_to_num(), dim=-1).requires_grad_()
 
-        def vector() -> Activations:
-            """Normalising here keeps the gradient along the sphere. Without it, Adam ends at the gradient's signs."""
-            return replace(start, values=normalize(directions, dim=-1) * lengths)
+    def vector() -> Activations:
+        """Normalising here keeps the gradient along the sphere. Without it, Adam ends at the gradient's signs."""
+        return replace(start, values=normalize(directions, dim=-1) * lengths)
 
-        def adding(values: Activations) -> Edit:
-            return add(site, values, keep_norm=keep_norm)
+    def adding(values: Activations) -> Edit:
+        return add(site, values, keep_norm=keep_norm)
 
-        batches = edited_batches(bound, split.fitted, site, lambda: adding(vector()), schedule, budget)
-        ascend([directions], batches, schedule, doing="Learning a vector", constrain=partial(normalize, dim=-1))
-        directions.requires_grad_(False)
-        scores = {}
-        if split.held_out:
-            edits = [Edit(), adding(vector()), adding(vector().randomized(seed=schedule.seed + 1))]
-            before, learned, random = edited_scores(bound, split.held_out, site, edits, budget)
-            groups = picture_labels(inputs.chunk(split.held_out))
-            scores = {
-                "gain": bootstrap(learned - before, groups=groups),
-                RANDOM: bootstrap(random - before, groups=groups),
-            }
-    fitted = frozenset(row_label(inputs.rows[row]) for row in split.fitted)
+    batches = objective(job, split.fitted, site, lambda: adding(vector()), schedule)
+    ascend([directions], batches, schedule, doing="Learning a vector", constrain=partial(normalize, dim=-1))
+    directions.requires_grad_(False)
+    scores = {}
+    if split.held_out:
+        edits = [Edit(), adding(vector()), adding(vector().randomized(seed=schedule.seed + 1))]
+        before, learned, random = held_out_scores(job, split.held_out, site, edits)
+        groups = inputs._chunk(split.held_out).groups
+        scores = {
+            "gain": bootstrap(learned - before, groups=groups),
+            RANDOM: bootstrap(random - before, groups=groups),
+        }
+    fitted = frozenset(inputs.rows[row].digest for row in split.fitted)
     return _made_at(model, site, vector(), scores, fitted, keep_norm=keep_norm)
 
 
@@ -218,9 +200,18 @@ def _made_at(
     *,
     keep_norm: bool,
 ) -> SteeringVector:
-    where = WHILE_ANSWERING if site.selector.rule is at.last.rule else site.selector
+    where = at.last | at.generated if site._selector.rule is at.last.rule else site._selector
     depth = model.cfg.n_vision_layers if site.kind.in_tower else model.cfg.n_layers
-    return SteeringVector(values, scores, _heads(model, site), fitted_rows, where, keep_norm, depth)
+    return SteeringVector(
+        values,
+        scores,
+        _heads(model, site),
+        fitted_rows,
+        where,
+        keep_norm,
+        depth,
+        identity=ModelIdentity.of(model, with_layers=True),
+    )
 
 
 def _heads(model: HookedVLM, site: Site) -> tuple[Head, ...] | None:
