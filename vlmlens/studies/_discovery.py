@@ -1,16 +1,19 @@
 """What `discover` measures, and the result that it returns."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import cached_property, partial
+from pathlib import Path
+from typing import NamedTuple, Self
 
-from vlmlens._activations.wiring import UnitKind, Wiring
-from vlmlens._model.identity import ModelIdentity
-from vlmlens.circuits import Agreement, Circuit, Faithfulness, Flow, Ranking
+from vlmlens.circuits import Agreement, Circuit, Faithfulness, Flow
 from vlmlens.runs import Result
-from vlmlens.tasks import TaskScore
-from vlmlens.tasks._counterfactuals import Proposal
+from vlmlens.tasks import Pairing, TaskScore
 
 NO_NEURONS = "No neurons were ranked: each MLP is a mixture of experts, whose neurons differ from token to token."
+KINDS = ("heads", "neurons", "edges")
+PAIRS = "pairs"
 FAITHFUL = 0.8
 SMALL = 0.2  # the largest share of the units that is still called a circuit
 _ENOUGH_OF_THE_GAP = 0.25  # what all units of a kind must carry, for a circuit among them to explain the task
@@ -19,7 +22,7 @@ _ENOUGH_OF_THE_GAP = 0.25  # what all units of a kind must carry, for a circuit 
 class ScoresOf(NamedTuple):
     """Names a ranking's array."""
 
-    kind: UnitKind
+    kind: str
 
     def __str__(self) -> str:
         return f"{self.kind} by region"
@@ -28,22 +31,18 @@ class ScoresOf(NamedTuple):
 @dataclass(frozen=True)
 class Measured:
     score: TaskScore
-    proposal: Proposal
-    whole_gap: float  # the held-out pairs' mean lead in the base, less that in the source
+    pairing: Pairing
     flow: Flow
-    window: int
-    rankings: dict[str, Ranking]
-    agreements: dict[UnitKind, Agreement]
-    last_token_agreement: Agreement  # of every head's estimate there with its exact score
+    rankings: dict[str, Circuit]
+    agreements: dict[str, Agreement]
     n_checked_pairs: int
-    curves: dict[UnitKind, Faithfulness]
-    examples: list[dict[str, str]]
+    curves: dict[str, Faithfulness]
 
-    def matters(self, kind: UnitKind) -> bool:
+    def matters(self, kind: str) -> bool:
         gap = self.curves[kind].gap
-        return bool(gap.low > 0 and gap.mean >= _ENOUGH_OF_THE_GAP * self.whole_gap)
+        return bool(gap.low > 0 and gap.mean >= _ENOUGH_OF_THE_GAP * self.pairing.gap)
 
-    def smallest_faithful(self, kind: UnitKind) -> int | None:
+    def smallest_faithful(self, kind: str) -> int | None:
         """The first size on a curve that is small, faithful and surely better than random, if any is."""
         curve = self.curves[kind]
         for size, share in enumerate(curve.shares) if self.matters(kind) else ():
@@ -55,13 +54,33 @@ class Measured:
 class Discovery(Result):
     """The result of `discover`. `Discovery.load("results/discover")` opens it again."""
 
-    def ranking(self, kind: str) -> Ranking:
-        """The scores of all "heads", "neurons" or "edges"."""
-        if UnitKind(kind) not in self.headline["circuit_sizes"]:
-            raise ValueError(NO_NEURONS)
-        identity: Any = self.identity
-        scores = self.arrays[str(ScoresOf(UnitKind(kind)))]
-        return Ranking(UnitKind(kind), scores, Wiring(**self.records["wiring"]), ModelIdentity(**identity))
+    _open_pairs: Callable[[], Pairing]
+
+    @classmethod
+    def _of(cls, result: Result, pairs: Pairing | Path) -> Self:
+        """A result as a discovery, with its pairs or their file."""
+        found = cls(**{each.name: getattr(result, each.name) for each in fields(Result)})
+        vars(found)["_open_pairs"] = partial(Pairing.load, pairs) if isinstance(pairs, Path) else lambda: pairs
+        return found
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> Self:
+        """Open the folder of a `discover` study."""
+        return cls._of(super().load(folder), Path(folder, f"{PAIRS}.safetensors").expanduser().absolute())
+
+    @cached_property
+    def pairs(self) -> Pairing:
+        """The pairs that it ranked by and those that it held out, for any other method."""
+        try:
+            return self._open_pairs()
+        except FileNotFoundError:
+            raise ValueError("This folder holds no pairs. Repeat the command that made it, which adds them.") from None
+
+    def ranking(self, kind: str) -> Circuit:
+        """All "heads", "neurons" or "edges", strongest first."""
+        if kind not in self.headline["circuit_sizes"]:
+            raise ValueError(NO_NEURONS if kind == "neurons" else f"The kinds are {', '.join(KINDS)}; not {kind!r}.")
+        return self.ranked(kind, self.arrays[str(ScoresOf(kind))])
 
     def circuit(self, kind: str) -> Circuit:
         """The smallest circuit of this kind that was verified. For another size, use `ranking(kind).top`."""

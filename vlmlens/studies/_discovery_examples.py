@@ -1,6 +1,6 @@
 """A held-out row for the report: its picture, and where the top heads look in it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -8,47 +8,46 @@ from jaxtyping import Float
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from vlmlens import at
-from vlmlens._activations.sites import Head
-from vlmlens._inputs.rows import Row
-from vlmlens._model.hooks.register import PATTERN
-from vlmlens.circuits import Pairs
+from vlmlens import HookedVLM, Inputs, at
 from vlmlens.runs import example
-from vlmlens.tasks import TaskScore
-from vlmlens.tasks._counterfactuals import Counterfactual, source_of
+from vlmlens.studies._discovery import Measured
 
+_EXAMPLES = 4
+_HEADS = 5
 _SIDE = 224
 _DARKEST = 0.6  # how much of its light a place with no attention loses
 
 
-def illustrated(score: TaskScore, counterfactual: Counterfactual, pair: Pairs, heads: Sequence[Head]) -> dict[str, str]:
-    """Of several pictures, the one that draws the most attention is shown."""
-    names = [PATTERN.hook_name(layer) for layer, _ in heads]
-    _, cache = score.asker.lab.model.run_with_cache(pair.base, names_filter=names, pos_slice=at.end, device="cpu")
-    attention = torch.stack([cache[name][0, head, 0] for name, (_, head) in zip(names, heads, strict=True)]).mean(0)
-    (row,) = pair.base.rows
-    by_picture = [float(attention[row.image_index == number].sum()) for number in range(len(row.pictures))]
-    shown = int(np.argmax(by_picture))
+def illustrations(model: HookedVLM, measured: Measured) -> Iterator[dict[str, str]]:
+    """Of a row's several pictures, the one that draws the most attention is shown."""
+    heads = [head for head in measured.rankings["heads"].units if not model.blocks[head[0]].is_linear][:_HEADS]
+    names = [f"blocks.{layer}.attn.hook_pattern" for layer, _ in heads]
+    pairs = measured.pairing.held_out[:_EXAMPLES]
+    replies, fates = measured.score.frame(), measured.pairing.frame()
+    for inputs, number in zip(pairs.base.chunks(1), pairs.numbers, strict=True) if pairs.base.pictures else ():
+        _, cache = model.run_with_cache(inputs, names_filter=names, pos_slice=at.last, device="cpu")
+        attention = torch.stack([cache[name][0, head, 0] for name, (_, head) in zip(names, heads, strict=True)]).mean(0)
+        by_picture = [float(attention[inputs.image_index[0] == each].sum()) for each in range(len(inputs.pictures))]
+        shown = int(np.argmax(by_picture))
+        asked = replies.iloc[number]
+        caption = (
+            f"{asked['place'].capitalize()}: “{asked['question']}” The model writes "
+            f"“{asked['reply'].strip()}”, and for "
+            f"the source “{fates['source_reply'][number].strip()}”. The top {len(heads)} attention heads give "
+            f"{by_picture[shown]:.0%} of the last token's attention to this picture"
+        )
+        if inputs.boxes.isnan().all():
+            yield example(inputs.pictures[shown].image, f"{caption}.")
+        else:
+            yield example(_lit(inputs, shown, attention), f"{caption}, most where it is lightest.")
 
-    asked = score.task.examples[counterfactual.row]
-    reply = score.replies[counterfactual.row]
-    _, source_reply = source_of(score, counterfactual)
-    caption = (
-        f"{asked.place.capitalize()}: “{asked.question}” The model writes “{reply.text.strip()}”, and for the source "
-        f"“{source_reply.text.strip()}”. The top {len(heads)} attention heads give {by_picture[shown]:.0%} of the "
-        "last token's attention to this picture"
-    )
-    if row.placeless:
-        return example(row.pictures[shown].image, f"{caption}.")
-    return example(_lit(row, shown, attention), f"{caption}, most where it is lightest.")
 
-
-def _lit(row: Row, picture: int, attention: Float[Tensor, " pos"]) -> Image.Image:
+def _lit(row: Inputs, picture: int, attention: Float[Tensor, " pos"]) -> Image.Image:
     original = row.pictures[picture].image
     image = ImageOps.contain(original, (_SIDE, _SIDE))
     light = np.zeros((image.height, image.width))
-    placed = (row.image_index == picture) & row.boxes[:, 0].isfinite()
-    boxes = (row.boxes[placed] * image.width / original.width).round().int()
+    placed = (row.image_index[0] == picture) & row.boxes[0, :, 0].isfinite()
+    boxes = (row.boxes[0, placed] * image.width / original.width).round().int()
     for (x0, y0, x1, y1), weight in zip(boxes.tolist(), attention[placed].tolist(), strict=True):
         light[y0:y1, x0:x1] += weight / max(1, (y1 - y0) * (x1 - x0))
     kept = 1 - _DARKEST * (1 - light / max(light.max(), 1e-12))

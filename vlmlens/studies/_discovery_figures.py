@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator
 from enum import Enum
+from pathlib import Path
 
 import plotly.graph_objects as go
-import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from vlmlens import plots
-from vlmlens._activations.wiring import UnitKind
 from vlmlens.circuits import Region, Route
 from vlmlens.runs import Result
 from vlmlens.studies._discovery import Discovery
@@ -18,14 +16,14 @@ _EDGES_DRAWN = 50
 
 
 def figures(stored: Result) -> Iterator[go.Figure]:
-    result = Discovery(**vars(stored))
-    edges = result.ranking(UnitKind.EDGES)
-    size = result.headline["circuit_sizes"][UnitKind.EDGES]
+    result = Discovery._of(stored, Path())
+    edges = result.ranking("edges")
+    size = result.headline["circuit_sizes"]["edges"]
     drawn = edges.top(min(_EDGES_DRAWN, size or len(edges)))
     of_what = "which were not verified as a circuit" if size is None else f"of the circuit's {size:,}"
     yield plots.circuit_graph(drawn, title=f"The {len(drawn)} strongest edges, {of_what}")
 
-    for kind in edges.wiring.kinds:
+    for kind in result.headline["circuit_sizes"]:
         curves = {str(name): result.interval(name) for name in (CurveOf(kind, False), CurveOf(kind, True))}
         shares = [100 * share for share in result.headline["faithfulness"][kind]["share"]]
         title = f"Keeping only some {kind}, on held-out pairs"
@@ -41,6 +39,4 @@ def figures(stored: Result) -> Iterator[go.Figure]:
         if curves:
             yield plots.curves(curves, y_title="lead lost, in logits", title=title)
 
-    heads = result.ranking(UnitKind.HEADS)
-    by_layer = pad_sequence(list(heads.scores.sum(0).split(heads.wiring.heads)), True, torch.nan)
-    yield plots.head_map(by_layer, title="The lead that is lost when one head is patched, in logits")
+    yield plots.head_map(result.ranking("heads"), title="The lead that is lost when one head is patched, in logits")

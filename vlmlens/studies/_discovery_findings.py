@@ -1,36 +1,35 @@
 """What `discover` says: first what was found, and then how far to trust it."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 
-from vlmlens._activations.wiring import UnitKind
 from vlmlens.analysis import Interval
 from vlmlens.circuits import Region
-from vlmlens.studies._discovery import FAITHFUL, NO_NEURONS, SMALL, Measured
-from vlmlens.tasks._counterfactuals import SHARED_SOURCES, Rule, source_lead_in, source_of
+from vlmlens.studies._discovery import FAITHFUL, KINDS, NO_NEURONS, SMALL, Measured
 
 _MOST_ROWS = 0.5
-_FEW_PICTURES = 10
 _GOOD_AGREEMENT = 0.7
 _SOME_EFFECT = 0.1  # of the gap between base and source
 _STRONG = 0.25  # of the top head's score
 
 
 def findings(measured: Measured) -> Iterator[str]:
-    yield from (_circuit(measured, kind) if kind in measured.curves else NO_NEURONS for kind in UnitKind)
+    yield from (_circuit(measured, kind) if kind in measured.curves else NO_NEURONS for kind in KINDS)
     yield from _flow(measured)
     yield _rows(measured)
     yield _agreement(measured)
     yield from (f"Caution: {caution}" for caution in (*_about_the_circuits(measured), *_about_the_pairs(measured)))
 
 
-def _circuit(measured: Measured, kind: UnitKind) -> str:
+def _circuit(measured: Measured, kind: str) -> str:
     curve = measured.curves[kind]
     ranking = measured.rankings[kind]
     if not measured.matters(kind):
         return (
-            f"No circuit of {kind} is claimed. Base and source differ by {measured.whole_gap:.1f} logits, and all the "
+            f"No circuit of {kind} is claimed. Base and source differ by {measured.pairing.gap:.1f} logits, "
+            "and all the "
             f"{kind} together carry {curve.gap}, which is too little or too unsure."
         )
     effect = f"of the {curve.gap.mean:.1f} logits that all {kind} carry"
@@ -42,7 +41,7 @@ def _circuit(measured: Measured, kind: UnitKind) -> str:
             f"random ones {curve.random[size]}. A circuit must keep {FAITHFUL} and surely beat them."
         )
     count = curve.counts[size]
-    strongest = ", ".join(ranking.wiring.name(kind, unit) for unit in ranking.order[: min(3, count)].tolist())
+    strongest = ", ".join(ranking.top(min(3, count)).frame()["unit"])
     return (
         f"On held-out pairs, {count:,} of the {len(ranking):,} {kind} keep {curve.circuit[size]} {effect}, and as many "
         f"random ones keep {float(curve.random.mean[size]):z.2f}. Strongest: {strongest}."
@@ -50,8 +49,8 @@ def _circuit(measured: Measured, kind: UnitKind) -> str:
 
 
 def _flow(measured: Measured) -> Iterator[str]:
-    least = _SOME_EFFECT * measured.whole_gap
-    has_pictures = bool(measured.score.task.examples[0].pictures)
+    least = _SOME_EFFECT * measured.pairing.gap
+    has_pictures = measured.score.blank_accuracy is not None
     places = [
         f"the {region if has_pictures or region != Region.WHOLE_PICTURE else 'differing words'} in {_peaks(curve)}"
         for region, curve in measured.flow.patching.items()
@@ -64,7 +63,7 @@ def _flow(measured: Measured) -> Iterator[str]:
         name = str(route) if has_pictures else str(route).replace("picture", "differing words")
         if cuts[route].mean.max() >= least:
             yield f"The route that the answer needs most is {name}, around {_peaks(cuts[route])}."
-    if measured.rankings[UnitKind.HEADS].wiring.linear_layers:
+    else:
         yield "No routes were cut, since this model's linear attention has no pattern in which to cut them."
 
 
@@ -78,15 +77,16 @@ def _peaks(curve: Interval) -> str:
 
 def _rows(measured: Measured) -> str:
     score = measured.score
-    proposal = measured.proposal
+    pairing = measured.pairing
+    went = "".join(f" {count} went, each because {why}." for why, count in Counter(pairing.left_out.values()).items())
     blank = score.blank_accuracy
     control = ". The table has no pictures"
     if blank is not None:
         control = f", and {round(float(blank.mean) * blank.n)} with blank pictures"
     return (
-        f"The model gets {sum(score.is_right)} of {len(score.task)} rows right{control}. "
-        f"{len(proposal.half(held_out=False))} pairs gave the rankings, and {len(proposal.half(held_out=True))} others "
-        f"tested them.{proposal.why_rows_went()}"
+        f"The model gets {sum(score.is_right)} of {len(score.replies)} rows right{control}. "
+        f"{len(pairing.ranking)} pairs gave the rankings, and {len(pairing.held_out)} others "
+        f"tested them.{went}"
     )
 
 
@@ -101,11 +101,10 @@ def _agreement(measured: Measured) -> str:
 
 
 def _about_the_circuits(measured: Measured) -> Iterator[str]:
-    heads = measured.rankings[UnitKind.HEADS]
-    scores = heads.scores.sum(0)
-    if -scores.min() > _STRONG * scores.max():
+    heads = measured.rankings["heads"].frame()
+    if -heads["score"].min() > _STRONG * heads["score"].max():
         yield (
-            f"{heads.wiring.name(heads.kind, int(scores.argmin()))} works against the answer, by {-scores.min():.1f} "
+            f"{heads['unit'].iloc[-1]} works against the answer, by {-heads['score'].min():.1f} "
             "logits. A circuit leaves such parts out, which raises its faithfulness."
         )
     agreements = measured.agreements.items()
@@ -115,28 +114,18 @@ def _about_the_circuits(measured: Measured) -> Iterator[str]:
 
 def _about_the_pairs(measured: Measured) -> Iterator[str]:
     score = measured.score
-    proposal = measured.proposal
-    pairs = proposal.counterfactuals
     blank = score.blank_accuracy
     if score.accuracy.mean < _MOST_ROWS:
+        wrong = score.frame().query("not right").iloc[0]
         yield (
-            f"most rows are wrong, so the circuits describe only the rest. For example, {score.some_replies(1)} "
-            "If the model only words its answers otherwise, ask for a short answer or add a prefill column."
+            f"most rows are wrong, so the circuits describe only the rest. For example, {wrong['place']}: the "
+            "answer is "
+            f"{wrong['answer']!r}, and the model wrote {wrong['reply'].strip()!r}. If the model only words its answers "
+            "otherwise, ask for a short answer or add a prefill column."
         )
     if blank is not None and blank.high >= score.accuracy.low:
         yield "blank pictures do not surely do worse, so these questions may not need their pictures."
-    if (n_pictures := proposal.n_groups(score, held_out=True)) < _FEW_PICTURES:
-        yield f"only {n_pictures} different {'prompts' if blank is None else 'pictures'} were held out, which is few."
-    if proposal.shares_sources:
-        yield SHARED_SOURCES[0].lower() + SHARED_SOURCES[1:]
-    if blank is not None and (count := sum(each.rule == Rule.ANY for each in pairs)):
-        yield f"in {count} pair(s) both the picture and the question differ. Source columns would give closer pairs."
-    if count := sum(source_of(score, each)[1].answer is None for each in pairs):
-        yield f"{count} source(s) gave no answer from the table, and may only be worded otherwise. Add source_answer."
-    if count := sum(source_lead_in(score, each)[-1:] != score.replies[each.row].lead_in[-1:] for each in pairs):
-        yield f"in {count} pair(s) the model leads up to the two answers with different words. A prefill prevents that."
-    if Region.WHOLE_PICTURE in measured.flow.patching and all(example.box for example in score.task.examples):
-        yield "the model has no tokens for some boxes' places, so those pictures count as a whole."
+    yield from (caution[0].lower() + caution[1:] for caution in measured.pairing.cautions)
 
 
 def _number(correlation: float) -> str:

@@ -1,16 +1,14 @@
 """The headline, tables and arrays of `discover`."""
 
 from collections import Counter
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from vlmlens._activations.wiring import UnitKind
-from vlmlens.circuits import Faithfulness, Ranking
+from vlmlens import Circuit
+from vlmlens.circuits import Faithfulness
 from vlmlens.runs import Report
 from vlmlens.runs._result import Table
 from vlmlens.studies._discovery import Measured, ScoresOf
 from vlmlens.studies._discovery_findings import findings
-from vlmlens.tasks._counterfactuals import Reason
 
 _TOP = 10
 _ROWS_LISTED = 50
@@ -19,14 +17,14 @@ _ROWS_LISTED = 50
 class CurveOf(NamedTuple):
     """Names a faithfulness curve's array."""
 
-    kind: UnitKind
+    kind: str
     is_random: bool
 
     def __str__(self) -> str:
         return f"{'random' if self.is_random else 'top'} {self.kind}"
 
 
-def report(measured: Measured) -> Report:
+def report(measured: Measured, examples: list[dict[str, str]]) -> Report:
     rankings = measured.rankings
     arrays: dict[Any, Any] = {ScoresOf(kind): rankings[kind].scores for kind in measured.curves}
     arrays |= measured.flow.patching
@@ -40,43 +38,37 @@ def report(measured: Measured) -> Report:
     tables["Estimates against real patches"] = _agreement_table(measured)
     tables["What became of the rows"] = _fate_table(measured)
     tables[f"Rows that were left out (up to {_ROWS_LISTED})"] = _left_out_table(measured)
-    examples = measured.score.task.examples
+    fates = measured.pairing.frame()
     pairs = [
-        {
-            "base": examples[each.row].place,
-            "source": examples[each.row if each.partner is None else each.partner].place,
-            "rule": each.rule,
-            "held_out": each.is_held_out,
-        }
-        for each in measured.proposal.counterfactuals
+        {"base": row.place, "source": row.source, "rule": row.rule, "held_out": row.half == "held out"}
+        for row in fates.dropna(subset="half").itertuples()
     ]
-    replies = {example.place: reply.text for example, reply in zip(examples, measured.score.replies, strict=True)}
+    replies = dict(zip(fates["place"], measured.score.frame()["reply"], strict=True))
     return Report(
         headline=_headline(measured),
         findings=list(findings(measured)),
         tables=tables,
         arrays=arrays,
         records={
-            "wiring": asdict(rankings[UnitKind.HEADS].wiring),
-            "window": measured.window,
+            "window": measured.flow.window,
             "replies": replies,
             "pairs": pairs,
         },
-        examples=measured.examples,
+        examples=examples,
     )
 
 
 def _headline(measured: Measured) -> dict[str, Any]:
     score = measured.score
-    heads = measured.rankings[UnitKind.HEADS]
+    heads = measured.rankings["heads"]
     sizes = {kind: measured.smallest_faithful(kind) for kind in measured.curves}
     return {
-        "rows": len(score.task),
+        "rows": len(score.replies),
         "rows_correct": sum(score.is_right),
         "accuracy": score.accuracy,
         "blank_accuracy": score.blank_accuracy,
-        "pairs_ranked": len(measured.proposal.half(held_out=False)),
-        "pairs_held_out": len(measured.proposal.half(held_out=True)),
+        "pairs_ranked": len(measured.pairing.ranking),
+        "pairs_held_out": len(measured.pairing.held_out),
         "top_heads": heads.top(min(len(heads), max(2 * _TOP, len(heads) // 10))).units,
         "faithfulness": {
             kind: {"share": curve.shares, "circuit": curve.circuit.mean, "random": curve.random.mean}
@@ -85,7 +77,7 @@ def _headline(measured: Measured) -> dict[str, Any]:
         "circuit_sizes": {
             kind: None if size is None else measured.curves[kind].counts[size] for kind, size in sizes.items()
         },
-        "gap": measured.whole_gap,
+        "gap": measured.pairing.gap,
         "gap_by_kind": {kind: curve.gap.mean for kind, curve in measured.curves.items()},
         "agreement": {kind: agreement.pearson for kind, agreement in measured.agreements.items()},
     }
@@ -104,49 +96,35 @@ def _curve_table(curve: Faithfulness) -> Table:
     ]
 
 
-def _top_table(ranking: Ranking) -> Table:
+def _top_table(ranking: Circuit) -> Table:
     return ranking.top(min(_TOP, len(ranking))).frame().to_dict("records")
 
 
 def _agreement_table(measured: Measured) -> Table:
-    n_ranked = len(measured.proposal.half(held_out=False))
-    samples = [
-        (f"{kind}, from every part of the ranking", each, measured.n_checked_pairs)
-        for kind, each in measured.agreements.items()
-    ]
-    samples.append(
-        ("every head at the last token, where the exact scores are used", measured.last_token_agreement, n_ranked)
-    )
     return [
         {
-            "sample": name,
+            "sample": f"{kind}, from every part of the ranking",
             "units": len(agreement.units),
-            "pairs": n_pairs,
+            "pairs": measured.n_checked_pairs,
             "Pearson": agreement.pearson,
             "Spearman": agreement.spearman,
             "largest estimate": agreement.estimated.max(),
             "its real effect": agreement.real[agreement.estimated.argmax()],
         }
-        for name, agreement, n_pairs in samples
+        for kind, agreement in measured.agreements.items()
     ]
 
 
 def _fate_table(measured: Measured) -> Table:
-    proposal = measured.proposal
-    fates = Counter(f"paired with {each.rule}" for each in proposal.counterfactuals)
-    fates += Counter(f"left out, because {reason}" for reason in proposal.left_out.values())
+    fates = Counter({f"paired with {rule}": count for rule, count in measured.pairing.rules.items()})
+    fates += Counter(f"left out, because {reason}" for reason in measured.pairing.left_out.values())
     return [{"rows": count, "were": fate} for fate, count in fates.items()]
 
 
 def _left_out_table(measured: Measured) -> Table:
-    score = measured.score
-    rows = [(row, reason) for row, reason in sorted(measured.proposal.left_out.items()) if reason != Reason.NOT_NEEDED]
-    return [
-        {
-            "place": score.task.examples[row].place,
-            "answer": score.task.examples[row].answer,
-            "the model wrote": score.replies[row].text,
-            "why": reason,
-        }
-        for row, reason in rows[:_ROWS_LISTED]
-    ]
+    """Rows that were only not needed come last."""
+    rows = measured.score.frame().assign(why=measured.pairing.frame()["left_out"]).dropna(subset="why")
+    rows = rows.sort_values("why", key=lambda reasons: reasons.str.contains("enough pairs"), kind="stable")
+    return rows.rename(columns={"reply": "the model wrote"})[["place", "answer", "the model wrote", "why"]][
+        :_ROWS_LISTED
+    ].to_dict("records")

@@ -23,7 +23,6 @@ from vlmlens import (
     logit_diff,
 )
 from vlmlens._conversion import integer
-from vlmlens._engine.saving import WHILE_ANSWERING
 from vlmlens._seeds import derived_seed
 from vlmlens._stimuli.annotations import Photograph, fingerprints, read_annotations, read_categories
 from vlmlens._stimuli.description import REQUEST
@@ -124,7 +123,7 @@ def picture_vector(model: HookedVLM, inputs: Inputs, texts: list[str]) -> Activa
 
 
 def steering(vector: Activations, strength: float) -> Edit:
-    return add(Site("resid_post", where=WHILE_ANSWERING), vector, alpha=strength, keep_norm=True)
+    return add(Site("resid_post", where=at.last | at.generated), vector, alpha=strength, keep_norm=True)
 
 
 def _with_control(vector: Activations, strength: float, seeds: list[int]) -> dict[Arm, Edit]:

@@ -22,7 +22,6 @@ from vlmlens import (
     logit_lens,
 )
 from vlmlens._engine.generation import written_tokens
-from vlmlens._engine.saving import WHILE_ANSWERING
 from vlmlens._lenses.logit_lens import Reader, Unembedding
 from vlmlens._model.identity import ModelIdentity
 from vlmlens._stimuli.annotations import Photograph, fingerprints, read_annotations
@@ -93,7 +92,7 @@ def lenses(model: HookedVLM | Lab, *, coco: str | os.PathLike[str], **options: U
         fit = partial(_fitted, lab, tuning, captions, layers, run.seed)
         maps = run.stage("fitting", len(_FITTED), fit, batch=1, given=captions)
         fitted = [
-            LinearLens(name, tuple(layers), matrices, biases, {}, ModelIdentity.of(lab.model))
+            LinearLens(name, tuple(layers), matrices, biases, {}, identity=ModelIdentity.of(lab.model))
             for name, matrices, biases in zip(_FITTED, maps["matrices"], maps["biases"], strict=True)
         ]
         readers: list[Reader] = [Unembedding(), *fitted, Patchscope()]
@@ -114,7 +113,7 @@ def _fitted(
         partial(learn_tuned_lens, lab.model, inputs, steps=STEPS),
         partial(fit_jacobian_lens, lab.model, inputs[:JACOBIAN_ROWS]),
     ]
-    found = [fits[index](where=WHILE_ANSWERING, layers=layers, held_out=0, seed=seed) for index in chunk]
+    found = [fits[index](where=at.last | at.generated, layers=layers, held_out=0, seed=seed) for index in chunk]
     return {
         "matrices": torch.stack([lens.matrices for lens in found]),
         "biases": torch.stack([lens.biases for lens in found]),
@@ -140,7 +139,7 @@ def _read_one(lab: Lab, target: NamedObject, readers: list[Reader], layers: list
     for reader in readers:
         guesses = logit_lens(model, prompt, where=at.image(), k=_TOP, layers=layers, through=reader).tokens[0]
         is_named = torch.isin(guesses, names).any(-1).float()
-        divergence = lens_divergence(model, captioned, through=reader, where=WHILE_ANSWERING, layers=layers)
+        divergence = lens_divergence(model, captioned, through=reader, where=at.last | at.generated, layers=layers)
         found[Scored(reader.name, Score.DIVERGENCE)] = divergence[0]
         found[Scored(reader.name, Score.OWN)] = is_named[:, is_own].mean(1)
         found[Scored(reader.name, Score.ELSEWHERE)] = is_named[:, ~is_own].mean(1)

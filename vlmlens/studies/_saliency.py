@@ -28,10 +28,11 @@ from vlmlens import (
 from vlmlens._activations.sites import Head
 from vlmlens._edits.changes import Rewrite
 from vlmlens._edits.rules import Formula
+from vlmlens._model.identity import ModelIdentity
 from vlmlens._saliency import saliency as maps
 from vlmlens._saliency.localising import phrase_maps
 from vlmlens._saliency.occlusion import Blanks
-from vlmlens._saliency.saliency import Method
+from vlmlens._saliency.saliency import SaliencyMethod
 from vlmlens._seeds import derived_seed
 from vlmlens._stimuli.annotations import Photograph, fingerprints, read_annotations
 from vlmlens._stimuli.asking import require_places
@@ -91,11 +92,13 @@ def saliency(model: HookedVLM | Lab, *, coco: str | os.PathLike[str], **options:
     lab = Lab.of(model, options)
     require_places(lab)
     photographs = read_annotations(coco)
-    methods = [method for method in Method if method != Method.GRAD_CAM or lab.model.vision.blocks]
+    methods = [method for method in SaliencyMethod if method != SaliencyMethod.GRAD_CAM or lab.model.vision.blocks]
     with Run(STUDY, lab.model, options, trials=(25, 500), **fingerprints(photographs)) as run:
         tuning, test = (_trials(half, run.seed)[: run.trials] for half in halves(photographs, run.seed))
         tuned = run.stage("tuning", len(tuning), partial(_each, _pointed, lab, methods, tuning), batch=1)
-        heads = LocalisingHeads(tuned[Score.HEAD_ATTENTION], tuned[Score.HEAD_SPREAD]).top(N_HEADS)
+        heads = LocalisingHeads(
+            tuned[Score.HEAD_ATTENTION], tuned[Score.HEAD_SPREAD], identity=ModelIdentity.of(lab.model)
+        ).top(N_HEADS)
         examine = partial(_each, partial(_examined, heads), lab, methods, test)
         tested = run.stage("test", len(test), examine, batch=1, given=heads)
         check = partial(_each, partial(_checked, tested[Score.MAPS]), lab, methods, test)
@@ -140,14 +143,14 @@ def _trials(photographs: list[Photograph], seed: int) -> list[Trial]:
 
 
 def _each(
-    measure: Callable[..., Measures], lab: Lab, methods: list[Method], trials: list[Trial], chunk: range
+    measure: Callable[..., Measures], lab: Lab, methods: list[SaliencyMethod], trials: list[Trial], chunk: range
 ) -> dict[Any, Any]:
     found = [measure(lab, methods, trials[index]) for index in chunk]
     by_name = {name: [trial[name] for trial in found] for name in found[0]}
     return {name: values if name == Score.MAPS else torch.stack(values) for name, values in by_name.items()}
 
 
-def _pointed(lab: Lab, methods: list[Method], trial: Trial) -> Measures:
+def _pointed(lab: Lab, methods: list[SaliencyMethod], trial: Trial) -> Measures:
     inputs = _asking(lab, trial, trial.target.name)
     inside = _inside(trial, inputs)
     found: Measures = {
@@ -158,7 +161,7 @@ def _pointed(lab: Lab, methods: list[Method], trial: Trial) -> Measures:
     return found | {Score.HEAD_ATTENTION: heads.attention[0], Score.HEAD_SPREAD: heads.spread[0]}
 
 
-def _examined(heads: list[Head], lab: Lab, methods: list[Method], trial: Trial) -> Measures:
+def _examined(heads: list[Head], lab: Lab, methods: list[SaliencyMethod], trial: Trial) -> Measures:
     name = trial.target.name
     inputs = _asking(lab, trial, name)
     inside = _inside(trial, inputs)
@@ -175,7 +178,7 @@ def _examined(heads: list[Head], lab: Lab, methods: list[Method], trial: Trial) 
     return found | _curves(lab, inputs, name, by_method) | _head_pointing(lab, trial, heads)
 
 
-def _checked(made: list[list[list[float]]], lab: Lab, methods: list[Method], trial: Trial) -> Measures:
+def _checked(made: list[list[list[float]]], lab: Lab, methods: list[SaliencyMethod], trial: Trial) -> Measures:
     name = trial.target.name
     inputs = _asking(lab, trial, name)
     other = _asking(lab, trial, trial.other_word)
@@ -199,8 +202,8 @@ def _name(trial: Trial) -> Selector:
     return at.text(trial.target.name, occurrence=-1)
 
 
-def _map(lab: Lab, inputs: Inputs, name: str, method: Method) -> Map:
-    steps = _STEPS if method == Method.INTEGRATED_GRADIENTS else None
+def _map(lab: Lab, inputs: Inputs, name: str, method: SaliencyMethod) -> Map:
+    steps = _STEPS if method == SaliencyMethod.INTEGRATED_GRADIENTS else None
     found = maps.saliency(lab.model, inputs, metric=answer_logprob(name), method=method, where=at.image(), steps=steps)
     return found.scores[inputs.image_index >= 0]
 
@@ -251,7 +254,7 @@ def _curves(lab: Lab, inputs: Inputs, name: str, by_method: dict[str, Map]) -> M
 
 def _head_pointing(lab: Lab, trial: Trial, heads: list[Head]) -> Measures:
     inputs = _naming(lab, trial)
-    (by_head,) = phrase_maps(lab.model, inputs, _name(trial), None)
+    (by_head,) = phrase_maps(lab.model, inputs, _name(trial), None, lambda row, maps: maps)
     by_head = by_head[..., inputs.image_index[0] >= 0]
     inside = _inside(trial, inputs)
     candidates = by_head[by_head.any(-1)]

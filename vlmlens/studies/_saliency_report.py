@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import plotly.graph_objects as go
 
 from vlmlens._activations.sites import Head
-from vlmlens._saliency.saliency import DEFAULT_METHOD, Method
+from vlmlens._saliency.saliency import DEFAULT_METHOD, SaliencyMethod
 from vlmlens._stimuli.objects import NamedObject
 from vlmlens.analysis import bootstrap, proportion, share
 from vlmlens.plots import bars, curves
@@ -46,7 +46,7 @@ class Scored(NamedTuple):
 
 
 def report(
-    methods: Sequence[Method], tuned: Trials, tested: Trials, heads: list[Head], targets: Sequence[NamedObject]
+    methods: Sequence[SaliencyMethod], tuned: Trials, tested: Trials, heads: list[Head], targets: Sequence[NamedObject]
 ) -> Report:
     tuning = {method: proportion(tuned[Scored(method, Score.POINTING)]) for method in methods}
     chosen = max(methods, key=lambda method: float(tuning[method].mean))

@@ -1,16 +1,17 @@
 """Splitting a task's rows in two by picture: one half ranks the units, and the other tests the ranking."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csgraph, csr_array
+from scipy.sparse import csgraph
 
+from vlmlens._inputs.groups import linked, links
 from vlmlens.tasks._replies import answer_key
 from vlmlens.tasks._task import Example
 
-Shown = Mapping[int, set[Hashable]]  # by row: its pictures, or its question if it has none
+Shown = Mapping[int, set[str]]  # by row: its pictures, or its question if it has none
 
 
 class Halves(NamedTuple):
@@ -26,8 +27,8 @@ def split_by_picture(examples: Mapping[int, Example], rng: np.random.Generator) 
     that fails too, as when all rows have one source, only the rows' own pictures are kept apart.
     """
     order = rng.permutation(list(examples)).tolist()
-    own = {row: _shown(examples[row]) for row in order}
-    with_sources = {row: own[row] | _shown(examples[row].source or examples[row]) for row in order}
+    own = {row: examples[row].shown for row in order}
+    with_sources = {row: own[row] | (examples[row].source or examples[row]).shown for row in order}
     halves = _dealt(_linked(with_sources), examples)
     if own == with_sources or _is_even_enough(halves, len(order)):
         return halves
@@ -37,37 +38,22 @@ def split_by_picture(examples: Mapping[int, Example], rng: np.random.Generator) 
     return _dealt(_linked(own), examples)._replace(shares_sources=True)
 
 
-def _shown(example: Example) -> set[Hashable]:
-    return set(example.pictures) or {example.question}
-
-
 def _is_even_enough(halves: Halves, n_rows: int) -> bool:
     return min(len(halves.ranking), len(halves.held_out)) >= n_rows / 4
 
 
-def _graph(shown: Shown) -> csr_array:
-    """The rows, and then the pictures, with a link wherever a row shows a picture."""
-    nodes: dict[Hashable, int] = {}
-    links = [
-        (row, nodes.setdefault(picture, len(shown) + len(nodes)))
-        for row, pictures in enumerate(shown.values())
-        for picture in sorted(pictures, key=repr)
-    ]
-    size = len(shown) + len(nodes)
-    one_way = csr_array((np.ones(len(links)), np.array(links).T), shape=(size, size))
-    return one_way + one_way.T
-
-
 def _linked(shown: Shown) -> list[list[int]]:
     groups = defaultdict(list)
-    for row, label in zip(shown, csgraph.connected_components(_graph(shown))[1], strict=False):
+    for row, label in zip(shown, linked(list(shown.values())), strict=True):
         groups[label].append(row)
     return list(groups.values())
 
 
 def _cut(shown: Shown) -> Halves:
     rows = list(shown)
-    along_the_chain = [rows[node] for node in csgraph.reverse_cuthill_mckee(_graph(shown)) if node < len(rows)]
+    along_the_chain = [
+        rows[node] for node in csgraph.reverse_cuthill_mckee(links(list(shown.values()))) if node < len(rows)
+    ]
     ranking = along_the_chain[: len(rows) // 2]
     seen = set().union(*(shown[row] for row in ranking))
     return Halves(ranking, [row for row in along_the_chain if seen.isdisjoint(shown[row])])

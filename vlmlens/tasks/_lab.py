@@ -1,5 +1,6 @@
 """A model set up for studies, which preprocesses and encodes each distinct picture once."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,13 +13,16 @@ from torch import Tensor
 from vlmlens._conversion import default_device_set_aside, is_column, listed
 from vlmlens._edits.changes import Edit
 from vlmlens._edits.controls import Treatment
-from vlmlens._engine.generation import generate_grid
+from vlmlens._engine.generation import generate
+from vlmlens._engine.job import NO_METRIC, Job
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.images import load_image
 from vlmlens._inputs.messages import conversations
-from vlmlens._inputs.pictures import Processed
+from vlmlens._inputs.originals import Original
+from vlmlens._inputs.pictures import Processed, processed_image
 from vlmlens._inputs.rows import Encoder, Picture
 from vlmlens._model.feature_store import FeatureStore
+from vlmlens._model.generation import Ending
 from vlmlens._model.hooked import HookedVLM
 from vlmlens.tasks._scenes import Scene, Stimulus
 
@@ -73,21 +77,21 @@ class Lab:
         """Encoded inputs with one row for each scene. A scene is anything hashable whose `draw()` gives an image."""
         drawn = {scene: scene.draw() for scene in dict.fromkeys(scenes)}
         texts = [text] * len(scenes) if isinstance(text, str) else text
-        return self.encoded(self.preprocessed(texts, [drawn[scene] for scene in scenes], prefill))
+        return self.encoded(self._preprocessed(texts, [drawn[scene] for scene in scenes], prefill))
 
     @default_device_set_aside
-    def preprocessed(self, texts: list[str], images: list[Any], prefill: str | list[str] | None = None) -> Inputs:
+    def _preprocessed(self, texts: list[str], images: list[Any], prefill: str | list[str] | None = None) -> Inputs:
         """Like `HookedVLM.prepare` for a batch, reusing the pictures that are held."""
         while len(self._ahead) > 1:  # the newest is for the chunk after this one
             for key, processed in self._ahead.pop(0).result().items():
                 self._processed[key] = processed
-        return self.model.prompter.prepare(conversations(texts, images, prefill), known=self._processed)
+        return self.model._prompter.prepare(conversations(texts, images, prefill), known=self._processed)
 
     @default_device_set_aside
     def encoded(self, inputs: Inputs) -> Inputs:
         """Like `HookedVLM.encode`, reusing the features that are held or stored."""
-        remembered = [replace(row, pictures=tuple(map(self._with_features, row.pictures))) for row in inputs.rows]
-        inputs = self.model.encode(Inputs.of(remembered), store=self._store)
+        remembered = inputs._with_pictures(self._with_features)
+        inputs = self.model.encode(remembered, store=self._store)
         for picture in inputs.pictures:
             assert picture.features is not None
             self._encoded[picture.key] = _Encoded(picture.features, picture.encoder)
@@ -107,6 +111,7 @@ class Lab:
 
         return start
 
+    @default_device_set_aside
     def answers(
         self,
         inputs: Inputs,
@@ -121,12 +126,13 @@ class Lab:
         if len(limits) != len(inputs):
             raise ValueError(f"There are {len(limits)} limits in `tokens` for {len(inputs)} rows.")
         found = {label: [""] * len(inputs) for label in edits}
+        ending = Ending.of(self.model, stop)
         for limit in dict.fromkeys(limits):
             rows = [row for row, row_limit in enumerate(limits) if row_limit == limit]
-            written = generate_grid(self.model, inputs.chunk(rows), edits, max_new_tokens=limit, stop=stop)
-            for label, texts in written.items():
-                for row, text in zip(rows, texts, strict=True):
-                    found[label][row] = text
+            job = Job.of(self.model, inputs._chunk(rows), metric=NO_METRIC)
+            for label, written in generate(job, edits, limit, ending).items():
+                for row, ids in zip(rows, written, strict=True):
+                    found[label][row] = ending.text(ids)
         return found
 
     def blank_answers(
@@ -145,6 +151,9 @@ class Lab:
         inputs = self.prepare([blank[scene] for scene in scenes], text, prefill)
         return {Treatment.BLANK: self.answers(inputs, tokens=tokens, stop=stop)[Treatment.NONE]}
 
+    def _fingerprinted(self) -> HookedVLM:
+        return self.model
+
     def _with_features(self, picture: Picture) -> Picture:
         """`encode` checks that the tower that made them is still the model's."""
         known = self._encoded.get(picture.key)
@@ -152,14 +161,15 @@ class Lab:
 
     @default_device_set_aside
     def _preprocess(self, scenes: Iterable[Stimulus], already_held: set[str]) -> dict[str, Processed]:
-        prompter = self.model.prompter
+        prompter = self.model._prompter
         found: dict[str, Processed] = {}
         total = 0
         for scene in scenes:
             image = load_image(scene.draw())
-            key = prompter.content_key(image, alone=True)
+            original = Original.of(image)
+            key = prompter.content_key(original, alone=True)
             if key not in already_held and total < _BYTES_HELD // 2:
-                found[key] = prompter.processed(image, alone=True)
+                found[key] = processed_image(prompter.layout, image, original, alone=True)
                 total += _processed_bytes(found[key])
         return found
 
@@ -174,7 +184,7 @@ def _scenes_of(trial: Any) -> Sequence[Stimulus]:
 
 def _processed_bytes(processed: Processed) -> int:
     picture = processed.picture
-    size = 2 * sum(values.nbytes for values in picture.pixels.values()) + 4 * picture.image.width * picture.image.height
+    size = 2 * sum(values.nbytes for values in (picture.pixels or {}).values()) + 4 * math.prod(picture.size)
     return min(size, _BYTES_HELD)  # the cache refuses a larger one
 
 

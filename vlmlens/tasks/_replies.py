@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 from vlmlens._inputs.phrases import whole_words
 from vlmlens._inputs.vocabulary import Vocabulary
+from vlmlens._storage.values import storable
 
 _OPENING = re.compile(r"\s*(?:(?:sure|certainly|well)[,!]|(?:in|on|from|based on|looking at) [^,.\n]*,)?\s*", re.I)
 _ENDS_A_LEAD_IN = re.compile(r"[.,;!?\n。，]|n['’]t\b|\b(?:no|not|cannot|neither|nor|whether|if|and|but|or)\b", re.I)
 _ALSO_WORDS = ("a", "i")  # as the letter of a choice, these stand before a mark or at the end
 
 
+@storable
 @dataclass(frozen=True)
 class Reply:
     """What the model wrote for one prompt."""

@@ -1,65 +1,74 @@
-"""Scoring a model on a task, beside blank pictures and shuffled answers."""
+"""Scoring a model on a task, beside blank pictures and shuffled answers, and under edits."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm.auto import tqdm
+import pandas as pd
 
-from vlmlens._conversion import default_device_set_aside, quoted
+from vlmlens._conversion import default_device_set_aside, labels, quoted
+from vlmlens._edits.changes import Edit
+from vlmlens._inputs.groups import linked
+from vlmlens._measurement import Measurement
 from vlmlens._model.hooked import HookedVLM
-from vlmlens.analysis._intervals import Interval, proportion
+from vlmlens._model.identity import ModelIdentity
+from vlmlens._model.methods import method
+from vlmlens.analysis._intervals import Interval, paired_change, proportion
+from vlmlens.tasks._answering import PLAIN, write_replies
 from vlmlens.tasks._asking import Asker
 from vlmlens.tasks._lab import Lab
 from vlmlens.tasks._replies import Reply, ReplyReader, answer_key
-from vlmlens.tasks._task import Example, Task
+from vlmlens.tasks._task import Task
 
-if TYPE_CHECKING:
-    import pandas
-
-ROWS_AT_ONCE = 8
 _ROOM_FOR_A_LEAD_IN = 14  # tokens
 _SHUFFLES = 1000
 
-Written = Mapping[str, list[Any]]  # each row's tokens, under "own", "blank" and "source"; None where it has no such run
 
-
-@dataclass(frozen=True, eq=False, repr=False)
-class TaskScore:
-    """What a model answers in each row of a task. `score_task` makes one."""
+class Origin(NamedTuple):
+    """What `pair_rows` needs of a score, and a file does not hold."""
 
     task: Task
     asker: Asker
-    written: Written
+    reader: ReplyReader
 
-    @cached_property
-    def reader(self) -> ReplyReader:
-        return ReplyReader(_answers_of(self.task), self.asker.lab.model.prompter.vocabulary)
 
-    @cached_property
+@dataclass(frozen=True, eq=False, repr=False)
+class TaskScore(Measurement):
+    """What a model answers in each row of a task, by itself and under each edit. `score_task` makes one.
+
+    The plain model counts as the edit "none". `a - b` is the paired change in accuracy between two scores of one task.
+    """
+
+    groups: list[str]
+    """One label a row, as in `Inputs.groups`."""
+    _table: dict[str, list[str]]  # each row's "place", "question" and "answer"
+    _replies: dict[Any, list[Reply]]  # by edit
+    _blank_replies: list[Reply] | None
+    _source_replies: list[Reply | None]
+    _origin: Origin | None = field(default=None, compare=False)
+
+    @property
     def replies(self) -> list[Reply]:
         """Each row's reply."""
-        return self._read("own")
+        return self._replies[PLAIN]
 
     @cached_property
     def is_right(self) -> list[bool]:
         """Whether each row's reply gives its answer."""
-        return list(map(_is_right, self.replies, self.task.examples))
+        return self._are_right(self.replies)
 
     @property
     def accuracy(self) -> Interval:
         """The share of rows that are right."""
-        return proportion(self.is_right, groups=self._groups)
+        return proportion(self.is_right, groups=self.groups)
 
     @property
     def blank_accuracy(self) -> Interval | None:
         """The same with white pictures in place of the task's, or None if it has no pictures."""
-        if not self.task.examples[0].pictures:
-            return None
-        return proportion(list(map(_is_right, self._read("blank"), self.task.examples)), groups=self._groups)
+        return proportion(self._are_right(self._blank_replies), groups=self.groups) if self._blank_replies else None
 
     @cached_property
     def shuffled_accuracies(self) -> np.ndarray:
@@ -67,99 +76,141 @@ class TaskScore:
 
         Answers are shuffled among the rows of one question. Questions that have only one answer are shuffled together.
         """
-        examples = self.task.examples
-        keys = [answer_key(example.answer or "") for example in examples]
+        keys = [answer_key(answer) for answer in self._table["answer"]]
         numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
         answers = np.array([numbers[key] for key in keys])
         said = np.array([numbers.get(reply.answer or "", -1) for reply in self.replies])
         by_question = defaultdict(set)
-        for example, key in zip(examples, keys, strict=True):
-            by_question[example.question].add(key)
-        pools = [example.question if len(by_question[example.question]) > 1 else "" for example in examples]
+        for question, key in zip(self._table["question"], keys, strict=True):
+            by_question[question].add(key)
+        pools = [question if len(by_question[question]) > 1 else "" for question in self._table["question"]]
         pool = np.unique(pools, return_inverse=True)[1]
         rng = np.random.default_rng(0)
         shuffles = (np.lexsort((rng.random(len(pool)), pool)) for _ in range(_SHUFFLES))
         return np.array([(answers[order] == said[pool.argsort()]).mean() for order in shuffles])
 
-    def source_reply(self, row: int) -> Reply:
-        source = self.task.examples[row].source
-        assert source is not None
-        return self.reader.read(self.written["source"][row], source.question)
+    def interval(self) -> Interval:
+        """The accuracy under each edit."""
+        return Interval.stack(list(self._estimates().values())).labelled({"edit": list(self._replies)})
 
-    def frame(self) -> "pandas.DataFrame":
-        """One line for each row, with what the model wrote."""
-        import pandas
+    def change(self, edit: Any, *, versus: Any = PLAIN) -> Interval:
+        """The accuracy under one edit less that under another, paired by row."""
+        if unknown := [label for label in (edit, versus) if label not in self._replies]:
+            raise KeyError(f"There is no edit {unknown[0]!r}; the edits are {list(self._replies)}.")
+        return paired_change(*(self._are_right(self._replies[label]) for label in (edit, versus)), groups=self.groups)
 
-        lines = [
-            {"place": each.place, "question": each.question, "answer": each.answer, "reply": reply.text, "right": right}
-            for each, reply, right in zip(self.task.examples, self.replies, self.is_right, strict=True)
+    def frame(self) -> pd.DataFrame:
+        """One line for each edit and row, with what the model wrote."""
+        tables = [
+            pd.DataFrame(self._table).assign(
+                reply=[reply.text for reply in replies], right=self._are_right(replies), edit=[edit] * len(replies)
+            )
+            for edit, replies in self._replies.items()
         ]
-        return pandas.DataFrame(lines)
+        return pd.concat(tables, ignore_index=True)
 
-    def some_replies(self, count: int = 6) -> str:
+    def __sub__(self, other: "TaskScore") -> Interval:
+        if not isinstance(other, TaskScore):
+            return NotImplemented
+        if self._table["answer"] != other._table["answer"]:
+            raise ValueError("These scores are of different rows, so they cannot be paired.")
+        groups = linked(list(zip(self.groups, other.groups, strict=True)))
+        edits = [edit for edit in self._replies if edit in other._replies]
+        changes = [
+            paired_change(*(each._are_right(each._replies[edit]) for each in (self, other)), groups=groups)
+            for edit in edits
+        ]
+        return Interval.stack(changes).labelled({"edit": edits})
+
+    def _some_replies(self, count: int = 6) -> str:
         """For a message that says why a task cannot be used. Wrong rows come first."""
-        rows = sorted(range(len(self.task)), key=self.is_right.__getitem__)[:count]
+        rows = sorted(range(len(self.replies)), key=self.is_right.__getitem__)[:count]
         return "\n".join(
-            f"{self.task.examples[row].place}: the answer is {quoted(self.task.examples[row].answer)}, "
+            f"{self._table['place'][row]}: the answer is {quoted(self._table['answer'][row])}, "
             f"and the model wrote {quoted(self.replies[row].text.strip())}."
             for row in rows
         )
 
-    @property
-    def _groups(self) -> list[str]:
-        return [example.group for example in self.task.examples]
+    def _are_right(self, replies: Sequence[Reply]) -> list[bool]:
+        return [
+            reply.answer == answer_key(answer) for reply, answer in zip(replies, self._table["answer"], strict=True)
+        ]
 
-    def _read(self, run: str) -> list[Reply]:
-        pairs = zip(self.written[run], self.task.examples, strict=True)
-        return [self.reader.read(tokens, example.question) for tokens, example in pairs]
+    def _estimates(self) -> dict[str, Interval]:
+        return {
+            edit: proportion(self._are_right(replies), groups=self.groups) for edit, replies in self._replies.items()
+        }
+
+    def _heading(self) -> str:
+        return "Accuracy under each edit"
 
     def __repr__(self) -> str:
         blank = "" if self.blank_accuracy is None else f", with blank pictures {self.blank_accuracy}"
-        return f"TaskScore({sum(self.is_right)} of {len(self.task)} rows right: {self.accuracy}{blank})"
+        lines = [
+            f"{edit}: {rate}, a change of {self.change(edit)}"
+            for edit, rate in self._estimates().items()
+            if edit != PLAIN
+        ]
+        return "\n  ".join(
+            [f"TaskScore({sum(self.is_right)} of {len(self.replies)} rows right: {self.accuracy}{blank})", *lines]
+        )
 
 
 @default_device_set_aside
 def score_task(
-    model: HookedVLM | Lab, task: Any, *, longest_side: int | None = None, memory: int | None = None
+    model: HookedVLM | Lab,
+    task: Any,
+    *,
+    edits: Mapping[Any, Edit] | None = None,
+    longest_side: int | None = None,
+    memory: int | None = None,
 ) -> TaskScore:
-    """Let the model answer every row greedily, with its own pictures and with white ones.
+    """Let the model answer every row greedily: with its own pictures, with white ones, and under each edit.
 
     Args:
-        model: As in a study, image splitting is turned off, unless this is a `Lab` that keeps it.
+        model: As in a study, image splitting is turned off, unless this is a `Lab` that keeps it. Open edits apply.
         task: A `Task`, or a table that `Task.of` reads.
+        edits: By label. A value that an edit holds for each row follows the task's rows.
         longest_side: Shrink any picture that is longer than this many pixels.
         memory: Bytes to spend on activations.
     """
-    task = Task.of(task)
-    lab = Lab.of(model, {"split_images": isinstance(model, Lab) and model.split_images})
-    asker = Asker(lab, longest_side)
-    asker.check(task)
-    n_tokens = reply_length(asker, task)
-    written: dict[str, list[Any]] = {}
-    for start in tqdm(range(0, len(task), ROWS_AT_ONCE), "Answering", unit="batch", delay=5, leave=False):
-        for run, tokens in write_replies(asker, task.examples[start : start + ROWS_AT_ONCE], n_tokens, memory).items():
-            written.setdefault(run, []).extend(tokens)
-    return TaskScore(task, asker, written)
+    given = {} if edits is None else edits
+    if not isinstance(given, Mapping) or not all(isinstance(edit, Edit) for edit in given.values()) or PLAIN in given:
+        raise ValueError(f"`edits` is a dict such as {{'off': ablate(...)}}, and {PLAIN!r} is the plain model's label.")
+    asker = Asker(model if isinstance(model, Lab) else Lab(model), longest_side)
+    return _scored(
+        asker.lab.model,
+        asker,
+        Task.of(task),
+        dict(zip(labels(list(given)), given.values(), strict=True)),
+        memory=memory,
+    )
 
 
-def reply_length(asker: Asker, task: Task) -> int:
-    vocabulary = asker.lab.model.prompter.vocabulary
-    answers = set().union(*_answers_of(task).values())
-    return _ROOM_FOR_A_LEAD_IN + max(len(vocabulary.encode_after("a", f" {answer}")) for answer in answers)
-
-
-def write_replies(asker: Asker, examples: Sequence[Example], n_tokens: int, memory: int | None) -> Written:
-    own = [asker.row(example) for example in examples]
-    runs = {
-        "own": dict(enumerate(own)),
-        "blank": {row: asker.blank_row(each) for row, each in enumerate(examples) if each.pictures},
-        "source": {row: asker.row(each.source, like=own[row]) for row, each in enumerate(examples) if each.source},
-    }
-    written = {}
-    for run, rows in runs.items():
-        tokens = dict(zip(rows, asker.write(list(rows.values()), n_tokens, memory), strict=True))
-        written[run] = [tokens.get(row) for row in range(len(examples))]
-    return written
+@method
+def _scored(model: HookedVLM, asker: Asker, task: Task, edits: dict[Any, Edit], *, memory: int | None) -> TaskScore:
+    task._check_suits(model._prompter)
+    vocabulary = model._prompter.vocabulary
+    answers = _answers_of(task)
+    longest = max(len(vocabulary.encode_after("a", f" {answer}")) for answer in set().union(*answers.values()))
+    written = write_replies(asker, task, list(edits.values()), _ROOM_FOR_A_LEAD_IN + longest, memory)
+    reader = ReplyReader(answers, vocabulary)
+    rows = list(zip(task.examples, written, strict=True))
+    return TaskScore(
+        linked([example.shown for example in task.examples]),
+        {name: [getattr(example, name) for example in task.examples] for name in ("place", "question", "answer")},
+        {
+            edit: [reader.read(found.by_edit[place], each.question) for each, found in rows]
+            for place, edit in enumerate([PLAIN, *edits])
+        },
+        [reader.read(found.blank, each.question) for each, found in rows if found.blank] or None,
+        [
+            reader.read(found.source, each.source.question) if each.source and found.source else None
+            for each, found in rows
+        ],
+        Origin(task, asker, reader),
+        identity=ModelIdentity.of(model),
+    )
 
 
 def _answers_of(task: Task) -> dict[str, set[str]]:
@@ -169,7 +220,3 @@ def _answers_of(task: Task) -> dict[str, set[str]]:
         if example.answer:
             answers[example.question].add(example.answer)
     return answers
-
-
-def _is_right(reply: Reply, example: Example) -> bool:
-    return reply.answer == answer_key(example.answer or "")

@@ -1,33 +1,17 @@
-"""The pictures that a table's cells name or hold: finding each, and knowing it by its content."""
+"""The pictures that a table's cells name or hold."""
 
-import hashlib
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
-from PIL.Image import Image
 
 from vlmlens._inputs.images import load_image
+from vlmlens._inputs.originals import Original, pixels_digest
 
 _FROM_A_WINDOWS_ROOT = re.compile(r"[A-Za-z]:/|//")
-
-
-@dataclass(frozen=True)
-class TablePicture:
-    digest: str  # of its pixels
-    size: tuple[int, int]
-    source: Any = field(compare=False, repr=False)  # what `load_image` takes
-
-    def load(self) -> Image:
-        image = load_image(self.source)
-        if _digest(image) != self.digest:
-            name = self.source if isinstance(self.source, Path) else "A picture"
-            raise ValueError(f"{name} has changed since the task was read. Read the task again.")
-        return image
 
 
 class PictureFinder:
@@ -35,10 +19,10 @@ class PictureFinder:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._by_path: dict[Path, TablePicture] = {}
+        self._by_path: dict[Path, Original] = {}
         self._moved_from: dict[Path, str] = {}
 
-    def pictures(self, cell: Any) -> Iterator[TablePicture]:
+    def pictures(self, cell: Any) -> Iterator[Original]:
         """A cell holds one picture or a list of them. In text, a list is parted by | or ;, or is in brackets."""
         if isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.dtype.kind in "OU"):
             for entry in cell:
@@ -58,7 +42,7 @@ class PictureFinder:
         is_one_file = not re.search("[|;]", text) or self._existing(text.replace("\\", "/"))
         return [text] if is_one_file else [name.strip() for name in re.split("[|;]", text) if name.strip()]
 
-    def _from_file(self, written: str) -> TablePicture:
+    def _from_file(self, written: str) -> Original:
         name = written.strip('"').replace("\\", "/")  # Windows copies a path with quotes around it
         path = self._existing(name) or self._moved(name)
         if path is None:
@@ -94,13 +78,11 @@ class PictureFinder:
         return None
 
 
-def _known(source: Any) -> TablePicture:
+def _known(source: Any) -> Original:
     image = load_image(source)
-    return TablePicture(_digest(image), image.size, image if hasattr(source, "read") else source)
-
-
-def _digest(image: Image) -> str:
-    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:24]
+    if hasattr(source, "read"):  # an open file can be read only once
+        return Original.of(image)
+    return Original(pixels_digest(image), image.size, source)
 
 
 def _comparable(name: str) -> str:

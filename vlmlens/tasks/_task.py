@@ -3,24 +3,34 @@
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from tqdm.auto import tqdm
+from cachetools import LRUCache
+from PIL.Image import Image
 
+from vlmlens import at
 from vlmlens._conversion import indices, integer, listed, plain, quoted
 from vlmlens._errors import ListedError
-from vlmlens._inputs.regions import Box
+from vlmlens._inputs.batch import Inputs
+from vlmlens._inputs.messages import conversations
+from vlmlens._inputs.originals import Original
+from vlmlens._inputs.pictures import Processed
+from vlmlens._inputs.prompts import KnownPictures, Prompter
+from vlmlens._inputs.regions import Box, object_places
+from vlmlens._inputs.rows import Row
 from vlmlens._inputs.selectors import Index
 from vlmlens._model.checksums import digest
-from vlmlens.tasks._table_pictures import PictureFinder, TablePicture
+from vlmlens._work.progress import progress
+from vlmlens.tasks._table_pictures import PictureFinder
 from vlmlens.tasks._tables import CORNERS, ColumnNames, images_in, read_table
 
 _MAX_ANSWER_CHARACTERS = 200
 _PROBLEMS_SHOWN = 10
+_PICTURES_REMEMBERED = 64
 _OVERHANG = 1.1  # a detector's box may pass the picture's edge a little
 
 
@@ -30,7 +40,7 @@ class Example:
 
     place: str
     """Such as "line 7" of a text file. Other tables have "row 5", counted from 0."""
-    pictures: tuple[TablePicture, ...]
+    pictures: tuple[Original, ...]
     question: str
     answer: str | None
     """Only a source may lack one."""
@@ -41,9 +51,21 @@ class Example:
     """The counterfactual that the row's source columns give."""
 
     @property
-    def group(self) -> str:
-        """Equal for rows that show the same pictures, and so are not independent."""
-        return " ".join(picture.digest for picture in self.pictures) or self.question
+    def shown(self) -> set[str]:
+        """Rows that have any of these in common are not independent."""
+        return {picture.digest for picture in self.pictures} or {self.question}
+
+    def row(self, prompter: Prompter, known: KnownPictures, images: Sequence[Original | Image] | None = None) -> Row:
+        """Its prompt, with its box as the row's object. `images` may stand in for its pictures, at any size."""
+        try:
+            asked = conversations([self.question], [list(images or self.pictures)], [self.prefill])
+            (row,) = prompter.prepare(asked, known=known).rows
+        except ValueError as error:
+            raise ValueError(f"The table's {self.place}: {error}") from None
+        if self.box is None:
+            return row
+        scale = np.divide(row.pictures[self.box_image].size, self.pictures[self.box_image].size)
+        return replace(row, object=object_places(row, at.box(*np.tile(scale, 2) * self.box, image=self.box_image)))
 
     @property
     def content(self) -> list[Any]:
@@ -76,7 +98,7 @@ class Task:
         finder = PictureFinder(read.folder if folder is None else Path(folder).expanduser().absolute())
         examples = []
         problems = []
-        for record in tqdm(read.records, "Checking the table", unit="row", delay=3, leave=False):
+        for record in progress("Checking the table", read.records):
             try:
                 if record.problem:
                     raise ValueError(record.problem)
@@ -105,9 +127,35 @@ class Task:
         return cls(tuple(examples))
 
     @property
+    def answers(self) -> list[str]:
+        """Each row's answer."""
+        return [example.answer or "" for example in self.examples]
+
+    @property
     def checksum(self) -> str:
         """Equal for tables with the same pixels and cells, however they were saved."""
         return digest([example.content for example in self.examples])
+
+    def _check_suits(self, prompter: Prompter) -> None:
+        """Data sets for training often keep a placeholder in the question, and it would stop the run at that row."""
+        marks = {"<image>", str(prompter.layout.processor.image_token)}
+        asked = (each for example in self.examples for each in (example, example.source) if each)
+        places = list(
+            dict.fromkeys(each.place for each in asked if any(mark in each.question + each.prefill for mark in marks))
+        )
+        if places:
+            raise ValueError(
+                f"{len(places):,} row(s) hold an image placeholder such as <image> in their text, first "
+                f"{', '.join(places[:_PROBLEMS_SHOWN])}. Delete it: the pictures are put before the question."
+            )
+
+    def _fingerprinted(self) -> list[Any]:
+        return [self.checksum, [example.place for example in self.examples]]
+
+    def _prepared(self, prompter: Prompter) -> Inputs:
+        self._check_suits(prompter)
+        known: LRUCache[str, Processed] = LRUCache(_PICTURES_REMEMBERED)
+        return Inputs.of([example.row(prompter, known) for example in progress("Preparing", self.examples)])
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -122,7 +170,7 @@ class Task:
 
 
 def _example(place: str, cells: Mapping[str, Any], finder: PictureFinder) -> Example:
-    def pictures(column: str) -> tuple[TablePicture, ...]:
+    def pictures(column: str) -> tuple[Original, ...]:
         return tuple(picture for cell in images_in(cells, column) for picture in finder.pictures(cell))
 
     if "question" not in cells:
