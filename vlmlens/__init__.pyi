@@ -2,8 +2,7 @@ from . import analysis as analysis, at as at, plots as plots
 from ._activations.collecting import collect as collect
 from ._activations.sites import Site as Site
 from ._activations.values import Activations as Activations, ClassMeans as ClassMeans
-from ._dictionaries.attribution import feature_attribution as feature_attribution
-from ._dictionaries.circuit import feature_circuit as feature_circuit
+from ._dictionaries.attribution import feature_attribution as feature_attribution, feature_circuit as feature_circuit
 from ._dictionaries.features import describe_features as describe_features
 from ._dictionaries.trained import TrainedSae as TrainedSae
 from ._dictionaries.training import train_sae as train_sae
@@ -21,14 +20,15 @@ from ._edits.verbs import (
     swap_subspace as swap_subspace,
     transform as transform,
 )
-from ._engine.generation import generate_grid as generate_grid
+from ._engine.evaluation import evaluate as evaluate
 from ._engine.kept import keep_runs as keep_runs
 from ._explorer.exploring import explore as explore
 from ._inputs.answers import exactly as exactly
 from ._inputs.batch import Inputs as Inputs
+from ._inputs.clips import Clip as Clip
 from ._inputs.images import load_image as load_image
 from ._inputs.selectors import SelectionError as SelectionError, Selector as Selector
-from ._inputs.videos import Clip as Clip, load_video as load_video
+from ._inputs.videos import load_video as load_video
 from ._lenses.direct_effects import DirectEffects as DirectEffects, logit_attribution as logit_attribution
 from ._lenses.divergence import lens_divergence as lens_divergence
 from ._lenses.jacobian import fit_jacobian_lens as fit_jacobian_lens
@@ -36,14 +36,15 @@ from ._lenses.linear import LinearLens as LinearLens
 from ._lenses.logit_lens import Lens as Lens, logit_lens as logit_lens
 from ._lenses.patchscopes import Patchscope as Patchscope
 from ._lenses.tuned import learn_tuned_lens as learn_tuned_lens
+from ._measurement import Measurement as Measurement
 from ._metrics.metrics import (
     answer_logprob as answer_logprob,
-    evaluate as evaluate,
     kl_divergence as kl_divergence,
     logit_diff as logit_diff,
     logit_margin as logit_margin,
     recovery as recovery,
 )
+from ._metrics.pairs import Pairs as Pairs
 from ._metrics.reading import Metric as Metric
 from ._model.adapter import (
     Adapter as Adapter,
@@ -54,6 +55,7 @@ from ._model.feature_store import FeatureStore as FeatureStore
 from ._model.hooked import HookedVLM as HookedVLM
 from ._model.overflow import NonFiniteError as NonFiniteError, NonFiniteWarning as NonFiniteWarning
 from ._model.parity import check_parity as check_parity
+from ._results.circuit import Circuit as Circuit
 from ._results.sweep import Sweep as Sweep
 from ._saliency.localising import (
     LocalisingHeads as LocalisingHeads,
@@ -71,6 +73,7 @@ from ._steering.vectors import (
     learn_vector as learn_vector,
 )
 from ._sweeps.attribution import attribution_sweep as attribution_sweep
-from ._sweeps.grids import edit_grid as edit_grid
+from ._sweeps.grids import edit_grid as edit_grid, generate_grid as generate_grid
 from ._sweeps.patching import ablation_sweep as ablation_sweep, patch_sweep as patch_sweep
 from ._sweeps.paths import path_sweep as path_sweep
+from .tasks import Task as Task, pair_rows as pair_rows, score_task as score_task

@@ -1,187 +1,134 @@
 """Thin commands over the studies. Imports wait inside the commands, so that --help answers at once."""
 
+import difflib
 import os
 import sys
-from enum import StrEnum
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-import typer
-
+import vlmlens
 from vlmlens._errors import ListedError
 
 if TYPE_CHECKING:
     from vlmlens import HookedVLM
     from vlmlens.runs._study import Study
 
-app = typer.Typer(
-    help="Hook points, exact patching sweeps and ready-made studies for vision-language models.",
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-
-Preset = StrEnum("Preset", ["quick", "paper"])
-Dtype = StrEnum("Dtype", ["float32", "bfloat16", "float16"])
-DtypeOption = Annotated[Dtype | None, typer.Option(help="By default float32 on a CPU, else the checkpoint's.")]
-DeviceOption = Annotated[
-    str | None,
-    typer.Option(help="cpu, cuda:N, mps, or auto to spread the model. By default this process's GPU, if any."),
-]
-LoadOption = Annotated[
-    list[Path] | None, typer.Option(exists=True, dir_okay=False, help="A Python file that registers your own studies.")
-]
+_MODEL_HELP = "A Hub name or a folder."
 
 
-@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
-def run(
-    context: typer.Context,
-    study: Annotated[str, typer.Argument(help="A study or a suite from `vlmlens list`, or your own FILE.py.")],
-    model: Annotated[str | None, typer.Option(help="A Hub name or a folder. By default a 500M model.")] = None,
-    trials: Annotated[int | None, typer.Option(min=1, help="Overrides the preset's counts.")] = None,
-    seed: Annotated[int, typer.Option(min=0)] = 0,
-    out: Annotated[Path, typer.Option(file_okay=False, help="Results go in OUT/STUDY/.")] = Path("results"),
-    preset: Annotated[Preset | None, typer.Option(help="By default quick; for circuit alone, paper.")] = None,
-    scenes: Annotated[
-        Path | None, typer.Option(exists=True, help="steer: COCO-format annotations with colours.")
-    ] = None,
-    coco: Annotated[
-        Path | None, typer.Option(exists=True, help="Studies of photographs: a folder in COCO's layout.")
-    ] = None,
-    grid: Annotated[int | None, typer.Option(min=2, max=3, help="rsa, entropy: only this grid size.")] = None,
-    no_model: Annotated[bool, typer.Option("--no-model", help="composition: only the synthetic parts.")] = False,
-    split_images: Annotated[bool, typer.Option("--split-images", help="Leave image splitting on.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what OUT/STUDY/ holds.")] = False,
-    dtype: DtypeOption = None,
-    device: DeviceOption = None,
-    features: Annotated[
-        Path | None, typer.Option(file_okay=False, help="Keep image features here between runs.")
-    ] = None,
-    load: LoadOption = None,
-) -> None:
+class UsageError(ValueError):
+    """The command line is wrong."""
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+def run(given: Namespace, parse_again: Callable[[], tuple[Namespace, list[str]]]) -> int:
     """Run a study, or resume it, and write its results and report. A study's own options follow its name."""
-    from vlmlens import binding, composition
     from vlmlens._work.processes import is_main
+    from vlmlens.runs import Options, run_suite
     from vlmlens.runs._folder import REPORT
-    from vlmlens.runs._outside import options_from_flags
+    from vlmlens.runs._outside import add_flags
     from vlmlens.runs._report import INDEX
-    from vlmlens.runs._study import studies_of
-    from vlmlens.runs._suite import run_suite
+    from vlmlens.runs._study import parameters_of, studies_of
+    from vlmlens.runs._suite import SUITES
 
-    _register(load)
-    chosen = list(studies_of(study).values()) or [_one_study(study)]
-    named = {"model": model, "scenes": scenes, "coco": coco, "grid": grid}
-    arguments: dict[str, Any] = {name: value for name, value in named.items() if value is not None}
-    for name in arguments:
-        if not any(name in each.parameters for each in chosen):
-            raise ValueError(f"{study} takes no --{name}.")
-    arguments |= options_from_flags(chosen, context.args, already=[*named, "circuit", "id_heads"])
-    if study == "binding" and "k" in arguments:
-        raise ValueError("K means something else in each study, so give --k to one study at a time.")
+    _register(given.load)
+    name = given.study
+    chosen = list(studies_of(name).values()) or [_one_study(name)]
+    functions = [SUITES[name]] if name in SUITES else [each.function for each in chosen]
+    parameters = {key: parameter for function in functions for key, parameter in parameters_of(function).items()}
+    own = add_flags(given.parser, parameters)
+    if given.help:
+        given.parser.print_help()
+        return 0
+    given, unknown = parse_again()
+    if given.model and "model" not in parameters:
+        unknown.append("--model")
+    if unknown:
+        flags = [f"--{key.replace('_', '-')}" for key in (*vars(given), *own)]
+        near = [flag for flag in difflib.get_close_matches(unknown[0], flags, n=1, cutoff=0.8) if flag != unknown[0]]
+        advice = f"Is it {near[0]}?" if near else f"`vlmlens run {name} --help` lists its options."
+        raise UsageError(f"{name} takes no {unknown[0]}. {advice}")
+    arguments = {key: value for key, value in vars(given).items() if key in own}
     for each in chosen:
         arguments = each.before_loading(arguments)
-    with_model = [each.parameters["model"] for each in chosen if "model" in each.parameters]
-    if no_model and (model or any(parameter.default is not None for parameter in with_model)):
-        raise ValueError("--no-model goes with the composition studies, and without --model.")
-    if with_model and not no_model:
-        arguments["model"] = _load(model, dtype, device)
+    if given.no_model and (given.model or ("model" in parameters and parameters["model"].default is not None)):
+        raise UsageError("--no-model goes with a study that has synthetic parts, and without --model.")
+    if "model" in parameters and not given.no_model:
+        arguments["model"] = _load(given)
 
-    options: Any = {
-        "trials": trials,
-        "seed": seed,
-        "preset": preset and preset.value,
-        "out": out,
-        "overwrite": overwrite,
-        "split_images": split_images,
-        "features": features,
-    }
-    papers: dict[str, Any] = {"binding": binding, "composition": composition}
-    if study in papers:
-        results = list(papers[study].run_all(**arguments, **options).values())
-    elif studies_of(study):
-        results = list(run_suite(chosen, arguments, options).values())
+    options: Any = {key: getattr(given, key) for key in Options.__annotations__}
+    if name in SUITES:
+        results = list(SUITES[name](**arguments, **options).values())
+    elif studies_of(name):
+        results = list(run_suite(name, arguments, options).values())
     else:
         results = [chosen[0].function(**arguments, **options)]
     if is_main():
-        page = out / INDEX if studies_of(study) else out / chosen[0].name / REPORT
-        print(*results, f"Report: {page}", sep="\n")
+        print(
+            *results, f"Report: {given.out / (INDEX if studies_of(name) else Path(chosen[0].name, REPORT))}", sep="\n"
+        )
+    return 0
 
 
-@app.command()
-def explore(
-    image: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A picture, or a video with --video.")],
-    prompt: Annotated[str, typer.Argument(help="What to ask about it.")],
-    out: Annotated[Path, typer.Option(dir_okay=False, help="The page to write.")] = Path("explorer.html"),
-    model: Annotated[str | None, typer.Option(help="A Hub name or a folder. By default a 500M model.")] = None,
-    prefill: Annotated[str | None, typer.Option(help="The opening of the model's answer.")] = None,
-    method: Annotated[str | None, typer.Option(help="The saliency method. By default attention_shift.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 32,
-    video: Annotated[bool, typer.Option("--video", help="Read the file as a video.")] = False,
-    split_images: Annotated[bool, typer.Option("--split-images", help="Leave image splitting on.")] = False,
-    dtype: DtypeOption = None,
-    device: DeviceOption = None,
-) -> None:
+def explore(given: Namespace) -> int:
     """Write one offline page that shows why the model wrote each word of its answer."""
-    import vlmlens
     from vlmlens._saliency.saliency import DEFAULT_METHOD, method_named
 
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise ValueError(f"--out names the page to write, so it ends in .html; not {out}.")
-    chosen = method_named(method or DEFAULT_METHOD)
-    shown: Any = {"videos": vlmlens.load_video(image)} if video else {"images": vlmlens.load_image(image)}
-    loaded = _load(model, dtype, device)
-    loaded = loaded if split_images else loaded.without_splitting()
-    inputs = loaded.prepare(prompt, **shown, prefill=prefill)
-    vlmlens.explore(loaded, inputs, method=chosen, max_new_tokens=max_new_tokens).save(out)
-    print(f"Page: {out}")
+    if given.out.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"--out names the page to write, so it ends in .html; not {given.out}.")
+    method = method_named(given.method or DEFAULT_METHOD)
+    shown: Any = (
+        {"videos": vlmlens.load_video(given.image)} if given.video else {"images": vlmlens.load_image(given.image)}
+    )
+    model = _load(given) if given.split_images else _load(given).without_splitting()
+    inputs = model.prepare(given.prompt, **shown, prefill=given.prefill)
+    vlmlens.explore(model, inputs, method=method, max_new_tokens=given.max_new_tokens).save(given.out)
+    print(f"Page: {given.out}")
+    return 0
 
 
-@app.command("list")
-def list_studies(load: LoadOption = None) -> None:
+def list_studies(given: Namespace) -> int:
     """Name the studies."""
     from vlmlens.runs._study import registered_studies
 
-    _register(load)
+    _register(given.load)
     for suite, studies in groupby(registered_studies().values(), lambda study: study.suite):
         if suite:
             print(f"{suite:<18} All of these:")
         for study in studies:
             name = f"  {study.name}" if suite else study.name
             print(f"{name:<18} {study.title}")
+    return 0
 
 
-@app.command()
-def check(
-    model: Annotated[str, typer.Argument(help="A Hub name or a folder.")],
-    split_images: Annotated[bool, typer.Option("--split-images", help="Leave image splitting on.")] = False,
-    dtype: DtypeOption = None,
-    device: DeviceOption = None,
-) -> None:
+def check(given: Namespace) -> int:
     """Compare a checkpoint with plain transformers, layer by layer. Exits with 1 if they differ."""
-    from vlmlens import check_parity
-
-    loaded = _load(model, dtype, device)
-    comparisons = check_parity(loaded if split_images else loaded.without_splitting())
-    print(loaded, f"{'case':<12}{'compared':<19}{'relative error':<16}{'limit':<8}", sep="\n")
+    model = _load(given)
+    comparisons = vlmlens.check_parity(model if given.split_images else model.without_splitting())
+    print(model, f"{'case':<12}{'compared':<19}{'relative error':<16}{'limit':<8}", sep="\n")
     for case, what, error, tolerance in comparisons:
         print(f"{case:<12}{what:<19}{error:<16.1e}{tolerance:<8g}{'ok' if error <= tolerance else 'FAILED'}")
     failed = sum(not comparison.passed for comparison in comparisons)
     print(f"{failed} of {len(comparisons)} comparisons FAILED." if failed else "All comparisons passed.")
-    raise typer.Exit(bool(failed))
+    return int(bool(failed))
 
 
-@app.command()
-def report(
-    folder: Annotated[Path, typer.Argument(exists=True, file_okay=False, help="An --out folder, or one study's.")],
-    load: LoadOption = None,
-) -> None:
+def report(given: Namespace) -> int:
     """Redraw the reports from stored results, with no model."""
     from vlmlens.runs._report import write_index, write_report
     from vlmlens.runs._result import RESULTS, Result
     from vlmlens.runs._study import study_named
 
-    _register(load)
+    _register(given.load)
+    folder = given.folder
     is_one_study = (folder / RESULTS).exists()
     found = [folder] if is_one_study else sorted(path.parent for path in folder.glob(f"*/{RESULTS}"))
     if not found:
@@ -197,14 +144,107 @@ def report(
         print(write_index(folder))
     if problems:
         raise ValueError(" ".join(problems))
+    return 0
 
 
-def _register(files: list[Path] | None) -> None:
-    """A study registers itself when its module is imported."""
-    from vlmlens import binding, composition, small_models, studies  # noqa: F401
+def parser() -> ArgumentParser:
+    about = "Hook points, exact patching sweeps and ready-made studies for vision-language models."
+    top = _Parser("vlmlens", description=about, allow_abbrev=False)
+    commands = top.add_subparsers(dest="command", required=True)
+
+    def command(name: str, function: Callable[..., int], *, loads_a_model: bool, **settings: Any) -> Any:
+        own = commands.add_parser(
+            name, help=function.__doc__, description=function.__doc__, allow_abbrev=False, **settings
+        )
+        own.set_defaults(function=function, parser=own)
+        if loads_a_model:
+            own.add_argument("--split-images", action="store_true", help="Leave image splitting on.")
+            own.add_argument(
+                "--dtype",
+                choices=["float32", "bfloat16", "float16"],
+                help="By default float32 on a CPU, else the checkpoint's.",
+            )
+            own.add_argument(
+                "--device", help="cpu, cuda:N, mps, or auto to spread the model. By default this process's GPU, if any."
+            )
+        if function in (run, list_studies, report):
+            own.add_argument(
+                "--load", type=Path, action="append", default=[], help="A Python file that registers your own studies."
+            )
+        if function in (run, explore):
+            own.add_argument("--model", help=f"{_MODEL_HELP} By default a 500M model.")
+        return own.add_argument
+
+    add = command("run", run, loads_a_model=True, add_help=False)
+    add("study", nargs="?", help="A study or a suite from `vlmlens list`, or your own FILE.py.")
+    add("-h", "--help", action="store_true", help="After a study's name, this also lists its own options.")
+    add("--trials", type=_at_least(1), help="Overrides the preset's counts.")
+    add("--seed", type=_at_least(0), default=0)
+    add("--out", type=Path, default=Path("results"), help="Results go in OUT/STUDY/.")
+    add("--preset", choices=["quick", "paper"], help="How many trials to run.")
+    add("--no-model", action="store_true", help="Run only a study's synthetic parts.")
+    add("--overwrite", action="store_true", help="Replace what OUT/STUDY/ holds.")
+    add("--features", type=Path, help="Keep image features here between runs.")
+    add = command("explore", explore, loads_a_model=True)
+    add("image", type=Path, help="A picture, or a video with --video.")
+    add("prompt", help="What to ask about it.")
+    add("--out", type=Path, default=Path("explorer.html"), help="The page to write.")
+    add("--prefill", help="The opening of the model's answer.")
+    add("--method", help="The saliency method. By default attention_shift.")
+    add("--max-new-tokens", type=_at_least(1), default=32, help="The longest answer.")
+    add("--video", action="store_true", help="Read the file as a video.")
+    command("list", list_studies, loads_a_model=False)
+    command("check", check, loads_a_model=True)("model", help=_MODEL_HELP)
+    command("report", report, loads_a_model=False)("folder", type=Path, help="An --out folder, or one study's.")
+    return top
+
+
+def execute(words: Sequence[str]) -> int:
+    """Returns the exit status."""
+    top = parser()
+    given, _ = top.parse_known_args(words)
+    if given.function is not run:
+        return given.function(top.parse_args(words))
+    if given.study is not None:
+        return run(given, partial(top.parse_known_args, words))
+    if not given.help:
+        raise UsageError("Name a study to run. `vlmlens list` has them.")
+    given.parser.print_help()
+    return 0
+
+
+def main() -> None:
+    """A mistake gives one line, or one for each bad row. Set VLMLENS_TRACEBACK=1 to see where it arose."""
+    try:
+        status = execute(sys.argv[1:] or ["--help"])
+    except (ValueError, OSError, ImportError) as error:
+        if os.environ.get("VLMLENS_TRACEBACK"):
+            raise
+        lines = error.lines if isinstance(error, ListedError) else [str(error)]
+        print("vlmlens:", "\n  ".join(" ".join(line.split()) for line in lines), file=sys.stderr)
+        status = 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        advice = " The same command resumes from the finished trials." if "run" in sys.argv[1:2] else ""
+        print(f"vlmlens: Interrupted.{advice}", file=sys.stderr)
+        status = 130
+    sys.exit(status)
+
+
+def _at_least(minimum: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if int(text) < minimum:
+            raise ArgumentTypeError(f"it is at least {minimum}, not {text}")
+        return int(text)
+
+    return whole_number
+
+
+def _register(files: Sequence[Path]) -> None:
     from vlmlens.runs._outside import load_studies
+    from vlmlens.runs._study import register_built_in
 
-    for file in files or []:
+    register_built_in()
+    for file in files:
         load_studies(file)
 
 
@@ -221,35 +261,11 @@ def _one_study(name: str) -> "Study":
     return studies[0]
 
 
-def _load(name: str | None, dtype: Dtype | None, device: str | None) -> "HookedVLM":
+def _load(given: Namespace) -> "HookedVLM":
     from vlmlens_adapters import DEFAULT_MODEL
 
-    from vlmlens import HookedVLM
     from vlmlens._model.devices import default_device
 
-    return HookedVLM.from_pretrained(
-        name or DEFAULT_MODEL, dtype=dtype and dtype.value, device=device or default_device()
+    return vlmlens.HookedVLM.from_pretrained(
+        given.model or DEFAULT_MODEL, dtype=given.dtype, device=given.device or default_device()
     )
-
-
-def _how_to_resume(words: list[str]) -> str:
-    if "--overwrite" in words:
-        return "To resume from the finished trials, repeat the command without --overwrite."
-    return "The same command resumes from the finished trials."
-
-
-def main() -> None:
-    """A mistake gives one line, or one for each bad row. Set VLMLENS_TRACEBACK=1 to see where it arose."""
-    try:
-        status = app(args=sys.argv[1:] or ["--help"], prog_name="vlmlens", standalone_mode=False)
-    except Exception as error:
-        usage = getattr(error, "format_message", None)  # typer's own errors
-        if os.environ.get("VLMLENS_TRACEBACK") or not (usage or isinstance(error, ValueError | OSError | ImportError)):
-            raise
-        lines = error.lines if isinstance(error, ListedError) else [usage() if usage else str(error)]
-        print("vlmlens:", "\n  ".join(" ".join(line.split()) for line in lines), file=sys.stderr)
-        status = 2 if usage else 1
-    if status == 130:
-        advice = _how_to_resume(sys.argv[1:]) if "run" in sys.argv[1:2] else ""
-        print(f"vlmlens: Interrupted. {advice}".strip(), file=sys.stderr)
-    sys.exit(status)

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from PIL.Image import Image
-from tqdm.auto import tqdm
 
 from vlmlens import load_image
 from vlmlens._conversion import quoted
 from vlmlens._stimuli.picture_files import picture_paths
+from vlmlens._work.progress import progress
 from vlmlens.tasks import Item
 
 _OVERHANG = 0.02  # tools let a box pass the edge by this share of the picture's side, or by two pixels
@@ -99,7 +99,7 @@ def fingerprints(photographs: list[Photograph]) -> dict[str, str]:
     """
     outline = []
     checksum = hashlib.sha256()
-    for photograph in tqdm(photographs, "Reading pictures", delay=5, leave=False):
+    for photograph in progress("Reading pictures", photographs):
         boxes = [(annotation.category, annotation.box) for annotation in photograph.annotations]
         outline.append((photograph.path.name, photograph.path.stat().st_size, photograph.items, boxes))
         masks = [[a.entry.get("segmentation"), a.entry.get("iscrowd")] for a in photograph.annotations]

@@ -49,7 +49,7 @@ def as_pooled(lab: Lab, values: Float[Tensor, "row layer 1 *features"], activati
     layers = tuple(site.layers_with_it(lab.model))
     shapes = tuple(site.kind.shape(lab.model.cfg, layer=layer) for layer in layers)
     uneven_shapes = shapes if len(set(shapes)) > 1 else None
-    return Activations(values, activation, layers, None, ModelIdentity.of(lab.model), shapes=uneven_shapes)
+    return Activations(values, activation, layers, None, identity=ModelIdentity.of(lab.model), shapes=uneven_shapes)
 
 
 def zero_filled(lab: Lab, values: Float[Tensor, "row layer token head d_head"], activation: str) -> Tensor:
@@ -74,7 +74,7 @@ def head_counts_by_layer(lab: Lab) -> list[int]:
 
 def room_for_a_name(model: HookedVLM, items: Iterable[Item]) -> int:
     """Enough tokens to write any of the objects' names, and the token that shows it to be whole."""
-    lengths = [len(model.prompter.vocabulary.encode_after("a", f" {item.name}")) for item in items]
+    lengths = [len(model._prompter.vocabulary.encode_after("a", f" {item.name}")) for item in items]
     return max([4, *lengths]) + 1
 
 

@@ -4,9 +4,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import plotly.graph_objects as go
-import torch
 
-from vlmlens.analysis import Interval, bootstrap, proportion
+from vlmlens.analysis import Interval, paired_change, proportion
 from vlmlens.plots import bars
 from vlmlens.runs._result import Table
 from vlmlens.tasks import Condition
@@ -46,16 +45,8 @@ def rates(
 
 def gain(texts: Sequence[str], before: Sequence[str], trials: Sequence[Any], judge: Judge) -> Interval:
     """The change in `rate` from `before`, paired by trial."""
-    changes = [
-        float(judge(new, trial)) - judge(old, trial) for new, old, trial in zip(texts, before, trials, strict=True)
-    ]
-    groups = picture_groups(trials)
-    found = bootstrap(torch.tensor(changes), groups=groups)
-    if found.high - found.low > 1e-6:
-        return found.within(-1, 1)
-    # When every picture changed alike a bootstrap has no width, so bound the share that might differ.
-    unseen = proportion([False] * len(changes), groups=groups).high
-    return Interval(found.mean, found.mean - unseen * (1 + found.mean), found.mean + unseen * (1 - found.mean), found.n)
+    after, earlier = (list(map(judge, written, trials)) for written in (texts, before))
+    return paired_change(after, earlier, groups=picture_groups(trials))
 
 
 def rate_table(found: Mapping[Any, Mapping[str, Interval]]) -> Table:

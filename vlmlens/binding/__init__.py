@@ -22,9 +22,7 @@ from vlmlens.binding._studies.repair import repair
 from vlmlens.binding._studies.rsa import rsa
 from vlmlens.binding._studies.steer import steer
 from vlmlens.binding._studies.transfer import transfer
-from vlmlens.runs import Options, Result
-from vlmlens.runs._study import studies_of
-from vlmlens.runs._suite import run_suite
+from vlmlens.runs import Options, Result, register_suite, run_suite
 from vlmlens.tasks import Lab
 
 __all__ = [
@@ -44,8 +42,6 @@ __all__ = [
     "steer",
     "transfer",
 ]
-
-STUDIES = studies_of(SUITE)
 
 
 def run_all(
@@ -72,7 +68,11 @@ def run_all(
     else:
         found = known_circuit(lab, None, options, shape_size)
     patch = id_patch(lab, circuit=found, **options)
-    others = [study for study in studies_of(SUITE).values() if study.function not in (circuit, id_patch)]
     found_first = {"circuit": found, "id_heads": patch}
     arguments = {"model": lab, "scenes": scenes, "coco": coco, "grid": grid, "shape_size": shape_size} | found_first
-    return {found.study: found, patch.study: patch} | run_suite(others, arguments, options)
+    return {found.study: found, patch.study: patch} | run_suite(
+        SUITE, arguments, options, done=[found.study, patch.study]
+    )
+
+
+register_suite(SUITE, run_all)

@@ -9,10 +9,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from vlmlens import HookedVLM
+import vlmlens
 from vlmlens._activations.sites import Head
 from vlmlens._conversion import integer
-from vlmlens._model.identity import ModelIdentity
 from vlmlens._stimuli.description import Trial
 from vlmlens.runs import Result
 from vlmlens.tasks import Item
@@ -87,9 +86,9 @@ class Circuit(Result):
         """All heads, ranked by the highest of their three mean scores."""
         return ranked(torch.stack([self.scores(stage).mean(0) for stage in Stage]).amax(0), self.heads_by_layer)
 
-    def check(self, model: HookedVLM) -> None:
-        """Raise unless this circuit was found in `model`."""
-        ModelIdentity(**self.identity or {}).check(model, "This circuit")
+    def circuit(self, stage: str, k: int) -> vlmlens.Circuit:
+        """The same heads as a `vlmlens.Circuit`, to combine with others, score or ablate."""
+        return self.ranked("heads", self.scores(stage).mean(0)).top(k)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:

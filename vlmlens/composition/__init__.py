@@ -16,9 +16,7 @@ from vlmlens.composition._studies.multiplicity import multiplicity
 from vlmlens.composition._studies.predict_control import predict_control
 from vlmlens.composition._studies.toy_composition import toy_composition
 from vlmlens.composition._studies.vector_symbolic import vector_symbolic
-from vlmlens.runs import Options, Result
-from vlmlens.runs._study import studies_of
-from vlmlens.runs._suite import run_suite
+from vlmlens.runs import Options, Result, register_suite, run_suite
 from vlmlens.tasks import Lab
 
 __all__ = [
@@ -38,12 +36,13 @@ __all__ = [
     "vector_symbolic",
 ]
 
-STUDIES = studies_of(SUITE)
-
 
 def run_all(
     model: HookedVLM | Lab | None = None, *, unseen: Sequence[str] | None = None, **options: Unpack[Options]
 ) -> dict[str, Result]:
     """Run every composition study, and write `out/index.html`. Without a model, only the synthetic parts."""
     lab, _ = optional_lab(model, options)
-    return run_suite(studies_of(SUITE).values(), {"model": lab, "unseen": unseen}, options)
+    return run_suite(SUITE, {"model": lab, "unseen": unseen}, options)
+
+
+register_suite(SUITE, run_all)

@@ -1,12 +1,13 @@
 """A circuit of edges as a graph, with the layers running from left to right."""
 
 from collections import defaultdict
+from typing import cast
 
 import numpy as np
 import plotly.graph_objects as go
 
 from vlmlens._activations.wiring import Node, Role, UnitKind, Wiring
-from vlmlens.circuits._circuit import Circuit
+from vlmlens._results.circuit import Circuit
 from vlmlens.plots._style import COLORS, finished
 
 _MOST_EDGES = 500
@@ -34,12 +35,12 @@ def circuit_graph(circuit: Circuit, *, title: str = "") -> go.Figure:
 
     A query enters its own head. Keys and values enter a key-value head, which dotted lines join to the heads it serves.
     """
-    if circuit.ranking.kind != UnitKind.EDGES or not 0 < len(circuit) <= _MOST_EDGES:
+    if circuit.kind != UnitKind.EDGES or not 0 < len(circuit) <= _MOST_EDGES:
         raise ValueError(
             f"A graph shows 1 to {_MOST_EDGES} edges, not {circuit}. Take `ranking.top(60)`, or a head_map."
         )
-    wiring = circuit.ranking.wiring
-    scores = circuit.ranking.scores.sum(0)[circuit.members].tolist()
+    wiring = cast(Wiring, circuit._among.wiring)
+    scores = circuit.scores.sum(0)[circuit.members].tolist() if len(circuit.scores) else [1] * len(circuit)
     ends = [(edge.sender, _drawn_as(edge.receiver)) for edge in circuit.units]
     places = _places({node for pair in ends for node in pair}, wiring)
 

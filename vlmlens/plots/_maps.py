@@ -5,22 +5,32 @@ from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
+import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from vlmlens._inputs.batch import Inputs
+from vlmlens._results.circuit import Circuit
 from vlmlens._results.sweep import Sweep
 from vlmlens.plots._style import COLORS, color_scale, finished, numbers, text
 
 
-def head_map(scores: Float[Tensor, "layer head"] | Sweep, *, title: str = "") -> go.Figure:
-    """One value a head, or a head sweep's mean, on a scale centred on zero."""
+def head_map(scores: Float[Tensor, "layer head"] | Sweep | Circuit, *, title: str = "") -> go.Figure:
+    """One value a head, a head sweep's mean or a circuit's scores, on a scale centred on zero."""
     if isinstance(scores, Sweep):
         return sweep_map(scores, title=title)
+    if isinstance(scores, Circuit):
+        if scores.kind != "heads":
+            raise ValueError(f"A head map shows heads, and not {scores.kind}. Call the circuit's `plot()`.")
+        own = (scores.scores.sum(0) if len(scores.scores) else torch.ones(scores._total)).where(
+            scores._is_member, torch.nan
+        )
+        scores = pad_sequence(list(own.split(scores._among.counts)), batch_first=True, padding_value=torch.nan)
     values = numbers(scores)
     if values.ndim != 2:
         raise ValueError(f"A head map needs [layer, head], not {list(values.shape)}; take the mean over rows.")
-    return _heatmap(values, {"layer": range(len(values)), "head": range(values.shape[1])}, title)
+    return heatmap(values, {"layer": range(len(values)), "head": range(values.shape[1])}, title)
 
 
 def sweep_map(sweep: Sweep, *, inputs: Inputs | None = None, title: str = "") -> go.Figure:
@@ -40,7 +50,7 @@ def sweep_map(sweep: Sweep, *, inputs: Inputs | None = None, title: str = "") ->
         axes["position"] = [f"{sweep.position_axis.replace('_', ' ')} {index}" for index in axes["position"]]
     elif "position" in axes and inputs is not None:
         values, axes["position"] = _images_grouped(values, axes["position"], inputs[0])
-    return _heatmap(values, axes, title or sweep.title)
+    return heatmap(values, axes, title or sweep.title)
 
 
 def stage_map(
@@ -112,7 +122,7 @@ def _images_grouped(values: np.ndarray, columns: list[int], inputs: Inputs) -> t
     return np.stack([values[:, places].sum(1) for places in lines.values()], axis=1), labels
 
 
-def _heatmap(values: np.ndarray, axes: Mapping[str, Sequence[Any]], title: str) -> go.Figure:
+def heatmap(values: np.ndarray, axes: Mapping[str, Sequence[Any]], title: str) -> go.Figure:
     (x_name, xs), (y_name, ys) = ((text(name), [text(x) for x in labels]) for name, labels in axes.items())
     hover = [[f"{x_name} {x}<br>{y_name} {y}" for x in xs] for y in ys]
     figure = go.Figure(

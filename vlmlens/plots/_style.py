@@ -11,6 +11,15 @@ from vlmlens._conversion import tensor
 
 # Okabe and Ito's palette, with grey.
 COLORS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#F0E442", "#999999"]
+_AXIS = {
+    "showgrid": False,
+    "showline": True,
+    "zeroline": False,
+    "ticks": "outside",
+    "linecolor": "#242424",
+    "automargin": True,
+}
+_TEMPLATE = {"layout": {"plot_bgcolor": "white", "font": {"color": "#242424"}, "xaxis": _AXIS, "yaxis": _AXIS}}
 
 
 def text(value: object) -> str:
@@ -34,7 +43,7 @@ def color_scale(values: np.ndarray, *, diverging: bool = False) -> dict[str, Any
 def finished(figure: go.Figure, title: str, **layout: Any) -> go.Figure:
     heading = {"text": text(title), "font": {"size": 15}}
     margin = {"l": 60, "r": 20, "t": 70, "b": 50}
-    return figure.update_layout(template="simple_white", title=heading, margin=margin, **layout)
+    return figure.update_layout(template=_TEMPLATE, title=heading, margin=margin, **layout)
 
 
 def layer_slider(layers: Sequence[int], traces_each: int, shown: int) -> list[dict[str, Any]]:

@@ -3,5 +3,16 @@
 from vlmlens.runs._result import Report, Result, example
 from vlmlens.runs._run import Run
 from vlmlens.runs._study import NotApplicableError, Options, register_study
+from vlmlens.runs._suite import register_suite, run_suite
 
-__all__ = ["NotApplicableError", "Options", "Report", "Result", "Run", "example", "register_study"]
+__all__ = [
+    "NotApplicableError",
+    "Options",
+    "Report",
+    "Result",
+    "Run",
+    "example",
+    "register_study",
+    "register_suite",
+    "run_suite",
+]

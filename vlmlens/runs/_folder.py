@@ -1,14 +1,16 @@
 """Claiming a study's folder: one run at a time, only with the settings that it was begun with, and losing nothing.
 
-Nothing is deleted until a run has finished. With `overwrite`, the old results stay in place until the new ones
-replace them, and the old trials wait in a folder of their own.
+Nothing is deleted until a run has finished. With `overwrite`, the new trials wait in a folder that is named by what
+they depend on, so an overwrite that was cut short goes on from them.
 """
 
+import os
 import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,11 +19,10 @@ from filelock import FileLock, Timeout
 from vlmlens._model.checksums import digest
 from vlmlens._model.identity import ModelIdentity
 from vlmlens._storage.files import DamagedFileError, read_json, write_json
+from vlmlens._storage.old_formats.studies import upgrade_interrupted_overwrite, upgrade_trials, with_later_settings
 from vlmlens.runs._result import RESULTS
 
 CLAIM, TRIALS, REPORT = "run.json", "trials", "report.html"
-_SET_ASIDE = "replaced-trials"
-_NOT_IN_FORMAT_1 = ("config", "weights_checksum", "data_checksum")
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,9 @@ class Claim:
 
     def differences(self, new: "Claim") -> list[str]:
         """Why trials made under this claim do not serve a new one."""
-        was = {"dtype": self.dtype, **self.settings}
+        was = {"dtype": self.dtype, **with_later_settings(self.settings, new.settings)}
         now = {"dtype": new.dtype, **new.settings}
-        names = [name for name in was | now if name != "trials" and (name in was or name not in _NOT_IN_FORMAT_1)]
+        names = [name for name in was | now if name != "trials"]
         causes = [f"{name} {was.get(name)}, not {now.get(name)}" for name in names if was.get(name) != now.get(name)]
         before, after = (claim.identity and ModelIdentity(**claim.identity) for claim in (self, new))
         if not (before.matches(after) if before and after else before == after):
@@ -52,85 +53,64 @@ class Claim:
         return causes
 
 
+def label_of(stamp: str, path: Path) -> str:
+    """Written into a trial file, so that one from another run or under another name is noticed."""
+    return f"{stamp} {path.name}"
+
+
+def trials_folder(folder: Path, claim: Claim, overwriting_with: str | None) -> Path:
+    """`overwriting_with` is a digest of the study's code, since changed code is the usual reason to overwrite."""
+    stamp = claim.stamp(folder.name)
+    if overwriting_with is not None:
+        return folder / f"replacement-{stamp}-{overwriting_with}"
+    return max(folder.glob(f"replacement-{stamp}-*"), key=os.path.getmtime, default=folder / TRIALS)
+
+
 @contextmanager
-def claimed(folder: Path, claim: Claim, *, overwrite: bool) -> Iterator[None]:
+def claimed(folder: Path, claim: Claim, overwriting_with: str | None) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / ".lock", timeout=0).acquire()
     except Timeout:
         raise ValueError(f"Another run is writing to {folder}. Wait for it, or choose another --out.") from None
-    with lock, _replacing(folder, claim) if overwrite else _resuming(folder, claim):
+    with lock:
+        upgrade_interrupted_overwrite(folder, lambda stored: trials_folder(folder, Claim.of(stored), "unknown"))
+        if trials_folder(folder, claim, overwriting_with) == folder / TRIALS:
+            _resume(folder, claim)
         yield
 
 
-def mark_finished(folder: Path) -> None:
+def settle(folder: Path, claim: Claim, trials: Path) -> None:
     """The new results are on disk, so what they replace can go."""
-    write_json(folder / CLAIM, read_json(folder / CLAIM, ()) | {"replacing": False})
-    for old_trials in folder.glob(f"{_SET_ASIDE}-*"):
-        shutil.rmtree(old_trials)
+    if trials == folder / TRIALS:
+        return
+    write_json(folder / CLAIM, asdict(claim))
+    shutil.rmtree(folder / TRIALS, ignore_errors=True)
+    if trials.exists():
+        trials.rename(folder / TRIALS)
+    for abandoned in folder.glob("replace*-*"):
+        shutil.rmtree(abandoned)
 
 
-def has_format_1_trials(folder: Path) -> bool:
-    return read_json(folder / CLAIM, ())["has_format_1_trials"]
+def _resume(folder: Path, claim: Claim) -> None:
+    """The results say what the folder holds, and before there are any, run.json does.
 
-
-@contextmanager
-def _replacing(folder: Path, claim: Claim) -> Iterator[None]:
-    """Set the old trials aside, and put them back if the run stops before it has made a trial of its own."""
-    aside = folder / f"{_SET_ASIDE}-{len(list(folder.glob(f'{_SET_ASIDE}-*')))}"
-    aside.mkdir(exist_ok=True)
-    moved = [name for name in (TRIALS, CLAIM) if (folder / name).exists()]
-    for name in moved:
-        (folder / name).rename(aside / name)
-    try:
-        write_json(folder / CLAIM, asdict(claim) | {"replacing": True, "has_format_1_trials": False})
-        yield
-    except BaseException:
-        if not _has_trials(folder) and aside.exists():
-            shutil.rmtree(folder / TRIALS, ignore_errors=True)
-            (folder / CLAIM).unlink(missing_ok=True)
-            for name in moved:
-                (aside / name).rename(folder / name)
-            aside.rmdir()
-        raise
-
-
-@contextmanager
-def _resuming(folder: Path, claim: Claim) -> Iterator[None]:
-    """The results say what the folder holds, unless they are being replaced. Either file can stand in for the other."""
-    begun = _read(folder / CLAIM)
-    finished = _read(folder / RESULTS)
-    is_replacing = isinstance(begun, dict) and begun.get("replacing", False) and _has_trials(folder)
-    if isinstance(finished, dict) and not is_replacing:
-        witness = finished
-        _check(folder / RESULTS, finished, claim)
-    elif isinstance(begun, dict) and (finished is not None or _has_trials(folder)):
-        witness = begun
-        _check(folder / CLAIM, begun, claim)
-    elif finished is not None or _has_trials(folder):
-        cause = finished or begun or f"{folder / CLAIM} is missing."
-        raise ValueError(
-            f"{cause} So nothing says what {folder} was made with. Restore that file, or use another --out."
-        )
-    else:
-        witness = {"has_format_1_trials": False}
-    for damage in (begun, finished):
-        if isinstance(damage, DamagedFileError):
-            warnings.warn(f"{damage} It will be written again.", stacklevel=2)
-
-    is_format_1 = "has_format_1_trials" not in witness and "arrays_checksum" not in witness
-    if is_format_1 and _has_trials(folder):
-        warnings.warn(
-            f"The trials in {folder} are of format 1, which has no checksums. They are reused, though a changed "
-            "picture or a small change to the model cannot be ruled out. Use another --out to make them anew.",
-            stacklevel=2,
-        )
-    had_format_1_trials = isinstance(begun, dict) and begun.get("has_format_1_trials", False)
-    write_json(
-        folder / CLAIM,
-        asdict(claim) | {"replacing": bool(is_replacing), "has_format_1_trials": is_format_1 or had_format_1_trials},
-    )
-    yield
+    Either can stand in for the other.
+    """
+    stored = {path: _read(path) for path in (folder / RESULTS, folder / CLAIM)}
+    damage = [found for found in stored.values() if isinstance(found, DamagedFileError)]
+    if stored[folder / RESULTS] is not None or _has_trials(folder):
+        whole = [(path, found) for path, found in stored.items() if isinstance(found, dict)]
+        if not whole:
+            cause = damage[0] if damage else f"{folder / CLAIM} is missing."
+            raise ValueError(
+                f"{cause} So nothing says what {folder} was made with. Restore that file, or use another --out."
+            )
+        _check(*whole[0], claim)
+        upgrade_trials(folder, whole[0][0], partial(label_of, claim.stamp(folder.name)))
+    for error in damage:
+        warnings.warn(f"{error} It will be written again.", stacklevel=2)
+    write_json(folder / CLAIM, asdict(claim))
 
 
 def _read(path: Path) -> dict[str, Any] | DamagedFileError | None:

@@ -3,11 +3,13 @@
 import argparse
 import importlib.util
 import inspect
+import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
+from vlmlens.runs._result import Result
 from vlmlens.runs._study import Study, registered_studies
 
 _FLAG_TYPES = (bool, int, float, str, Path)
@@ -29,32 +31,41 @@ def load_studies(path: Path) -> list[Study]:
     return studies
 
 
-def options_from_flags(studies: Iterable[Study], words: Sequence[str], *, already: Iterable[str]) -> dict[str, Any]:
-    """Read `--some-option VALUE` for each option that a study's function declares, by its annotation or default."""
-    parameters = {name: parameter for study in studies for name, parameter in study.parameters.items()}
-    parser = argparse.ArgumentParser(
-        add_help=False, allow_abbrev=False, exit_on_error=False, argument_default=argparse.SUPPRESS
-    )
-    flags = {name: f"--{name.replace('_', '-')}" for name in parameters if name not in already}
-    for name, flag in flags.items():
-        parser.add_argument(flag, **_flag_settings(parameters[name]))
-    try:
-        given, unknown = parser.parse_known_args(words)
-    except argparse.ArgumentError as error:
-        raise ValueError(str(error)) from None
-    if unknown:
-        offered = f" This study's own options are {', '.join(flags.values())}." if flags else ""
-        raise ValueError(f"There is no option {unknown[0]}.{offered} `vlmlens run --help` lists the common ones.")
-    for name, flag in flags.items():
-        if parameters[name].default is inspect.Parameter.empty and name not in given:
-            raise ValueError(f"This study needs {flag}.")
-    return vars(given)
+def add_flags(parser: argparse.ArgumentParser, parameters: Mapping[str, inspect.Parameter]) -> list[str]:
+    """Add `--some-option VALUE` for each option that a study declares, by its annotation or default.
+
+    Returns their names.
+    """
+    own = parser.add_argument_group("this study's own options")
+    names = [name for name, parameter in parameters.items() if name != "model" and not _takes_a_result(parameter)]
+    for name in names:
+        is_needed = parameters[name].default is inspect.Parameter.empty
+        own.add_argument(
+            f"--{name.replace('_', '-')}",
+            default=argparse.SUPPRESS,
+            required=is_needed,
+            **_flag_settings(parameters[name]),
+        )
+    return names
+
+
+def _takes_a_result(parameter: inspect.Parameter) -> bool:
+    """Such a study reads the other's result from its folder."""
+    return any(inspect.isclass(kind) and issubclass(kind, Result) for kind in get_args(parameter.annotation))
+
+
+def _existing_path(text: str) -> Path:
+    if not (path := Path(text).expanduser()).exists():
+        raise argparse.ArgumentTypeError(f"there is no {text}")
+    return path
 
 
 def _flag_settings(parameter: inspect.Parameter) -> dict[str, Any]:
     annotation = parameter.annotation
     if annotation is parameter.empty:
         annotation = type(parameter.default)
+    if os.PathLike[str] in get_args(annotation):
+        return {"type": _existing_path}
     for kind in (annotation, *get_args(annotation)):
         if get_origin(kind) in (list, tuple, Sequence):
             return {"nargs": "+", "type": get_args(kind)[0]}

@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 from vlmlens._storage.files import DamagedFileError, read_json, write_files, write_json
+from vlmlens._storage.old_formats.studies import upgraded_results
 from vlmlens.analysis._intervals import as_interval
 from vlmlens.runs._folder import REPORT
 from vlmlens.runs._result import RESULTS, Result
@@ -36,7 +37,7 @@ def write_index(out: Path, skipped: Mapping[str, str] | None = None) -> Path:
     damaged = {}
     for path in sorted(out.glob(f"*/{RESULTS}")):
         try:
-            done[path.parent.name] = read_json(path, ("title", "model", "findings"))
+            done[path.parent.name] = upgraded_results(read_json(path, ("title", "model", "findings")))
         except DamagedFileError as error:
             damaged[path.parent.name] = str(error)
     skipped = {name: reason for name, reason in {**(stored or {}), **(skipped or {})}.items() if name not in done}

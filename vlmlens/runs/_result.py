@@ -9,10 +9,18 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
+import pandas as pd
 from PIL import Image, ImageOps
+from plotly.graph_objects import Figure
 from torch import Tensor
 
+from vlmlens._activations.units import Units
+from vlmlens._activations.wiring import UnitKind, Wiring
 from vlmlens._conversion import tensor
+from vlmlens._inputs.prompt_regions import Region
+from vlmlens._model.hooked import HookedVLM
+from vlmlens._model.identity import ModelIdentity, digests
+from vlmlens._results.circuit import Circuit
 from vlmlens._storage.files import (
     DamagedFileError,
     json_bytes,
@@ -22,7 +30,9 @@ from vlmlens._storage.files import (
     tensors_checksum,
     write_files,
 )
+from vlmlens._storage.old_formats.studies import are_format_1_arrays_of, upgraded_results
 from vlmlens.analysis._intervals import Interval
+from vlmlens.runs._study import study_named
 
 RESULTS, ARRAYS = "results.json", "arrays.safetensors"
 _PARTS = ("mean", "low", "high")
@@ -72,6 +82,40 @@ class Result:
         mean, low, high = (self.arrays[f"{name}.{part}"] for part in _PARTS)
         return Interval(mean, low, high, int(self.arrays[f"{name}.n"]))
 
+    def frame(self, table: str | None = None) -> pd.DataFrame:
+        """One of its `tables` by title, by default the first. An estimate has a column for each of its parts."""
+        return pd.json_normalize(self.tables[table] if table else next(iter(self.tables.values()), [self.headline]))
+
+    def plot(self, number: int = 0) -> Figure:
+        """One of its report's figures."""
+        return list(study_named(self.study).figures(self))[number]
+
+    def check(self, model: HookedVLM, *, weights: bool = False) -> None:
+        """Raise unless this came from `model`. With `weights`, a fine-tune or another processor is refused too."""
+        if self.identity is None:
+            raise ValueError(f"This {self.study} result is of synthetic data, and of no model.")
+        ModelIdentity(**self.identity).check(model, f"This {self.study} result", remedy="")
+        present = digests(model) if weights else {}
+        if self.dtype != ModelIdentity.of(model).dtype:  # a result serves the same model in any dtype
+            present.pop("weights_checksum", None)
+        for name, value in present.items():
+            if self.settings.get(name, value) != value:
+                raise ValueError(
+                    f"This {self.study} result was found with a model that differs from this one in its {name}."
+                )
+
+    def ranked(self, kind: str, scores: Tensor) -> Circuit:
+        """A ranking of its model's "heads", "neurons" or "edges" by some scores, with no need to load the model."""
+        identity: Any = self.identity
+        layers, heads, key_value_heads, *_ = identity["sizes"]
+        stored = self.records.get("wiring") or {"heads_by_layer": self.records.get("heads_by_layer")}
+        wiring = Wiring(
+            **{"n_layers": layers, "n_heads": heads, "n_key_value_heads": key_value_heads, "d_mlp": 0} | stored
+        )
+        among = Units(UnitKind(kind), wiring)
+        by_region = scores if scores.shape == (len(Region), sum(among.counts)) else among.flattened(scores)[None]
+        return Circuit._ranking(among, by_region, ModelIdentity(**identity))
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write results.json and arrays.safetensors into `folder`."""
         content = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "arrays"}
@@ -87,15 +131,13 @@ class Result:
         try:
             content = read_json(place / RESULTS, names)
             arrays, notes = read_tensors(place / ARRAYS)
-            if "arrays_checksum" in content:
-                belong_together = content["arrays_checksum"] == tensors_checksum(arrays, notes)
-            else:  # format 1
-                belong_together = notes.get("settings") == repr(content["settings"])
-            if not belong_together:
+            if content.get("arrays_checksum") != tensors_checksum(arrays, notes) and not are_format_1_arrays_of(
+                content, notes
+            ):
                 raise DamagedFileError(f"{place / ARRAYS} is from another run than {place / RESULTS}.")
         except DamagedFileError as error:
             raise DamagedFileError(f"{error} The study's own command, without --overwrite, rebuilds it.") from None
-        return cls(**{name: content[name] for name in names}, arrays=arrays)
+        return cls(**{name: value for name, value in upgraded_results(content).items() if name in names}, arrays=arrays)
 
     def __repr__(self) -> str:
         return "\n  ".join([f"{type(self).__name__}: {self.study} on {self.model or 'synthetic data'}", *self.findings])

@@ -2,8 +2,8 @@
 
 import tempfile
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -11,16 +11,20 @@ from typing import Any, Self
 
 import torch
 
+from vlmlens._activations.wiring import Wiring
 from vlmlens._conversion import integer
+from vlmlens._measurement import Measurement
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.identity import ModelIdentity, digests
 from vlmlens._model.overflow import NonFiniteError, NonFiniteWarning
+from vlmlens._work import journal
 from vlmlens._work.processes import is_main, rank_and_count, wait_for_all
-from vlmlens.runs._folder import TRIALS, Claim, claimed, has_format_1_trials, mark_finished
+from vlmlens._work.sharing import alone
+from vlmlens.runs._folder import Claim, claimed, settle, trials_folder
 from vlmlens.runs._report import write_report
 from vlmlens.runs._result import Report, Result, as_json, flat_arrays, flat_headline
 from vlmlens.runs._study import Options, Study, checked_options
-from vlmlens.runs._trials import Compute, Stage, Trials, run_trials
+from vlmlens.runs._trials import Compute, TrialFiles, Trials, run_trials
 
 _CHUNKS_ON_AN_ACCELERATOR = 16  # computed in one call
 _PACKAGES = ("vlmlens", "torch", "transformers", "transformer-lens", "scikit-learn")
@@ -66,10 +70,11 @@ class Run:
             if out is None:
                 out = stack.enter_context(tempfile.TemporaryDirectory())
             self._folder = Path(out).expanduser() / self._study.name
+            overwriting_with = self._study.code_digest if self._options.get("overwrite") else None
             if is_main():
-                stack.enter_context(claimed(self._folder, self._claim, overwrite=self._options.get("overwrite", False)))
+                stack.enter_context(claimed(self._folder, self._claim, overwriting_with))
             wait_for_all()
-            self._accepts_format_1 = has_format_1_trials(self._folder)
+            self._trials = trials_folder(self._folder, self._claim, overwriting_with)
             self._stack = stack.pop_all()
         return self
 
@@ -98,44 +103,64 @@ class Run:
             given: Results of earlier stages that these trials depend on. If they change, the trials are made anew.
             prepare: On an accelerator, this is told of the next range in advance; see `Lab.ahead`.
         """
-        stage = Stage(
-            folder=self._folder / TRIALS,
+        stage = TrialFiles(
+            folder=self._trials,
             name=name,
             count=integer(count, "A stage's count", minimum=1),
             chunk_size=integer(batch, "`batch`", minimum=1),
             given=given,
             stamp=self._claim.stamp(self._study.name),
-            accepts_format_1=self._accepts_format_1,
         )
         if (files := stage.path(range(0))) in self._stages_run:
             raise ValueError(f"This run already has a stage named {name!r}. Give each stage its own name.")
         self._stages_run.add(files)
-        try:
-            with torch.no_grad(), warnings.catch_warnings(action="error", category=NonFiniteWarning):
-                if self._model is None or self._model.device.type == "cpu":
-                    return run_trials(stage, compute)
-                return run_trials(stage, compute, chunks_at_once=_CHUNKS_ON_AN_ACCELERATOR, prepare=prepare)
-        except NonFiniteWarning as warning:
-            raise NonFiniteError(f"The {name} stage of {self._study.name} stopped. {warning}") from None
+        with alone(), _stopping_at_an_overflow(f"The {name} stage of {self._study.name}"):
+            if self._model is None or self._model.device.type == "cpu":
+                return run_trials(stage, compute)
+            return run_trials(stage, compute, chunks_at_once=_CHUNKS_ON_AN_ACCELERATOR, prepare=prepare)
 
-    def finish(self, report: Report) -> Result:
-        """Write results.json, arrays.safetensors and report.html, if the run has an `out`, and return the result."""
+    @contextmanager
+    def resumable(self) -> Iterator[None]:
+        """Inside this block, every method keeps its finished rows in the study's folder, and goes on from them.
+
+        It is the other way to write a study: call `score_task`, `rank_units` and the like on all the rows at once.
+        """
+        with journal.kept_in(self._trials / "methods"), _stopping_at_an_overflow(self._study.name):
+            yield
+
+    def finish(self, report: Report, *, beside: Mapping[str, Measurement] | None = None) -> Result:
+        """Write results.json, arrays.safetensors and report.html, if the run has an `out`, and return the result.
+
+        Each result in `beside` is saved there too, as NAME.safetensors.
+        """
+        wiring = {"wiring": asdict(Wiring.of(self._model.cfg))} if self._model else {}
         result = Result(
             study=self._study.name,
             title=self._study.title,
-            model=self._model.cfg.model_name if self._model else None,
+            model=self._model._name if self._model else None,
             versions={package: version(package) for package in _PACKAGES},
             headline=flat_headline(report.headline),
             findings=list(report.findings),
             tables=as_json(report.tables),
-            records=as_json(report.records),
+            records=as_json({**report.records, **wiring}),
             examples=list(report.examples),
             arrays=flat_arrays(report.arrays),
             **asdict(self._claim),
         )
         if is_main() and self._options.get("out") is not None:
             result.save(self._folder)
-            mark_finished(self._folder)
+            for name, found in (beside or {}).items():
+                found.save(self._folder / f"{name}.safetensors")
+            settle(self._folder, self._claim, self._trials)
             write_report(self._study, result, self._folder)
         wait_for_all()
         return result
+
+
+@contextmanager
+def _stopping_at_an_overflow(what: str) -> Iterator[None]:
+    try:
+        with torch.no_grad(), warnings.catch_warnings(action="error", category=NonFiniteWarning):
+            yield
+    except NonFiniteWarning as warning:
+        raise NonFiniteError(f"{what} stopped. {warning}") from None

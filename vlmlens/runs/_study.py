@@ -3,16 +3,19 @@
 import difflib
 import inspect
 import os
+import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 import plotly.graph_objects as go
 
 from vlmlens._conversion import integer, plain
-from vlmlens.runs._result import Result
+from vlmlens._model.checksums import digest
 
-Figures = Callable[[Result], Iterable[go.Figure]]
+Figures = Callable[[Any], Iterable[go.Figure]]
 Arguments = dict[str, Any]
 
 
@@ -43,7 +46,7 @@ class NotApplicableError(ValueError):
 class Study:
     """What `register_study` returns."""
 
-    function: Callable[..., Result]
+    function: Callable[..., Any]
     title: str
     figures: Figures
     suite: str | None
@@ -63,17 +66,26 @@ class Study:
         return [" ".join(paragraph.split()) for paragraph in prose.split("\n\n")]
 
     @property
+    def code_digest(self) -> str:
+        source = Path(inspect.getfile(inspect.unwrap(self.function)))
+        return digest(source.read_text(errors="replace") if source.is_file() else secrets.token_hex())
+
+    @property
     def parameters(self) -> dict[str, inspect.Parameter]:
-        """The function's model and its own options."""
-        parameters = inspect.signature(self.function, eval_str=True).parameters
-        return {name: parameter for name, parameter in parameters.items() if parameter.kind != parameter.VAR_KEYWORD}
+        return parameters_of(self.function)
+
+
+def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """A study's or a suite's model, and its own options."""
+    parameters = inspect.signature(function, eval_str=True).parameters
+    return {name: parameter for name, parameter in parameters.items() if parameter.kind != parameter.VAR_KEYWORD}
 
 
 _register: dict[str, Study] = {}
 
 
 def register_study(
-    function: Callable[..., Result],
+    function: Callable[..., Any],
     *,
     title: str,
     figures: Figures | None = None,
@@ -106,6 +118,12 @@ def register_study(
     return study
 
 
+def register_built_in() -> None:
+    """A study registers itself when its module is imported."""
+    for package in ("binding", "composition", "small_models", "studies"):
+        import_module(f"vlmlens.{package}")
+
+
 def registered_studies() -> dict[str, Study]:
     """Every study whose module has been imported, suite by suite."""
     ordered = sorted(_register.values(), key=lambda study: (study.suite is None, study.suite or "", study.place))
@@ -117,6 +135,7 @@ def studies_of(suite: str) -> dict[str, Study]:
 
 
 def study_named(name: str) -> Study:
+    register_built_in()
     if name not in _register:
         suites = {study.suite for study in _register.values() if study.suite}
         near = difflib.get_close_matches(name, [*_register, *suites], n=1)
@@ -140,5 +159,5 @@ def checked_options(options: Options) -> Options:
     return checked
 
 
-def _no_figures(result: Result) -> list[go.Figure]:
+def _no_figures(result: Any) -> list[go.Figure]:
     return []

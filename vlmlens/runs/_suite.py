@@ -1,6 +1,6 @@
 """Several studies in a row, with one index page."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +9,26 @@ from tqdm.auto import tqdm
 from vlmlens._work.processes import is_main
 from vlmlens.runs._report import write_index
 from vlmlens.runs._result import Result
-from vlmlens.runs._study import NotApplicableError, Options, Study
+from vlmlens.runs._study import NotApplicableError, Options, studies_of
+
+SUITES: dict[str, Callable[..., dict[str, Result]]] = {}
 
 
-def run_suite(studies: Iterable[Study], arguments: Mapping[str, Any], options: Options) -> dict[str, Result]:
-    """Give each study those of the arguments that it takes. One that cannot apply is listed as skipped."""
+def register_suite(name: str, function: Callable[..., dict[str, Result]]) -> None:
+    """Make `vlmlens run NAME` call `function`, which takes a model and options as a study does."""
+    SUITES[name] = function
+
+
+def run_suite(
+    suite: str, arguments: Mapping[str, Any], options: Options, *, done: Collection[str] = ()
+) -> dict[str, Result]:
+    """Run a suite's studies, but for those that are `done`, each with the arguments that it takes.
+
+    One that cannot apply is listed as skipped.
+    """
     results = {}
     skipped = {}
-    for study in studies:
+    for study in (study for name, study in studies_of(suite).items() if name not in done):
         taken = {name: value for name, value in arguments.items() if name in study.parameters}
         try:
             results[study.name] = study.function(**taken, **options)

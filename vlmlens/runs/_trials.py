@@ -20,6 +20,7 @@ from tqdm.auto import tqdm
 from vlmlens._model.memory import is_out_of_memory
 from vlmlens._storage.files import DamagedFileError, StoredTensors, read_tensors, write_tensors
 from vlmlens._work.processes import is_main, rank_and_count, wait_for_all
+from vlmlens.runs._folder import label_of
 from vlmlens.runs._result import as_json
 
 Compute = Callable[[range], Mapping[Any, Tensor | list[Any]]]
@@ -48,14 +49,13 @@ class Trials(Mapping[Any, Any]):
 
 
 @dataclass(frozen=True)
-class Stage:
+class TrialFiles:
     folder: Path
     name: str
     count: int
     chunk_size: int
     given: Any  # whatever else the trials depend on; if it changes, they are made anew
     stamp: str  # of the run's claim
-    accepts_format_1: bool
 
     @property
     def chunks(self) -> list[range]:
@@ -68,25 +68,23 @@ class Stage:
     def write(self, chunk: range, values: Mapping[str, Any]) -> None:
         tensors = {name: x for name, x in values.items() if isinstance(x, Tensor)}
         lists = {name: as_json(x) for name, x in values.items() if name not in tensors}
-        notes = {"lists": json.dumps(lists), "order": json.dumps(list(tensors)), "chunk": self._label(chunk)}
+        notes = {
+            "lists": json.dumps(lists),
+            "order": json.dumps(list(tensors)),
+            "chunk": label_of(self.stamp, self.path(chunk)),
+        }
         write_tensors(self.path(chunk), tensors, notes)
 
     def read(self, chunk: range) -> StoredTensors:
         path = self.path(chunk)
         stored = read_tensors(path)
-        if "chunk" not in stored.notes and self.accepts_format_1:
-            if stored.tensors and not any(x.any() for x in stored.tensors.values()):
-                raise DamagedFileError(f"{path} is damaged: it holds only zeros.")
-        elif stored.notes.get("chunk") != self._label(chunk):
+        if stored.notes.get("chunk") != label_of(self.stamp, path):
             raise DamagedFileError(f"{path} is damaged: it holds other trials than its name says.")
         return stored
 
-    def _label(self, chunk: range) -> str:
-        return f"{self.stamp} {self.path(chunk).name}"
-
 
 def run_trials(
-    stage: Stage, compute: Compute, *, chunks_at_once: int = 1, prepare: Callable[[range], None] | None = None
+    stage: TrialFiles, compute: Compute, *, chunks_at_once: int = 1, prepare: Callable[[range], None] | None = None
 ) -> Trials:
     """Compute this process's share of the missing chunks, wait for the others, and join all the chunks.
 
@@ -120,7 +118,7 @@ def run_trials(
     return _joined(stage)
 
 
-def _is_whole(stage: Stage, chunk: range) -> bool:
+def _is_whole(stage: TrialFiles, chunk: range) -> bool:
     try:
         stage.read(chunk)
     except FileNotFoundError:
@@ -145,7 +143,7 @@ def _span(chunks: Sequence[range]) -> range:
     return range(chunks[0].start, chunks[-1].stop)
 
 
-def _compute_and_write(stage: Stage, compute: Compute, chunks: Sequence[range]) -> None:
+def _compute_and_write(stage: TrialFiles, compute: Compute, chunks: Sequence[range]) -> None:
     trials = _span(chunks)
     values = {str(name): entries for name, entries in compute(trials).items()}
     for name, entries in values.items():
@@ -159,7 +157,7 @@ def _compute_and_write(stage: Stage, compute: Compute, chunks: Sequence[range]) 
         stage.write(chunk, {name: entries[part] for name, entries in values.items()})
 
 
-def _joined(stage: Stage) -> Trials:
+def _joined(stage: TrialFiles) -> Trials:
     joined: dict[str, Any] = {}
     for chunk in stage.chunks:
         if not stage.path(chunk).exists():

@@ -15,7 +15,6 @@ from torch import Tensor
 from vlmlens import Edit, HookedVLM, Metric, Selector, Site, at, collect, edit_grid, logit_diff, patch_sweep, plots
 from vlmlens._activations.sites import Head
 from vlmlens._edits.controls import BASELINES, DRAWN_BY_TRIAL, WITH_CONTROLS
-from vlmlens._model.identity import digests
 from vlmlens._stimuli.asking import descriptions, head_counts_by_layer, room_for_a_name, same_share, trial_inputs
 from vlmlens._stimuli.description import COLOUR, UNREAD, Trial
 from vlmlens._stimuli.judges import names
@@ -26,7 +25,7 @@ from vlmlens.binding._heads import SUITE, Circuit, Stage, TopHeads, absent_heads
 from vlmlens.binding._representations import accuracy
 from vlmlens.binding._settings import head_counts, overrides
 from vlmlens.runs import Options, Report, Result, Run, register_study
-from vlmlens.runs._result import RESULTS, Table
+from vlmlens.runs._result import Table
 from vlmlens.runs._trials import Trials
 from vlmlens.tasks import Condition, Item, Lab, Treatment, controlled
 from vlmlens.tasks._scenes import Stimulus
@@ -141,9 +140,8 @@ def known_circuit(lab: Lab, given: Circuit | None, options: Options, shape_size:
     """The circuit for another study: the one given, or the one in `out/circuit`, found first if missing."""
     out = options.get("out")
     folder = None if out is None else Path(out, STUDY.name).expanduser()
-    if given is None and folder is not None and (folder / RESULTS).exists():
+    if given is None and folder is not None and (folder / "results.json").exists():
         given = Circuit.load(folder)
-        given.check(lab.model)
         check_same_weights(given, lab.model, folder, "circuit")
         if shape_size not in (None, given.settings.get("shape_size")):
             raise ValueError(
@@ -174,15 +172,13 @@ def warn_of_another_seed(found: Result, options: Options) -> None:
 
 
 def check_same_weights(found: Result, model: HookedVLM, folder: Path, option: str) -> None:
-    present = digests(model)
-    if found.dtype != str(model.dtype).removeprefix("torch."):  # a circuit serves the same model in any dtype
-        del present["weights_checksum"]
-    for name, digest in present.items():
-        if found.settings.get(name, digest) != digest:
-            raise ValueError(
-                f"The result in {folder} was found with a model that differs from this one in its {name}. "
-                f"Choose another --out, or pass it as `{option}` to use it all the same."
-            )
+    found.check(model)
+    try:
+        found.check(model, weights=True)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} It is in {folder}. Choose another --out, or pass it as `{option}` to use it all the same."
+        ) from None
 
 
 def _measure(run: Run, lab: Lab, ks: list[int], shape_size: int | None) -> _Measured:

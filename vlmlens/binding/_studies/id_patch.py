@@ -9,9 +9,8 @@ import plotly.graph_objects as go
 import torch
 
 from vlmlens import HookedVLM, Site, at, collect, patch, plots
-from vlmlens._activations.sites import Head, as_heads
+from vlmlens._activations.sites import Head
 from vlmlens._edits.controls import DRAWN_BY_TRIAL, WITH_CONTROLS
-from vlmlens._model.identity import ModelIdentity
 from vlmlens._stimuli.asking import room_for_a_name
 from vlmlens._stimuli.description import UNREAD
 from vlmlens._stimuli.judges import names, read_answer
@@ -22,7 +21,6 @@ from vlmlens.binding._mirroring import Mirrored, mirrored
 from vlmlens.binding._representations import inputs_before
 from vlmlens.binding._studies.circuit import check_same_weights, known_circuit, warn_of_another_seed
 from vlmlens.runs import Options, Report, Result, Run, register_study
-from vlmlens.runs._result import RESULTS
 from vlmlens.runs._trials import Trials
 from vlmlens.tasks import Condition, Lab, Treatment, controlled
 
@@ -81,15 +79,15 @@ def id_patch(model: HookedVLM | Lab, *, circuit: Circuit | None = None, **option
 def known_id_heads(lab: Lab, given: IdHeads | None, circuit: Circuit, options: Options) -> dict[Step, list[Head]]:
     """The heads for another study: those given, for both words, or those in `out/id-patch`, found first if missing."""
     if isinstance(given, Result):
-        ModelIdentity(**given.identity or {}).check(lab.model, "This ID patch")
+        given.check(lab.model)
         warn_of_another_seed(given, options)
-        return {step: list(as_heads(given.headline[key])) for step, key in _HEADS.items()}
+        return {step: [(layer, head) for layer, head in given.headline[key]] for step, key in _HEADS.items()}
     if given is not None:
         by_layer = Site("z", heads=given).heads_by_layer(lab.model)
         return {step: [(layer, head) for layer, heads in by_layer.items() for head in heads or ()] for step in Step}
     out = options.get("out")
     folder = None if out is None else Path(out, STUDY.name).expanduser()
-    if folder is not None and (folder / RESULTS).exists():
+    if folder is not None and (folder / "results.json").exists():
         found = Result.load(folder)
         check_same_weights(found, lab.model, folder, "id_heads")
     else:

@@ -102,7 +102,7 @@ def multiplicity(model: HookedVLM | Lab | None = None, **options: Unpack[Options
 
 def common_words(model: HookedVLM) -> list[str]:
     """The vocabulary's first lower-case words of one token, which are among its commonest."""
-    vocabulary = model.prompter.vocabulary
+    vocabulary = model._prompter.vocabulary
     spelt = ((token, vocabulary.decode([token]).strip()) for token in range(len(model.tokenizer)))
     whole = (
         word
