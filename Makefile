@@ -8,7 +8,7 @@ demo: $(INSTALLED)
 	$(BIN)/vlmlens run circuit --trials 8 --out results/demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist worksteal -m slow

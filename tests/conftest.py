@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -13,6 +14,7 @@ from vlmlens import HookedVLM, cli
 
 os.environ["OMP_NUM_THREADS"] = "1"  # for child processes; the tests run two at a time
 torch.set_num_threads(1)
+QUICK_FAMILIES = {"qwen2_vl", *checkpoints.EVERY_PART}
 
 
 @pytest.fixture(scope="session")
@@ -90,3 +92,12 @@ def browse():
         assert not problems
 
     return open_page
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` has every kind of part. The families that repeat those run in `make test-slow`."""
+    for item in items:
+        if getattr(item, "callspec", None) and item.callspec.params.get("family", "qwen2_vl") not in QUICK_FAMILIES:
+            item.add_marker(pytest.mark.slow)
+    gc.freeze()  # or each full collection would walk all that the imports made

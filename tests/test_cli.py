@@ -4,8 +4,9 @@ import sys
 import pytest
 from vlmlens_adapters import ADAPTERS
 
-from vlmlens import _extras as extras, binding, composition
+from vlmlens import _extras as extras
 from vlmlens._model import adapter
+from vlmlens.runs._study import studies_of
 
 
 def test_help_imports_nothing_heavy():
@@ -24,8 +25,8 @@ def test_list_names_every_study(vlmlens):
         "lenses",
         "saliency",
         "small-models",
-        *binding.STUDIES,
-        *composition.STUDIES,
+        *studies_of("binding"),
+        *studies_of("composition"),
     }
 
 

@@ -1,6 +1,7 @@
 """Every public call gives the CPU's result on the simulated devices, with the user's tensors on the device too."""
 
 import re
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from tests.accelerator.placements import Placement, placed
 from tests.checkpoints import FAMILIES
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import HookedVLM, Inputs, Site, analysis, at, circuits, plots
-from vlmlens._saliency.saliency import Method
+from vlmlens._saliency.saliency import SaliencyMethod
 
 METRIC = vl.logit_diff("red", "blue")
 
@@ -133,7 +134,7 @@ def own_circuit(model, base, source):
     flow = circuits.trace_flow(model, pairs)
     found = [curve.mean for curve in (*flow.patching.values(), *flow.knock_out.values())]
     for ranking in circuits.rank_units(model, pairs, steps=2).values():
-        every_third = circuits.Circuit(ranking, torch.arange(0, len(ranking), 3, device="cpu"))  # near ties could swap
+        every_third = replace(ranking, members=torch.arange(0, len(ranking), 3, device="cpu"))  # near ties could swap
         grid = vl.edit_grid(model, base, {"keep": every_third.keep(source)}, metric=METRIC)
         found += [ranking.scores, grid.scores, every_third.score(model, pairs).gap.mean]
     return found
@@ -174,7 +175,7 @@ def other_parts(model, base, source):
 
 
 def relevance(model, base, source):
-    found = [vl.saliency(model, base, metric=METRIC, method=method).scores for method in Method]
+    found = [vl.saliency(model, base, metric=METRIC, method=method).scores for method in SaliencyMethod]
     sinks = vl.find_sinks(model, base)
     heads = vl.localising_heads(model, base[1:], where=at.last)
     _, cache = model.run_with_cache(base[1], names_filter=lambda name: "vision.blocks.1" in name and "_p" in name)

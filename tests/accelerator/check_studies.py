@@ -14,14 +14,17 @@ from torch.utils._pytree import tree_flatten
 from tests.accelerator.placements import Placement, placed
 from tests.binding.data import write_coco
 from tests.studies.taught import PLANTED_HEAD, taught, write_table
-from vlmlens import HookedVLM, binding, composition, studies
+from vlmlens import HookedVLM, binding, studies
 from vlmlens.binding._studies import counting
 from vlmlens.composition import _geometry as geometry, _id_dimensions as id_dimensions, _replicates as replicates
 from vlmlens.composition._studies import differences, multiplicity
+from vlmlens.runs._study import studies_of
 from vlmlens.studies import discover
 
 STUDIES = {
-    name: study for name, study in (binding.STUDIES | composition.STUDIES).items() if "model" in study.parameters
+    name: study
+    for name, study in (studies_of("binding") | studies_of("composition")).items()
+    if "model" in study.parameters
 }
 EVERY_PLACEMENT = bool(os.environ.get("VLMLENS_EVERY_PLACEMENT"))
 if EVERY_PLACEMENT:
@@ -40,7 +43,7 @@ def data(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def briefly(monkeypatch):
     """The synthetic worlds never see the device, and a random model never stops counting."""
-    for study in composition.STUDIES.values():
+    for study in studies_of("composition").values():
         monkeypatch.setitem(study.function.__globals__, "WORLDS", 1)
         monkeypatch.setitem(study.function.__globals__, "replicated", one_world)
     monkeypatch.setattr(counting, "MAX_TOKENS", 4)

@@ -69,6 +69,7 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("path", PATHS.values(), ids=PATHS)
+@pytest.mark.slow
 def test_the_budget_holds_and_changes_no_result(rows, path):
     with Meter() as free:
         expected = path(*rows, 10**10)

@@ -13,7 +13,7 @@ from vlmlens import Activations, Edit, Sweep, at
 from vlmlens._model.generation import with_room
 from vlmlens._model.identity import ModelIdentity
 from vlmlens.binding import Circuit, Lab
-from vlmlens.tasks import Scene
+from vlmlens.tasks import Scene, Treatment
 from vlmlens.tasks._scenes import SHAPES
 
 RETRIEVAL, SELECTION, FEATURE = (1, 0), (2, 1), (3, 2)
@@ -89,14 +89,16 @@ class Planted(Lab):
             for own, site in zip(found, sites, strict=True):
                 values = state[site.activation][:, 0, site.select(row)[0]][None]
                 own.append(
-                    Activations(values, site.activation, (0, 1, 2, 3), torch.tensor([values.shape[2]]), identity)
+                    Activations(
+                        values, site.activation, (0, 1, 2, 3), torch.tensor([values.shape[2]]), identity=identity
+                    )
                 )
         return [Activations.concatenate([x.pooled() if pool else x for x in own]) for own in found]
 
     def _edited(self, inputs, edit, *, generated=False):
         """With `generated`, the first token that it writes stands in the last token's place."""
         state = {name: torch.cat([x, x[:, :, -1:]], dim=2) for name, x in self._state(inputs).items()}
-        for change in edit.fetched(self.model).compile(self.model, with_room(self.model, inputs, 2)):
+        for change in edit._fetched(self.model)._compile(self.model, with_room(self.model, inputs, 2)):
             activation, layer = change.hook_name[-1], int(change.hook_name.split(".")[1])
             state[activation][layer] = change.apply(state[activation][layer], slice(None))
         columns = [*range(inputs.shape[1] - 1), -1 if generated else -2]
@@ -131,6 +133,9 @@ class Planted(Lab):
     def generate_grid(self, model, inputs, edits, **options):
         return {label: [self._says(row, edit) for row in inputs.chunks(1)] for label, edit in edits.items()}
 
+    def answers(self, inputs, edits=None, **options):
+        return self.generate_grid(self.model, inputs, {Treatment.NONE: Edit(), **(edits or {})})
+
     def evaluate(self, model, inputs, metric):
         return self._leads(inputs, Edit(), metric)
 
@@ -139,7 +144,7 @@ class Planted(Lab):
         grid = [list(dict.fromkeys(axis)) for axis in zip(*edits, strict=True)] if axes else [list(edits)]
         labels = product(*grid) if axes else edits
         scores = torch.stack([self._leads(inputs, edits[label], metric) - baseline for label in labels], dim=1)
-        return Sweep(scores.view(-1, *map(len, grid)), {}, baseline, "")
+        return Sweep(scores.view(-1, *map(len, grid)), {}, baseline, "", identity=ModelIdentity.of(model))
 
 
 class PlantedAbsolute(Planted):
@@ -196,7 +201,7 @@ class PlantedListing(Planted):
 
     def _says(self, inputs, edit):
         scene, z = self._scene(inputs), self._state(inputs)["z"]
-        for change in edit.fetched(self.model).compile(self.model, inputs):
+        for change in edit._fetched(self.model)._compile(self.model, inputs):
             layer = int(change.hook_name.split(".")[1])
             z[layer] = change.apply(z[layer], slice(None))
         if isinstance(scene, Scene) or scene.path.stem == "0":

@@ -5,7 +5,7 @@ import torch
 
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import binding, evaluate, logit_margin
-from vlmlens._stimuli.asking import room_for_a_name
+from vlmlens._stimuli.asking import room_for_a_name, trial_inputs
 from vlmlens._stimuli.description import Trial, grid_trial
 from vlmlens._stimuli.layouts import distinct
 from vlmlens.analysis import rsa
@@ -25,7 +25,7 @@ def test_k_and_the_shapes_size_are_taken_as_given(vlmlens, checkpoint, tmp_path)
         assert vlmlens(f"run keys {model} --shape-size 56 --seed 1")[0] == 0
     assert "in 9 heads" in vlmlens(f"run transfer {model} --k 9")[1]
     assert "16 heads" in vlmlens(f"run transfer {model} --k 100")[2]
-    assert "one study at a time" in vlmlens(f"run binding {model} --k 3")[2]
+    assert "binding takes no --k" in vlmlens(f"run binding {model} --k 3")[2]
     assert "shape_size 56, not None" in vlmlens(f"run circuit {model} --k 5 7")[2]
 
 
@@ -55,7 +55,7 @@ def test_a_whole_margin_is_the_smallest_over_an_answers_tokens(model, plain):
 def test_a_colour_of_several_tokens_is_edited_and_written_whole(model):
     scene = Scene(64, (Item("purple", "star", (0, 0, 30, 30)), Item("pink", "arrow", (32, 32, 62, 62))))
     trials = [Trial(scene, (0,), 1)]
-    inputs = Lab(model).inputs(trials)
+    inputs = trial_inputs(Lab(model), trials)
     spelt = [model.tokenizer.decode(inputs.tokens[inputs.select(role.selector(trials))]) for role in Role]
     assert [text.strip() for text in spelt] == ["purple", "star", "and", "a"]
     assert room_for_a_name(model, scene.items) > len(model.tokenizer.tokenize("pink arrow")) > 5

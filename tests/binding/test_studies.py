@@ -9,6 +9,7 @@ from tests.runs.test_released_studies import keeps_released_keys
 from vlmlens import binding
 from vlmlens.binding._studies.circuit import contexts
 from vlmlens.runs import NotApplicableError, Result
+from vlmlens.runs._study import studies_of
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "llava", "idefics2", "qwen3_5_moe", "gemma4"])
@@ -20,7 +21,7 @@ def test_every_study_runs_and_reopens(model, family, tmp_path):
     }.get(family, {})
     results = binding.run_all(model, trials=4, out=tmp_path / "out", **data)
     skipped = {"qwen2_vl": set(), "idefics2": {"coco", "keys"}}.get(family, {"coco"})
-    assert set(binding.STUDIES) - set(results) == skipped
+    assert set(studies_of("binding")) - set(results) == skipped
     index = (tmp_path / "out" / "index.html").read_text()
     assert all(f"{name}: skipped" in index for name in skipped) and "cannot do this task" in index
     for name, result in results.items():
@@ -76,6 +77,7 @@ def test_another_models_circuit_and_missing_data_are_refused(model, load):
         binding.pca(model, trails=2)
 
 
+@pytest.mark.slow
 def test_each_distinct_picture_is_encoded_once(model, monkeypatch):
     calls, embed = [], model.adapter.embed
     monkeypatch.setattr(type(model.adapter), "embed", lambda self, pixels: calls.append(1) or embed(pixels))

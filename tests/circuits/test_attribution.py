@@ -48,7 +48,7 @@ def test_scores_agree_with_real_patches_in_every_kind_of_block(model):
     base, source = map(model.encode, prompts(model, 0, 1))
     (ours,), (theirs,) = base.pictures, source.pictures
     nearly_ours = replace(theirs, features=ours.features.lerp(theirs.features, 1e-3))  # closer than pixels can be
-    pairs = Pairs.of(base, source.with_rows([replace(source.rows[0], pictures=(nearly_ours,))]), "red", "blue")
+    pairs = Pairs.of(base, source._with_rows([replace(source.rows[0], pictures=(nearly_ours,))]), "red", "blue")
     for ranking in rank_units(model, pairs, steps=1).values():
         agreement = check_estimates(model, ranking, pairs, count=24)
         assert (agreement.estimated - agreement.real).norm() < 0.05 * agreement.real.norm()
@@ -81,7 +81,9 @@ def test_a_regions_scores_are_those_of_patches_there(model, plain):
     for region in set(Region) - {Region.WHOLE_PICTURE}:
         tokens = pairs.select(region)[0]
         expected = torch.tensor([[real(tokens, layer, head) for head in range(4)] for layer in range(4)])
-        assert (scores[region] - expected).norm() < (0.005 if region is Region.LAST_TOKEN else 0.05) * expected.norm()
+        assert (scores[list(Region).index(region)] - expected).norm() < (
+            0.005 if region is Region.LAST_TOKEN else 0.05
+        ) * expected.norm()
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
@@ -98,11 +100,8 @@ def test_scores_are_the_same_batched_alone_and_chunked(model):
 def test_an_overflow_gives_no_ranking(checkpoint):
     model = HookedVLM.from_pretrained(checkpoint("qwen2_vl"))
     model.blocks[1].mlp.down_proj.weight[0, 0] = torch.inf
-    with pytest.warns(RuntimeWarning, match="overflowed"):
-        rankings = rank_units(model, close_pair(model))
-    for ranking in rankings.values():
-        with pytest.raises(ValueError, match="NaN"):
-            ranking.top(1)
+    with pytest.warns(RuntimeWarning, match="overflowed"), pytest.raises(ValueError, match="NaN"):
+        rank_units(model, close_pair(model))
 
 
 @pytest.mark.parametrize("step", ["ranking", "flow", "edges", "neurons"])

@@ -1,5 +1,7 @@
 """Circuits as edits, against plain transformers, and the same on every path."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -7,9 +9,10 @@ from tests.checkpoints import FAMILIES
 from tests.circuits import oracle
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import Site, ablate, answer_logprob, at, edit_grid, evaluate, generate_grid, logit_attribution, logit_diff
+from vlmlens._activations.units import Units
 from vlmlens._activations.wiring import UnitKind, Wiring
 from vlmlens._model.identity import ModelIdentity
-from vlmlens.circuits import Circuit, Pairs, Ranking, Region, Route, _faithfulness as faithfulness, trace_flow
+from vlmlens.circuits import Circuit, Pairs, Region, Route, faithfulness, trace_flow
 
 LEAD = logit_diff("red", "blue")
 
@@ -17,7 +20,7 @@ LEAD = logit_diff("red", "blue")
 def random_ranking(model, kind, seed=0):
     wiring = Wiring.of(model.cfg)
     scores = torch.randn(len(Region), wiring.count(UnitKind(kind)), generator=torch.Generator().manual_seed(seed))
-    return Ranking(UnitKind(kind), scores, wiring, ModelIdentity.of(model))
+    return Circuit._ranking(Units(UnitKind(kind), wiring), scores, ModelIdentity.of(model))
 
 
 def prompts(model, *seeds):
@@ -56,7 +59,7 @@ def test_a_circuit_that_never_meets_the_input_knows_nothing_of_it(model):
     base, source = prompts(model, 0, 1)
     every_edge = random_ranking(model, "edges").top(share=1)
     is_kept = torch.tensor([edge.sender.role == "mlp" for edge in every_edge.units])
-    with model.edited(Circuit(every_edge.ranking, every_edge.members[is_kept]).keep(source)):
+    with model.edited(replace(every_edge, members=every_edge.members[is_kept]).keep(source)):
         disconnected = model(base)
     close(disconnected, model(source), 1e-3)
 
@@ -158,11 +161,12 @@ def test_flow_equals_transformers(model, plain):
 
 
 def test_overlap_by_region_has_its_closed_form(model):
-    first = random_ranking(model, "heads")
-    first.scores[:] = 0
-    second = Ranking(first.kind, first.scores.clone(), first.wiring, first.identity)
-    first.scores[Region.OBJECT, :4] = first.scores[Region.LAST_TOKEN, 8:12] = 1
-    second.scores[Region.WHOLE_PICTURE, 3:7] = second.scores[Region.LAST_TOKEN, 8:12] = 1
+    scores = torch.zeros(2, len(Region), 16)
+    row = list(Region).index
+    scores[0, row(Region.OBJECT), :4] = scores[1, row(Region.WHOLE_PICTURE), 3:7] = 1
+    scores[:, row(Region.LAST_TOKEN), 8:12] = 1
+    like = random_ranking(model, "heads")
+    first, second = (Circuit._ranking(like._among, each, like.identity) for each in scores)
     overlaps = first.top(4).compare(second.top(4))
     assert overlaps == {"all": (1, 1 / 7, 1 / 7), "picture": (1, 1 / 7, 1 / 7), "last token": (4, 1, 1 / 7)}
 
@@ -175,14 +179,14 @@ def test_mistakes_are_named(model, load, tmp_path):
         Pairs.of(base, model.prepare(TEXT, picture(1, (200, 200))), "red", "blue")
     with pytest.raises(ValueError, match="not this model"), load("llava").edited(circuit.keep(source)):
         pass
-    with pytest.raises(ValueError, match="plain model"), model.edited(ablate(Site("z", layers=0))):
+    with pytest.raises(ValueError, match="overwrites the residual"), model.edited(ablate(Site("resid_pre", layers=1))):
         circuit.score(model, pairs)
     with pytest.raises(ValueError, match="would not sum"), model.edited(circuit.keep(source)):
         logit_attribution(model, base, "red")
     with pytest.raises(ValueError, match=r"0\.1 for 10%"):
-        circuit.ranking.top(share=10)
+        circuit.top(share=10)
     with pytest.raises(ValueError, match="kind of unit"):
         circuit.compare(random_ranking(model, "heads").top(2))
     edit_grid(model, base, {"x": circuit.keep(source)}, metric=LEAD).save(tmp_path / "sweep")
-    with pytest.raises(ValueError, match="holds no circuit, but sweep"):
+    with pytest.raises(ValueError, match="holds no Circuit; open it with Sweep"):
         Circuit.load(tmp_path / "sweep")

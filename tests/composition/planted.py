@@ -51,5 +51,5 @@ class PlantedStates(Lab):
                 layers = tuple(site.heads_by_layer(model))
                 values = states[site.select(row)[0]].expand(1, len(layers), -1, -1)
                 counts = torch.tensor([values.shape[2]])
-                rows.append(Activations(values, site.activation, layers, counts, ModelIdentity.of(model)))
+                rows.append(Activations(values, site.activation, layers, counts, identity=ModelIdentity.of(model)))
         return [Activations.concatenate([x.pooled() if pool else x for x in rows]) for rows in found]

@@ -7,6 +7,7 @@ from tests.runs.test_released_studies import keeps_released_keys
 from vlmlens import composition
 from vlmlens.composition._sampling import seeded
 from vlmlens.runs import Result
+from vlmlens.runs._study import studies_of
 
 
 def table(result, title):
@@ -19,7 +20,7 @@ def table(result, title):
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     def run_study(name, *model):
-        study = composition.STUDIES[name].function
+        study = studies_of("composition")[name].function
         monkeypatch.setattr(f"{study.__module__}.WORLDS", 1, raising=False)
         study(*model, trials=4 if model else 1, seed=3, out=tmp_path)
         found = Result.load(tmp_path / name)
@@ -71,6 +72,7 @@ def test_a_blend_of_primitives_is_no_primitive():
     assert torch.cat([left, right]).abs().allclose(basis, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_dark_matter(run):
     found = run("dark-matter")
     recovered, factoring = table(found, "Recovered from 6400 samples"), table(found, "Factoring")

@@ -16,6 +16,7 @@ from vlmlens.composition._conjunctions import factors_of, halves_of, pictures_of
 from vlmlens.composition._sampling import orthogonal, seeded, unit_vectors
 from vlmlens.composition._studies import differences, id_subspace, multiplicity
 from vlmlens.composition.detectors import design, held_out_r2
+from vlmlens.tasks import Treatment
 
 ACROSS, DOWN, OTHER = unit_vectors(seeded(2), 3, D)
 
@@ -186,10 +187,7 @@ def test_behaviour_tells_binding_from_a_bag_of_features(model, monkeypatch, bind
             return "white"
         return f"{asked[0].color if binds else min(item.color for item in items)} {asked[0].shape}"
 
-    def generate_grid(model, inputs, edits, **options):
-        return {label: list(map(says, inputs.rows)) for label in edits}
-
-    monkeypatch.setattr("vlmlens.tasks._lab.generate_grid", generate_grid)
+    lab.answers = lambda inputs, *edits, **options: {Treatment.NONE: list(map(says, inputs.rows))}
     found = composition.behaviour(lab, unseen=["red circle"], trials=32)
     states = table(found, "States")["layer 2"]
     assert states["features bound to places"] > 0.9 and (states["bag of features"] < 0.6) == binds
@@ -213,7 +211,7 @@ def test_multiplicity_pairs_echoes_and_not_strangers(model, monkeypatch, is_echo
     def collect(model, inputs, site):
         ids = inputs.tokens[:, -multiplicity.LENGTH :]
         states = current[ids[:, 1:]] + previous[ids[:, :-1]] + 0.1 * unit_vectors(rng, len(ids), ids.shape[1] - 1, D)
-        return Activations(states[:, None], "resid_pre", (1,), None, ModelIdentity.of(model))
+        return Activations(states[:, None], "resid_pre", (1,), None, identity=ModelIdentity.of(model))
 
     monkeypatch.setattr(multiplicity, "collect", collect)
     found = table(composition.multiplicity(model, trials=64))

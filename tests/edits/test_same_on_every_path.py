@@ -107,7 +107,7 @@ def test_a_row_that_stops_early_has_only_its_own_generated_tokens(model, batch):
     counts = []
     for row in range(3):
         with model.edited(stop_row_1):
-            _, alone = model.generate_with_cache(batch.chunk([row]), **options)
+            _, alone = model.generate_with_cache(batch._chunk([row]), **options)
         assert together.inputs.rows[row].ids.equal(alone.inputs.rows[0].ids)
         counts.append(alone.inputs.shape[1] - batch[row].shape[1])
         close(together["resid_pre", 1][row, -alone.inputs.shape[1] :], alone["resid_pre", 1][0])

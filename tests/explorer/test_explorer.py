@@ -203,6 +203,7 @@ def every_view_and_mode(page):
 
 
 @pytest.mark.parametrize("family", [*EVERY_PART, "idefics3"])
+@pytest.mark.slow
 def test_two_pictures_in_every_kind_of_model(use, model):
     inputs = model.prepare(TEXT, [picture(0), picture(1, (90, 200))], prefill=STEM)
 

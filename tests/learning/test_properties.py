@@ -8,7 +8,7 @@ import torch
 import vlmlens as vl
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import Site, at
-from vlmlens._saliency.saliency import Method
+from vlmlens._saliency.saliency import SaliencyMethod
 
 FAMILIES = ["qwen2_vl", "llava", "qwen3_5", "gemma4"]
 PLACES = [at.last, at.image(), at.prompt[-3:], at.all]
@@ -37,8 +37,8 @@ def test_a_subspace_of_full_rank_is_the_whole_activation_and_any_is_orthonormal(
 @pytest.mark.parametrize("seed", range(8))
 def test_a_rows_saliency_is_the_same_alone_and_in_any_memory(load, seed):
     rng, model, base, _ = drawn(seed, load)
-    method = list(Method)[seed]
-    model, base = (load("llava"), drawn(1, load)[2]) if method == Method.ROLLOUT else (model, base)
+    method = list(SaliencyMethod)[seed]
+    model, base = (load("llava"), drawn(1, load)[2]) if method == SaliencyMethod.ROLLOUT else (model, base)
     options = {"metric": rng.choice(METRICS), "method": method}
     row = rng.randrange(4)
     together = vl.saliency(model, base, **options).scores[row]

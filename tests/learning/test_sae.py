@@ -145,8 +145,8 @@ def test_features_are_ablated_steered_and_attributed(model, plain, sae):
 def test_features_serve_as_a_circuits_nodes(model, sae, tmp_path):
     later = vl.train_sae(model, Site("z", layers=2, where=at.last), rows(model, range(10)), **SMALL)
     pairs = circuits.Pairs.of(rows(model, [20, 21]), rows(model, [22, 23]), "red", "blue")
-    circuit = vl.feature_circuit(model, [sae, later], pairs, size=5, steps=6)
-    alone = vl.FeatureCircuit((sae,), circuit.scores[:48], 48)
+    circuit = vl.feature_circuit(model, [sae, later], pairs, size=None, steps=6)
+    alone = vl.Circuit.of(model, features=circuit.scores[0, :48], saes=sae)
     edits = {"all": alone.remove(pairs.source), "top": alone.top(1).remove(pairs.source)}
     lost = -vl.edit_grid(model, pairs.base, edits, metric=METRIC).mean
     close(alone.scores.sum(), lost[0], 2e-3)
@@ -154,12 +154,12 @@ def test_features_serve_as_a_circuits_nodes(model, sae, tmp_path):
     kept = vl.edit_grid(
         model, pairs.base, {size: circuit.top(size).keep(pairs.source) for size in (0, 5)}, metric=METRIC
     ).mean
-    close(circuit.score(model, pairs, memory=1).circuit.mean[0], 1 - kept[1] / kept[0], 1e-3)
+    close(circuit.top(5).score(model, pairs, memory=1).circuit.mean[0], 1 - kept[1] / kept[0], 1e-3)
     close(circuit.top(96).score(model, pairs).circuit.mean[0], 1.0)
     circuit.save(tmp_path / "circuit.safetensors")
-    assert vl.FeatureCircuit.load(tmp_path / "circuit.safetensors", [sae, later]).units == circuit.units
+    assert vl.Circuit.load(tmp_path / "circuit.safetensors", [sae, later]).units == circuit.units
     with pytest.raises(ValueError, match="another order"):
-        vl.FeatureCircuit.load(tmp_path / "circuit.safetensors", [later, sae])
+        vl.Circuit.load(tmp_path / "circuit.safetensors", [later, sae])
 
 
 def test_the_page_frames_each_features_strongest_patch(model, sae, browse, tmp_path):
@@ -170,7 +170,7 @@ def test_the_page_frames_each_features_strongest_patch(model, sae, browse, tmp_p
     row, token = divmod(int(codes.argmax()), codes.shape[1])
     x0, y0, x1, _ = inputs.boxes[row][inputs.image_index[row] >= 0][token].tolist()
     logits = model.W_U.T @ (sae.sae.W_dec[feature.number] * model.ln_final.w)
-    assert feature.examples[0].row == row and feature.words[0] == model.prompter.vocabulary.decode(
+    assert feature.examples[0].row == row and feature.words[0] == model._prompter.vocabulary.decode(
         [int(logits.argmax())]
     )
     plots.feature_page(described, title="<script>x</script>").save(tmp_path / "features.html")

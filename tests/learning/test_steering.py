@@ -16,8 +16,8 @@ def rows(model, seeds, text=TEXT):
 
 def test_a_vector_from_the_picture_against_no_picture(model, plain):
     vector = vl.contrast_vector(model, SITE, rows(model, range(4)), model.prepare(TEXT, prefill=STEM), held_out=[])
-    with_pictures = torch.stack([plain.record(plain.encode([picture(n)]), "resid_pre")[3][0, -1] for n in range(4)])
-    expected = with_pictures.mean(0) - plain.record(plain.encode(), "resid_pre")[3][0, -1]
+    _with_pictures = torch.stack([plain.record(plain.encode([picture(n)]), "resid_pre")[3][0, -1] for n in range(4)])
+    expected = _with_pictures.mean(0) - plain.record(plain.encode(), "resid_pre")[3][0, -1]
     close(vector.values.in_layer(3)[0, 0], expected)
 
     def steer(x):
@@ -119,8 +119,8 @@ def test_a_vector_is_added_where_and_how_it_was_learned(model, tmp_path):
         vector.edit(layers=2)
 
     vl.contrast_vector(model, Site("resid_pre", where=at.box(0, 0, 30, 30)), rows, rows[0]).save(tmp_path / "v")
-    with pytest.raises(ValueError, match="Pass `where=`"):
-        vl.SteeringVector.load(tmp_path / "v").edit()
+    with pytest.raises(ValueError, match="where="), model.edited(vl.SteeringVector.load(tmp_path / "v").edit()):
+        model(model.prepare(TEXT, picture(0)))
 
 
 def test_fluency_is_that_of_the_tokens_that_transformers_writes(model, plain):

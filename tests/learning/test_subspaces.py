@@ -12,7 +12,7 @@ from vlmlens import HookedVLM, Site, at
 from vlmlens._edits.changes import Rewrite
 from vlmlens._edits.rules import Formula
 from vlmlens._engine.prefix import Prefix
-from vlmlens._inputs.splitting import split_rows
+from vlmlens._inputs.groups import split_rows
 
 METRIC = vl.logit_diff("red", "blue")
 SITE = Site("resid_pre", layers=2, where=at.last)

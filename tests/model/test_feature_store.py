@@ -102,4 +102,4 @@ def test_a_study_uses_the_store_and_bounds_what_it_holds(model, encoded, tmp_pat
     monkeypatch.setattr(lab, "_BYTES_HELD", 30_000)
     small = Lab(model, features=tmp_path)
     assert binding.circuit(small, trials=4).headline == expected.headline and not encoded
-    assert 0 < len(small._encoded.values) <= 3 < len(entries(small._store))
+    assert 0 < len(small._encoded) <= 3 < len(entries(small._store))

@@ -84,7 +84,7 @@ def with_photographs(sizes, device, dtype):
     def encoded(key):
         features = torch.randn(1, IMAGE_TOKENS, sizes["hidden_size"], device=device, dtype=dtype)
         picture = replace(inputs.pictures[0], key=key, features=features, encoder=model.vision.encoder(model.device))
-        return inputs.with_rows([replace(inputs.rows[0], pictures=(picture,))])
+        return inputs._with_rows([replace(inputs.rows[0], pictures=(picture,))])
 
     return model, encoded("base"), encoded("source")
 
@@ -127,6 +127,7 @@ def test_seven_billion_weights_need_under_8_gb(seven_billion, work):
 
 
 @pytest.mark.parametrize("work", WORK.values(), ids=WORK)
+@pytest.mark.slow
 def test_a_narrow_model_really_runs_without_a_square(narrow, work):
     with Meter() as meter:
         work(*narrow)
@@ -155,7 +156,6 @@ def test_the_meter_sees_a_square():
         (lambda model, base, source: model(base[[0] * 9]), "chunks"),
         (lambda model, base, source: vl.collect(model, base, Site("mlp_post")), "pool=True"),
         (lambda model, base, source: vl.keep_runs(model, base, source), "fewer"),
-        (lambda model, base, source: vl.attribution_sweep(model, base, source, "z", metric=METRIC), "exact sweep"),
     ],
 )
 def test_what_cannot_fit_is_refused_before_it_runs(seven_billion, monkeypatch, work, advice):

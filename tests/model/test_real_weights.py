@@ -17,6 +17,7 @@ def plain():
         pytest.skip(f"SmolVLM-256M cannot be fetched: {error}")
 
 
+@pytest.mark.slow
 def test_smolvlm_matches_transformers_and_reads_the_colour_in_layer_23(plain):
     model = HookedVLM.from_hf(plain.hf, plain.processor)
     scenes = [side_by_side(("red", "square"), (color, "circle")).draw() for color in ("blue", "green")]
@@ -36,6 +37,7 @@ def test_an_answer_after_a_quotation_mark_is_scored_as_smolvlm_writes_it(plain):
     assert unspaced > spaced + 5
 
 
+@pytest.mark.slow
 def test_smolvlm2_reads_a_clip_as_transformers_does(tmp_path):
     try:
         plain = Plain.load("HuggingFaceTB/SmolVLM2-256M-Video-Instruct")

@@ -19,9 +19,8 @@ SEEDS = range(*map(int, os.environ.get("VLMLENS_CASES", "0:63").split(":")))
 NEW_TOKENS = 3
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_every_path_agrees_with_plain_transformers(seed, load, load_plain):
-    family = FAMILIES[seed % len(FAMILIES)]
+@pytest.mark.parametrize(("seed", "family"), [(seed, FAMILIES[seed % len(FAMILIES)]) for seed in SEEDS])
+def test_every_path_agrees_with_plain_transformers(seed, family, load, load_plain):
     case = Case(random.Random(seed), load_plain(family), load(family))
     print(case)
     oracle = Oracle(case)

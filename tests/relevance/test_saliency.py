@@ -10,7 +10,7 @@ from tests.memory import Meter
 from tests.plain import STEM, TEXT, Plain, close, picture
 from vlmlens import Site, at, plots
 from vlmlens._inputs.words import words_of
-from vlmlens._saliency.saliency import Method
+from vlmlens._saliency.saliency import SaliencyMethod
 
 METRIC = vl.logit_diff("red", "blue")
 
@@ -117,7 +117,7 @@ def test_a_batch_of_unlike_rows_is_its_rows_in_any_memory(model):
     images = [[picture(0), picture(1, (40, 60))], [picture(2)]]
     inputs = model.prepare([TEXT, "red"], images, prefill=STEM)
     answers = ["red", "purple"]
-    for method in Method:
+    for method in SaliencyMethod:
         options = {"steps": 2} if method == "integrated_gradients" else {}
         options |= {"where": at.image()[:2] | at.last} if method == "occlusion" else {}
         together = scores(model, inputs, method, vl.answer_logprob(answers), **options)
@@ -155,7 +155,7 @@ def test_a_divergence_needs_occlusion(model, inputs):
         scores(model, inputs, "attention_shift", vl.kl_divergence())
 
 
-@pytest.mark.parametrize("method", [method for method in Method if method != "grad_cam"])
+@pytest.mark.parametrize("method", [method for method in SaliencyMethod if method != "grad_cam"])
 def test_a_token_that_nothing_sees_scores_nothing(model, inputs, method):
     hidden = at.image()[3]
     with model.edited(vl.knock_out(~hidden, hidden)):
@@ -178,7 +178,7 @@ def test_each_word_is_explained_after_the_words_before_it(model, plain):
     answers = vl.answer_saliency(model, inputs, max_new_tokens=5)
     assert ["".join(answer.words) for answer in answers] == model.generate(inputs, max_new_tokens=5)
     ids = model.generate_with_cache(inputs[1], max_new_tokens=6, names_filter="hook_embed")[1].inputs.tokens[0, -5:]
-    last = words_of(model.prompter.vocabulary, ids.tolist())[-1]
+    last = words_of(model._prompter.vocabulary, ids.tolist())[-1]
     before = inputs[1].extended([ids[: last.start].tolist()])
     expected = vl.saliency(model, before, metric=vl.answer_logprob(vl.exactly(last.ids))).scores
     close(answers[1][-1].scores, expected, 1e-6)
@@ -186,7 +186,7 @@ def test_each_word_is_explained_after_the_words_before_it(model, plain):
 
 
 def test_tokens_are_grouped_into_words(model):
-    vocabulary = model.prompter.vocabulary
+    vocabulary = model._prompter.vocabulary
     words = words_of(vocabulary, vocabulary.encode_after("a", " purple café, 12 猫猫"))
     assert [word.text for word in words] == [" purple", " café", ",", " 12", " 猫", "猫"]
 

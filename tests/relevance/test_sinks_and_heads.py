@@ -88,10 +88,10 @@ class Gaze:
     def sites(self):
         return [Site("z", heads=[self.head], where=self.queries)]
 
-    def fetched(self, model, memory):
+    def _fetched(self, model, memory):
         return self
 
-    def compile(self, model, inputs):
+    def _compile(self, model, inputs):
         keys = inputs.select(self.keys)
         heads = torch.arange(model.cfg.n_heads) == self.head[1]
         yield Transfer(self.head[0], inputs.select(self.queries), ~keys, heads, receivers=keys, portion=1)

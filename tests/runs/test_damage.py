@@ -83,6 +83,7 @@ def test_one_damaged_file_is_rebuilt(model, finished, folder, name, damage):
 
 
 @pytest.mark.parametrize("names", [pair for pair in permutations(FILES, 2) if pair[0] < pair[1]], ids=" ".join)
+@pytest.mark.slow
 def test_two_swapped_files_are_rebuilt_or_named(model, finished, folder, names):
     first, second = (next(folder.glob(name)) for name in names)
     contents = first.read_bytes(), second.read_bytes()
@@ -91,11 +92,17 @@ def test_two_swapped_files_are_rebuilt_or_named(model, finished, folder, names):
     rerun_mends_or_names(model, folder, finished[1], [first, second])
 
 
+@pytest.fixture(scope="module")
+def other(load, tmp_path_factory):
+    out = tmp_path_factory.mktemp("other")
+    binding.circuit(load("qwen2_vl"), trials=TRIALS, seed=1, out=out)
+    return out / "circuit"
+
+
 @pytest.mark.parametrize("name", FILES)
-def test_a_whole_file_from_another_run_is_not_used(model, finished, folder, tmp_path, name):
-    binding.circuit(model, trials=TRIALS, seed=1, out=tmp_path / "other")
+def test_a_whole_file_from_another_run_is_not_used(model, finished, folder, other, name):
     (path,) = folder.glob(name)
-    shutil.copy(next((tmp_path / "other" / "circuit").glob(name)), path)
+    shutil.copy(next(other.glob(name)), path)
     rerun_mends_or_names(model, folder, finished[1], [path])
 
 

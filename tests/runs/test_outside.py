@@ -53,7 +53,7 @@ def test_it_is_listed_and_redrawn_once_loaded(vlmlens, tmp_path):
 @pytest.mark.parametrize(
     ("line", "named"),
     [
-        ("run mine.py", "needs --factor"),
+        ("run mine.py", "required: --factor"),
         ("run mine.py --factor two", "--factor"),
         ("run mine.py --factor 1 --ofsets 2", "--offsets"),
         ("run mine.py --factor 1 --model some/name", "takes no --model"),

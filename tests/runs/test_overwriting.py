@@ -56,18 +56,19 @@ def test_an_overwrite_that_stops_before_its_first_trial_changes_nothing(model, t
     assert contents(tmp_path) == before
 
 
-def test_the_advice_after_an_interrupted_overwrite_keeps_its_trials(vlmlens, model, checkpoint, tmp_path, monkeypatch):
+@pytest.mark.parametrize("again", ["", "--overwrite"])
+def test_an_interrupted_overwrite_keeps_its_trials(again, vlmlens, model, checkpoint, tmp_path, monkeypatch):
     old = binding.circuit(model, trials=6, out=tmp_path / "out")
     command = f"run circuit --model {checkpoint('qwen2_vl')} --trials 6 --seed 1 --out out"
     with monkeypatch.context() as interrupted:
         interrupt_after(interrupted, 2)
         status, _, advice = vlmlens(f"{command} --overwrite")
-    assert status == 130 and "repeat the command without --overwrite" in advice
+    assert status == 130 and "same command resumes" in advice
     assert Result.load(tmp_path / "out" / "circuit").headline == old.headline
 
     with monkeypatch.context() as counting:
         swept = interrupt_after(counting, None)
-        assert vlmlens(command)[0] == 0 and swept == [range(4, 6)]
+        assert vlmlens(f"{command} {again}")[0] == 0 and swept == [range(4, 6)]
     expected = binding.circuit(model, trials=6, seed=1).scores("id_selection")
     assert torch.equal(binding.Circuit.load(tmp_path / "out" / "circuit").scores("id_selection"), expected)
-    assert not list(tmp_path.glob("out/circuit/replaced-*"))
+    assert not list(tmp_path.glob("out/circuit/replace*"))

@@ -10,6 +10,7 @@ from vlmlens import Activations, ClassMeans, binding, composition
 from vlmlens.composition._studies import capacity
 from vlmlens.runs import Result
 from vlmlens.runs._report import write_report
+from vlmlens.runs._study import studies_of
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 FORMAT_1_TRIALS = Path(__file__).parent / "format_1_trials"
@@ -23,7 +24,7 @@ def test_a_report_draws_offline_and_markup_stays_text(model, browse, tmp_path):
     rows = found.tables["Top heads patched together"]
     tables = found.tables | {"Top heads patched together": [*rows, rows[0] | {"condition": MARKUP}]}
     path = write_report(
-        binding.STUDIES["circuit"], replace(found, model=MARKUP, examples=examples, tables=tables), tmp_path
+        studies_of("binding")["circuit"], replace(found, model=MARKUP, examples=examples, tables=tables), tmp_path
     )
 
     def check(page):
@@ -41,7 +42,7 @@ def test_every_format_always_opens(fixtures, tmp_path):
     circuit = binding.Circuit.load(fixtures / "circuit")
     assert [list(head) for head in circuit.top("id_selection", 2)] == circuit.headline["top_heads"]["id_selection"][:2]
     assert circuit.scores("id_retrieval").shape == (2, 4, 4)
-    assert circuit.findings[1][:30] in write_report(binding.STUDIES["circuit"], circuit, tmp_path).read_text()
+    assert circuit.findings[1][:30] in write_report(studies_of("binding")["circuit"], circuit, tmp_path).read_text()
     assert ClassMeans.load(fixtures / "means.safetensors")[("left", 0)].values.shape == (1, 1, 1, 4, 16)
     assert Activations.load(fixtures / "activations.safetensors").counts.tolist() == [1, 1]
 
@@ -60,6 +61,6 @@ def test_stored_trials_are_resumed_and_not_run_again(fixtures, tmp_path, monkeyp
 
 def test_a_newer_format_names_itself(tmp_path):
     path = shutil.copytree(FORMAT_1 / "circuit", tmp_path / "circuit") / "results.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
-    with pytest.raises(ValueError, match=f"{path} has format 3"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    with pytest.raises(ValueError, match=f"{path} has format 99"):
         Result.load(path.parent)

@@ -51,6 +51,7 @@ def chunks(out):
 
 
 @pytest.mark.parametrize("kill", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.slow
 def test_a_killed_run_resumes_and_holds_its_folder_meanwhile(model, checkpoint, unbroken, tmp_path, kill):
     options = {
         "stderr": subprocess.PIPE,

@@ -78,6 +78,7 @@ def test_ids_appear_at_the_first_checkpoint_whose_interval_is_clear():
     assert report.headline["ids_appear_by_step"] == {"a": 20, "b": None}
 
 
+@pytest.mark.slow
 def test_the_study_keeps_its_models_and_their_reports(monkeypatch, tmp_path):
     monkeypatch.setattr(study, "CHECKPOINTS", (0, 1))
     monkeypatch.setattr("vlmlens.composition._studies.id_subspace.WORLDS", 1)

@@ -7,8 +7,7 @@ import torch
 from PIL import Image
 
 from tests.plain import Plain
-from vlmlens import HookedVLM
-from vlmlens.tasks import Task
+from vlmlens import HookedVLM, Task
 
 PLANTED_HEAD = (1, 2)
 COLORS = {"red": (220, 20, 20), "green": (20, 200, 20), "blue": (20, 20, 220)}

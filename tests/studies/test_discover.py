@@ -6,6 +6,8 @@ import shutil
 import socket
 import subprocess
 import sys
+from functools import reduce
+from operator import add
 
 import pandas
 import pytest
@@ -14,11 +16,11 @@ import torch
 from tests.checkpoints import FAMILIES
 from tests.plain import close
 from tests.studies.taught import COLORS, PLANTED_HEAD, QUESTIONS, taught, write_table
-from vlmlens import HookedVLM
-from vlmlens.circuits import Circuit, _faithfulness as faithfulness, rank_units
+from vlmlens import HookedVLM, Task, pair_rows, score_task
+from vlmlens.circuits import Circuit, faithfulness, rank_units
 from vlmlens.studies import Discovery, discover
-from vlmlens.tasks import Task, pair_rows, score_task
-from vlmlens.tasks._counterfactuals import prepared, propose
+from vlmlens.tasks._counterfactuals import propose
+from vlmlens.tasks._pairing import _pair
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +107,7 @@ def test_the_words_before_an_answer_cannot_give_it_away(checkpoint, frame, tmp_p
     wordy = frame.assign(answer=frame["answer"].map({"red": "one red", "green": "two green", "blue": "one blue"}))
     model = HookedVLM.from_pretrained(taught(checkpoint("qwen2_vl"), wordy, tmp_path / "model", planted=True))
     score = score_task(model, frame)
-    pairs = prepared(score, propose(score, most=9, seed=0).counterfactuals)
+    pairs = reduce(add, (_pair(score, each) for each in propose(score, most=9, seed=0).counterfactuals))
     assert len({reply.lead_in[-1] for reply in score.replies}) == 2
     assert pairs.base.tokens[:, -1].equal(pairs.source.tokens[:, -1])
 
@@ -175,10 +177,11 @@ def test_a_task_in_text_is_compared_with_one_in_pictures(checkpoint, out, tmp_pa
 
 def test_it_resumes_in_any_memory_and_refuses_another_table(planted_folder, table, out, vlmlens, tmp_path):
     shutil.copytree(out, tmp_path / "results")
-    trials = sorted((tmp_path / "results" / "discover" / "trials").iterdir())
-    for path in trials:
-        if path.name.startswith(("verifying-edges", "flow", "answers")) and "-0-" in path.name:
-            path.unlink()
+    trials = sorted((tmp_path / "results" / "discover" / "trials").rglob("*.safetensors"))
+    lost = [path for path in trials if path.name.startswith(("patching-edges", "tracing", "answering"))]
+    assert len(lost) >= 4
+    for path in lost:
+        path.unlink()
     kept = {path: path.stat().st_mtime_ns for path in trials if path.exists()}
     status, printed, _ = vlmlens(f"run discover --task {table} --model {planted_folder} --memory 1e5")
     assert status == 0 and "L1H2" in printed

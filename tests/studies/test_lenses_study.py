@@ -26,7 +26,7 @@ def test_the_command_compares_four_lenses(vlmlens, checkpoint, tmp_path, family)
 
 
 def test_a_name_that_is_planted_in_the_objects_tokens_is_read_there_alone(model, tmp_path, monkeypatch):
-    cat = model.prompter.vocabulary.encode_after("a", " cat")[0]
+    cat = model._prompter.vocabulary.encode_after("a", " cat")[0]
     direction = 1e3 * model.W_U[:, cat].detach()
 
     def with_a_cat(model, inputs, **options):

@@ -9,6 +9,7 @@ import vlmlens as vl
 from tests.binding.data import write_coco
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import at, studies
+from vlmlens._model.identity import ModelIdentity
 from vlmlens._saliency import saliency as maps
 
 study = import_module("vlmlens.studies._saliency")
@@ -27,7 +28,9 @@ def test_a_method_that_knows_the_answer_wins_and_a_blind_one_fails_the_checks(mo
         box = at.box(30, 30, 60, 60) if metric.answer == "cat" else at.box(130, 30, 160, 60)
         knows = inputs.select(box) + 0.01 * inputs.select(at.all)
         blind = torch.arange(inputs.shape[1], dtype=torch.float)[None]
-        return vl.Saliency(knows if method == "rollout" else blind, method, "", inputs)
+        return vl.Saliency(
+            knows if method == "rollout" else blind, method, "", inputs, identity=ModelIdentity.of(model)
+        )
 
     monkeypatch.setattr(maps, "saliency", planted)
     result = studies.saliency(model, coco=write_coco(tmp_path), trials=2)

@@ -25,6 +25,7 @@ from vlmlens import (
     recovery,
 )
 from vlmlens._model.decoder.block import Block
+from vlmlens._model.identity import ModelIdentity
 
 METRIC = logit_diff("red", "blue")
 ROWS = [(TEXT, picture(1), picture(2)), ("What?", picture(3, (40, 90)), picture(4, (40, 90)))]
@@ -272,8 +273,14 @@ def test_attribution_by_position_leaves_out_the_answers_own_tokens(model):
     close(whole.scores, prompt.scores)
 
 
-def test_undefined_scores_are_not_ranked():
-    sweep = Sweep(torch.tensor([[1.0, torch.nan]]), {"layer": [0, 1]}, torch.zeros(1), "overflowed")
+def test_undefined_scores_are_not_ranked(model):
+    sweep = Sweep(
+        torch.tensor([[1.0, torch.nan]]),
+        {"layer": [0, 1]},
+        torch.zeros(1),
+        "overflowed",
+        identity=ModelIdentity.of(model),
+    )
     assert "NaN" in repr(sweep)
     with pytest.raises(ValueError, match="1 of the means are NaN"):
         sweep.top(1)

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from vlmlens._inputs.originals import Original
 from vlmlens.tasks._halves import split_by_picture
 from vlmlens.tasks._replies import ReplyReader
-from vlmlens.tasks._table_pictures import TablePicture
 from vlmlens.tasks._task import Example
 
 ANSWERS = ["red", "Blue", "circle", "1", "10", "007", "A", "no", "traffic light", "light", "红"]
@@ -14,7 +14,7 @@ QUESTION = "What color is the circle?"
 
 @pytest.fixture
 def reader(model):
-    return ReplyReader({"Anything?": ANSWERS, "Shape?": ["circle", "star"]}, model.prompter.vocabulary)
+    return ReplyReader({"Anything?": ANSWERS, "Shape?": ["circle", "star"]}, model._prompter.vocabulary)
 
 
 def read(reader, text, ending="</s>"):
@@ -73,7 +73,7 @@ def test_the_rival_is_spelt_as_it_would_be_in_the_base(reader, base, source, ans
 
 
 def example(pictures, source=None, question="?", answer="red"):
-    shown = tuple(TablePicture(str(number), (9, 9), None) for number in pictures)
+    shown = tuple(Original(str(number), (9, 9), None) for number in pictures)
     return Example("", shown, question, answer, source=source and example(source))
 
 

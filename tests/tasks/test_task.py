@@ -8,7 +8,8 @@ import pandas
 import pytest
 
 from tests.plain import picture
-from vlmlens.tasks import Task, _tables as tables
+from vlmlens import Task
+from vlmlens.tasks import _tables as tables
 
 ROWS = [
     {"image": "my pictures/café.png", "question": "What, then?", "answer": "007"},
