@@ -178,7 +178,7 @@ def test_kept_runs_are_not_reused_across_another_prefix(model):
     pairs = some_pairs(model)
     kept = vl.keep_runs(model, pairs)
     rows = [replace(row, attention_groups=torch.zeros_like(row.ids)) for row in pairs.base.rows]
-    with pytest.raises(ValueError, match="other rows"):
+    with pytest.raises(ValueError, match="other base or source rows"):
         patch_sweep(model, replace(pairs, base=vl.Inputs.of(rows)), "z", where=at.last, kept=kept)
 
 

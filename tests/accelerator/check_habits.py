@@ -10,7 +10,7 @@ from tests.accelerator import simulated
 from tests.accelerator.placements import Placement, placed
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import Site, at, binding
-from vlmlens._inputs.prompts import Prompter
+from vlmlens._inputs.pictures import processed_image
 
 METRIC = vl.logit_diff("red", "blue")
 
@@ -61,11 +61,9 @@ def failing(embed):
 
 def test_later_pictures_are_prepared_beside_the_model(on_device, monkeypatch):
     threads = []
-    processed = Prompter.processed
     monkeypatch.setattr(
-        Prompter,
-        "processed",
-        lambda *args, **options: threads.append(threading.current_thread()) or processed(*args, **options),
+        "vlmlens.tasks._lab.processed_image",
+        lambda *args, **options: threads.append(threading.current_thread()) or processed_image(*args, **options),
     )
     monkeypatch.setattr("vlmlens.runs._run._CHUNKS_ON_AN_ACCELERATOR", 1)
     binding.circuit(on_device, trials=6)

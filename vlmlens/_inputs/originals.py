@@ -3,11 +3,13 @@
 import hashlib
 import os
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from PIL.Image import Image
 
+from vlmlens._inputs.copies import Sketch
 from vlmlens._inputs.images import load_image
 from vlmlens._storage.values import storable
 
@@ -27,8 +29,18 @@ class Original:
         """`image` is what `load_image` made of `source`."""
         is_a_file = isinstance(source, str | os.PathLike) and os.path.isfile(source)
         if is_a_file and image.width * image.height > _LARGEST_HELD:
-            return cls(pixels_digest(image), image.size, Path(source).absolute())
+            return cls.not_held(image, Path(source).absolute())
         return cls(pixels_digest(image), image.size, decoded=image)
+
+    @classmethod
+    def not_held(cls, image: Image, source: Any) -> Self:
+        original = cls(pixels_digest(image), image.size, source)
+        vars(original)["sketch"] = Sketch.of(original.digest, image)  # now, so that it need not be read again for that
+        return original
+
+    @cached_property
+    def sketch(self) -> Sketch:
+        return Sketch.of(self.digest, self.load())
 
     def load(self) -> Image:
         if self.decoded is not None:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from vlmlens._conversion import default_device_set_aside
 from vlmlens._inputs.clips import Clip
+from vlmlens._inputs.copies import Sketch
 from vlmlens._inputs.originals import Original
 from vlmlens._inputs.vocabulary import Vocabulary
 from vlmlens._storage.values import fields_of, storable
@@ -142,6 +143,12 @@ class Row:
         """Equal for rows with the same given tokens and pictures."""
         content = self.ids[: self.n_given].tolist(), [picture.key for picture in self.pictures]
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+
+    @property
+    def shown(self) -> list[Sketch]:
+        """Its pictures, or else its text. Rows that have any of these in common are not independent."""
+        sketches = [Sketch(each.key) if each.footage else each.original.sketch for each in self.pictures]
+        return sketches or [Sketch(self.digest)]
 
     @cached_property
     def spelling(self) -> Spelling:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vlmlens._inputs.images import load_image
-from vlmlens._inputs.originals import Original, pixels_digest
+from vlmlens._inputs.originals import Original
 
 _FROM_A_WINDOWS_ROOT = re.compile(r"[A-Za-z]:/|//")
 
@@ -82,7 +82,7 @@ def _known(source: Any) -> Original:
     image = load_image(source)
     if hasattr(source, "read"):  # an open file can be read only once
         return Original.of(image)
-    return Original(pixels_digest(image), image.size, source)
+    return Original.not_held(image, source)
 
 
 def _comparable(name: str) -> str:

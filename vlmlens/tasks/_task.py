@@ -4,7 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ from vlmlens import at
 from vlmlens._conversion import indices, integer, listed, plain, quoted
 from vlmlens._errors import ListedError
 from vlmlens._inputs.batch import Inputs
+from vlmlens._inputs.copies import Sketch
 from vlmlens._inputs.messages import conversations
 from vlmlens._inputs.originals import Original
 from vlmlens._inputs.pictures import Processed
@@ -51,9 +52,9 @@ class Example:
     """The counterfactual that the row's source columns give."""
 
     @property
-    def shown(self) -> set[str]:
-        """Rows that have any of these in common are not independent."""
-        return {picture.digest for picture in self.pictures} or {self.question}
+    def shown(self) -> list[Sketch]:
+        """Its pictures, or else its question. Rows that have any of these in common are not independent."""
+        return [picture.sketch for picture in self.pictures] or [Sketch(self.question)]
 
     def row(self, prompter: Prompter, known: KnownPictures, images: Sequence[Original | Image] | None = None) -> Row:
         """Its prompt, with its box as the row's object. `images` may stand in for its pictures, at any size."""
@@ -80,6 +81,8 @@ class Task:
     """Rows of pictures, questions and answers. `Task.of` makes one; index it like an array to keep some rows."""
 
     examples: tuple[Example, ...]
+    name: str = field(default="the table", compare=False)
+    """Its file's name, which reports show."""
 
     @classmethod
     def of(cls, table: Any, *, columns: ColumnNames = None, folder: str | os.PathLike[str] | None = None) -> Self:
@@ -124,7 +127,7 @@ class Task:
             more = [f"There are {len(problems) - _PROBLEMS_SHOWN:,} more."] if len(problems) > _PROBLEMS_SHOWN else []
             heading = f"{read.name} has {len(problems):,} bad row(s)."
             raise ListedError("\n".join([heading, *problems[:_PROBLEMS_SHOWN], *more]))
-        return cls(tuple(examples))
+        return cls(tuple(examples), Path(read.name).name)
 
     @property
     def answers(self) -> list[str]:
@@ -161,7 +164,7 @@ class Task:
         return len(self.examples)
 
     def __getitem__(self, index: Index) -> Self:
-        return type(self)(tuple(self.examples[place] for place in indices(index, len(self), "rows")))
+        return replace(self, examples=tuple(self.examples[place] for place in indices(index, len(self), "rows")))
 
     def __repr__(self) -> str:
         pictures = {picture for example in self.examples for picture in example.pictures}
