@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.plain import picture
 from vlmlens._inputs.originals import Original
 from vlmlens.tasks._halves import split_by_picture
 from vlmlens.tasks._replies import ReplyReader
@@ -73,7 +74,7 @@ def test_the_rival_is_spelt_as_it_would_be_in_the_base(reader, base, source, ans
 
 
 def example(pictures, source=None, question="?", answer="red"):
-    shown = tuple(Original(str(number), (9, 9), None) for number in pictures)
+    shown = tuple(Original.of(picture(int(number), (9, 9))) for number in pictures)
     return Example("", shown, question, answer, source=source and example(source))
 
 
@@ -88,17 +89,17 @@ def test_the_halves_share_no_picture(seed):
     rng = np.random.default_rng(seed)
     examples = {row: example(rng.choice(90, rng.integers(1, 3)), [rng.integers(90)] * (seed % 2)) for row in range(24)}
     halves = split_by_picture(examples, rng)
-    assert not halves.shares_sources and min(map(len, halves[:2])) >= 6
+    assert min(map(len, halves[:2])) >= 6
     assert pictures_of(halves.ranking, examples).isdisjoint(pictures_of(halves.held_out, examples))
 
 
-def test_a_ring_of_sources_is_cut_and_one_source_for_all_is_owned_up_to():
+def test_a_ring_of_sources_is_cut_and_one_source_for_all_is_no_link():
     ring = {row: example([row], [(row + 1) % 20]) for row in range(20)}
     halves = split_by_picture(ring, np.random.default_rng(0))
-    assert (len(halves.ranking), len(halves.held_out), halves.shares_sources) == (10, 8, False)
+    assert (len(halves.ranking), len(halves.held_out)) == (9, 9)
     assert pictures_of(halves.ranking, ring).isdisjoint(pictures_of(halves.held_out, ring))
     halves = split_by_picture({row: example([row], [99]) for row in range(20)}, np.random.default_rng(0))
-    assert (len(halves.ranking), len(halves.held_out), halves.shares_sources) == (10, 10, True)
+    assert (len(halves.ranking), len(halves.held_out)) == (10, 10)
 
 
 def test_the_two_rows_of_a_question_stay_together():

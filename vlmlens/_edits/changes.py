@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import torch
 from jaxtyping import Bool
@@ -162,6 +162,12 @@ class Edit:
     @property
     def _touches_tower(self) -> bool:
         return any(site.kind.in_tower for site in self.sites)
+
+    @property
+    def _sources(self) -> list[Inputs]:
+        """The rows from which it patches."""
+        parts: list[Any] = [part for change in self.changes for part in (change, *getattr(change, "operands", ()))]
+        return [part.source for part in parts if isinstance(getattr(part, "source", None), Inputs)]
 
     def _held_bytes(self, cfg: Config) -> int:
         return sum(change._held_bytes(cfg) for change in self.changes if hasattr(change, "_held_bytes"))

@@ -1,6 +1,6 @@
 """Some rows on their way through a model: the checks, the encoding, the memory budget and the chunks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar, cast
@@ -10,9 +10,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmlens._activations.budget import Budget, in_chunks
+from vlmlens._edits.changes import Edit
 from vlmlens._engine.kept import KeptRuns
 from vlmlens._engine.plan import check_sweepable, side_by_side
 from vlmlens._inputs.batch import Inputs
+from vlmlens._inputs.groups import Groups
 from vlmlens._metrics.metrics import MetricLike, logit_bytes
 from vlmlens._metrics.pairs import Pairs, Rows, base_of, metric_of
 from vlmlens._metrics.reading import Metric, Reading, final_states, read
@@ -116,6 +118,12 @@ class Job:
             places=places,
             asked=asked if answers_of is None else [answers_of[place] for place in places],
         )
+
+    def groups(self, edits: Iterable[Edit] = ()) -> Groups:
+        """With every source counted: its own, and those of the open edits and of these."""
+        sources = [self.source, self.pairs and self.pairs.source]
+        sources += [source for edit in (*self.model.edits, *edits) for source in getattr(edit, "_sources", ())]
+        return self.base._groups_with(*{id(source): source for source in sources if source}.values())
 
     @cached_property
     def reading(self) -> Reading:

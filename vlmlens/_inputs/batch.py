@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vlmlens._conversion import default_device_set_aside, indices, integer, listed
 from vlmlens._inputs.clips import Clip
-from vlmlens._inputs.groups import linked, shown_in
+from vlmlens._inputs.groups import Groups, Shown
 from vlmlens._inputs.rows import Picture, Row
 from vlmlens._inputs.selectors import (
     Index,
@@ -102,12 +102,19 @@ class Inputs:
         return [picture for row in self.rows for picture in row.pictures]
 
     @cached_property
-    def groups(self) -> list[str]:
+    def groups(self) -> Groups:
         """One label a row, which is equal for rows that share a picture and so are not independent.
 
-        Rows with no picture share a label if their text is the same.
+        Re-saved and resized copies are one picture. Rows with no picture share a label if their text is the same.
         """
-        return linked([shown_in(row) for row in self.rows])
+        return self._groups_with()
+
+    def _groups_with(self, *sources: "Inputs") -> Groups:
+        return Groups.of(self._shown, *(self._paired(source)._shown for source in sources))
+
+    @property
+    def _shown(self) -> Shown:
+        return [row.shown for row in self.rows]
 
     @property
     def clips(self) -> list[list[Clip]]:

@@ -16,6 +16,7 @@ from vlmlens._activations.sites import Site
 from vlmlens._activations.units import Units
 from vlmlens._activations.wiring import UnitKind, Wiring
 from vlmlens._inputs.batch import Inputs
+from vlmlens._inputs.groups import Groups
 from vlmlens._inputs.selectors import Where
 from vlmlens._measurement import Measurement
 from vlmlens._metrics.metrics import token_ids
@@ -52,7 +53,7 @@ class DirectEffects(Measurement):
     embedding: Float[Tensor, " row"]
     biases: Float[Tensor, " row"]
     logit: Float[Tensor, " row"]
-    groups: list[str] | None = None
+    groups: Groups | None = None
     _among: Units | None = None
 
     def top(self, k: int, *, by: str = "largest") -> list[Any]:

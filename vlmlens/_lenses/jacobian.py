@@ -13,8 +13,8 @@ from vlmlens._conversion import integer
 from vlmlens._engine.job import NO_METRIC, Job
 from vlmlens._engine.prefix import Prefix
 from vlmlens._inputs.batch import Inputs, first_column
-from vlmlens._inputs.groups import HeldOut, split_rows
 from vlmlens._inputs.selectors import Where
+from vlmlens._inputs.splits import HeldOut, split_rows
 from vlmlens._lenses.divergence import TEXT
 from vlmlens._lenses.linear import LinearLens, with_scores
 from vlmlens._model.hooked import HookedVLM
@@ -45,7 +45,7 @@ def fit_jacobian_lens(
     """
     job = Job.of(model, inputs, metric=NO_METRIC, memory=memory)
     check_can_differentiate("The Jacobian lens")
-    split = split_rows(inputs.rows, held_out, integer(seed, "The seed", minimum=0))
+    split = split_rows(inputs.groups, held_out, integer(seed, "The seed", minimum=0))
     inputs = job.encoded.base
     chosen = list(Site(RESID_POST.name, layers=layers).heads_by_layer(model))
     own = own_share(split.fitted)

@@ -14,8 +14,8 @@ from vlmlens._activations.sites import Site
 from vlmlens._engine.plan import check_sweepable
 from vlmlens._engine.training import Schedule, ascend
 from vlmlens._inputs.batch import Inputs
-from vlmlens._inputs.groups import HeldOut, split_rows
 from vlmlens._inputs.selectors import Where
+from vlmlens._inputs.splits import HeldOut, split_rows
 from vlmlens._lenses.divergence import TEXT, divergence, final_logprobs
 from vlmlens._lenses.linear import LinearLens, at_unit_scale, unembedded, with_scores
 from vlmlens._lenses.logit_lens import States
@@ -49,7 +49,7 @@ def learn_tuned_lens(
     """
     check_sweepable(model, inputs)
     schedule = Schedule.of(steps, learning_rate, batch_size, seed)
-    split = split_rows(inputs.rows, held_out, schedule.seed)
+    split = split_rows(inputs.groups, held_out, schedule.seed)
     inputs = model._encoded_if_possible(inputs)
     sites = [Site(RESID_POST.name, layers=each, where=where) for each in (layers, -1)]
     states, finals = collect(model, inputs._chunk(split.fitted), sites, memory=memory)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from vlmlens._conversion import default_device_set_aside, indices, integer
 from vlmlens._inputs.alignment import partners
 from vlmlens._inputs.batch import Inputs
+from vlmlens._inputs.groups import Groups
 from vlmlens._inputs.prompt_regions import Region, in_regions
 from vlmlens._inputs.regions import object_places
 from vlmlens._inputs.rows import ObjectPlaces, Picture, Row
@@ -86,10 +88,10 @@ class Pairs:
         lead._is_lead = True
         return lead
 
-    @property
-    def groups(self) -> list[str]:
-        """A label that is equal for pairs whose bases share a picture, and so are not independent."""
-        return self.base.groups
+    @cached_property
+    def groups(self) -> Groups:
+        """As in `Inputs.groups`, with a picture counted both where it is a base and where it is a source."""
+        return self.base._groups_with(self.source)
 
     def select(self, *regions: Region) -> Bool[Tensor, "row pos"]:
         """The base's tokens in any of these regions. A row may have none."""

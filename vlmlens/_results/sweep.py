@@ -1,7 +1,7 @@
 """The scores of a sweep or a grid."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property, reduce
 from itertools import product
@@ -15,11 +15,12 @@ from torch import Tensor
 from vlmlens._activations.units import Units
 from vlmlens._activations.wiring import UnitKind, Wiring
 from vlmlens._conversion import integer
+from vlmlens._edits.changes import Edit
 from vlmlens._engine.cells import Cells
 from vlmlens._engine.job import Job
 from vlmlens._engine.scoring import Changes
 from vlmlens._inputs.batch import Axis
-from vlmlens._inputs.groups import linked
+from vlmlens._inputs.groups import Groups
 from vlmlens._measurement import Measurement
 from vlmlens._metrics.scored import ScoredTokens
 from vlmlens._model.hooks.register import Features
@@ -67,7 +68,7 @@ class Sweep(Measurement):
     """What the labels of a `position` axis count: "token"s of the prompt, "patch"es of the tower, or "image_token"s."""
     absent: Bool[Tensor, "..."] | None = None
     """True for each cell that the model lacks or the site leaves out. Its score is NaN. May be None."""
-    groups: list[str] | None = None
+    groups: Groups | None = None
     """The rows' `Inputs.groups`, which the interval respects."""
     _scale: _Scale = field(default_factory=_Scale)
     _among: Units | None = None  # what its first axes are, if a circuit can be made of them
@@ -81,6 +82,7 @@ class Sweep(Measurement):
         doing: str = "",
         *,
         removes: bool = False,
+        edits: Iterable[Edit] = (),
         **more: Any,
     ) -> Self:
         """`removes` says that the edits take something away, so that a part matters if the metric falls."""
@@ -95,7 +97,7 @@ class Sweep(Measurement):
             changes.baseline,
             f"{doing}: {measure}" if doing else measure,
             scored=job.metric.tokens(job.base),
-            groups=(job.pairs or job.base).groups,
+            groups=job.groups(edits),
             identity=ModelIdentity.of(job.model),
             _scale=_Scale(job.sign, by, "smallest" if falls else by),
             **more,
@@ -190,7 +192,7 @@ class Sweep(Measurement):
             estimate=self.estimate or other.estimate,
             exact=None,
             absent=reduce(torch.logical_or, absent) if absent else None,
-            groups=linked(list(zip(*labelled, strict=True))) if labelled else None,
+            groups=reduce(Groups.joined, labelled) if labelled else None,
         )
 
     @cached_property

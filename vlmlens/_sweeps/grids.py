@@ -42,7 +42,7 @@ def edit_grid(
     order = list(product(*grid.values())) if names else list(by_label)
     needs_tower = any(edit._touches_tower for edit in edits.values())
     job = Job.of(model, inputs, metric=metric, memory=memory, needs_tower=needs_tower, kept=kept)
-    return Sweep._of(job, grid, score_edits(job, [by_label[label] for label in order]))
+    return Sweep._of(job, grid, score_edits(job, [by_label[label] for label in order]), edits=edits.values())
 
 
 def _grid(given: list[Any], axes: Sequence[str]) -> dict[str, list[Any]]:

@@ -98,7 +98,7 @@ def trace_flow(model: HookedVLM, pairs: PairsLike, *, window: int | None = None,
     curves: dict[Any, Interval] = {}
     for name, by_row in zip(_CURVES, losses, strict=True):
         if rows := by_row.isfinite().any(1).nonzero()[:, 0].tolist():
-            curve = bootstrap(by_row[rows], groups=[pairs.groups[row] for row in rows])
+            curve = bootstrap(by_row[rows], groups=pairs.groups.of_rows(rows))
             curves[name] = curve.labelled({"layer": range(len(model.blocks))})
     patching = {region: curves[region] for region in Region if region in curves}
     return Flow(

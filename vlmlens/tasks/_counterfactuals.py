@@ -18,8 +18,7 @@ from vlmlens.tasks._scoring import Origin, TaskScore
 from vlmlens.tasks._task import Example
 
 FEWEST_PAIRS = 3
-_LUCK = 0.01  # the share of shuffled answer columns that may do as well as the real one
-_PLAINLY_RIGHT = 0.9  # an accuracy that needs no such test, which a very small table could not pass
+_LUCK = 0.005  # the share of shuffles that may do as well. Shuffles are not exact, and luck may pass 1 time in 100
 
 
 class SourceRule(StrEnum):
@@ -53,21 +52,20 @@ class Counterfactual(NamedTuple):
 class Proposal(NamedTuple):
     counterfactuals: list[Counterfactual]
     left_out: dict[int, Reason]
-    shares_sources: bool
 
     def checked(self, score: TaskScore, leads: Float[Tensor, "pair 2"]) -> "Proposal":
         """Without the pairs whose lead is not positive in the base and negative in the source."""
         flips = ((leads[:, 0] > 0) & (leads[:, 1] < 0)).tolist()
         kept = [each for each, flipped in zip(self.counterfactuals, flips, strict=True) if flipped]
         lost = {each.row: Reason.SOURCE_CHANGES_NOTHING for each in self.counterfactuals if each not in kept}
-        return Proposal(kept, self.left_out | lost, self.shares_sources).if_enough(score)
+        return Proposal(kept, self.left_out | lost).if_enough(score)
 
     def half(self, *, held_out: bool) -> list[Counterfactual]:
         return [each for each in self.counterfactuals if each.is_held_out == held_out]
 
     def n_groups(self, score: TaskScore, *, held_out: bool) -> int:
         """How many different pictures a half's bases show."""
-        return len({frozenset(examples_of(score)[each.row].shown) for each in self.half(held_out=held_out)})
+        return len({score.groups.pictures[each.row] for each in self.half(held_out=held_out)})
 
     def why_rows_went(self) -> str:
         """A sentence for each reason. Each opens with a space, so that it can follow another sentence."""
@@ -104,7 +102,7 @@ def propose(score: TaskScore, *, most: int, seed: int) -> Proposal:
     left_out = {row: reason for row in range(len(examples)) if (reason := _why_unusable(score, row))}
     usable = {row: example for row, example in enumerate(examples) if row not in left_out}
     if not usable:
-        return Proposal([], left_out, False).if_enough(score)
+        return Proposal([], left_out).if_enough(score)
     rng = generator(seed, "halves", 0)
     halves = split_by_picture(usable, rng)
     left_out |= dict.fromkeys(usable.keys() - {*halves.ranking, *halves.held_out}, Reason.AT_THE_CUT)
@@ -123,7 +121,7 @@ def propose(score: TaskScore, *, most: int, seed: int) -> Proposal:
             else:
                 left_out[row] = Reason.NO_PARTNER
         counterfactuals += chosen
-    proposal = Proposal(counterfactuals, left_out, halves.shares_sources).if_enough(score)
+    proposal = Proposal(counterfactuals, left_out).if_enough(score)
     _check_better_than_luck(score)
     return proposal
 
@@ -196,11 +194,17 @@ def _best_partner(score: TaskScore, row: int, half: Sequence[int], chosen: Seque
     return None
 
 
+def is_like_luck(score: TaskScore) -> bool:
+    accuracy = sum(score.is_right) / len(score.replies)
+    return bool((score.shuffled_accuracies >= accuracy).mean() > _LUCK)
+
+
 def _check_better_than_luck(score: TaskScore) -> None:
     """Otherwise the rows that are right are a chance selection, and say nothing about the task."""
     accuracy = sum(score.is_right) / len(score.replies)
     has_one_answer = len({answer_key(example.answer or "") for example in examples_of(score)}) == 1
-    if accuracy < _PLAINLY_RIGHT and not has_one_answer and (score.shuffled_accuracies >= accuracy).mean() > _LUCK:
+    # A very small table could not pass the test, so one without a single error is spared it.
+    if accuracy < 1 and not has_one_answer and is_like_luck(score):
         raise ListedError(
             f"There is no circuit to find: the model is right in {sum(score.is_right)} of {len(score.replies)} rows, "
             f"which is no better than with the answers shuffled ({score.shuffled_accuracies.mean():.0%}).\n"

@@ -5,58 +5,34 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csgraph
 
-from vlmlens._inputs.groups import linked, links
+from vlmlens._inputs.groups import Groups
+from vlmlens._inputs.splits import cut
 from vlmlens.tasks._replies import answer_key
 from vlmlens.tasks._task import Example
-
-Shown = Mapping[int, set[str]]  # by row: its pictures, or its question if it has none
 
 
 class Halves(NamedTuple):
     ranking: list[int]
     held_out: list[int]
-    shares_sources: bool = False  # the user's source pictures could not be kept apart, but only the rows' own
 
 
 def split_by_picture(examples: Mapping[int, Example], rng: np.random.Generator) -> Halves:
     """Rows that show a picture in common, as their own or as their source's, stay together.
 
-    Sources can chain all the rows. The chain is then cut in the middle, and the rows at the cut are left out. If
-    that fails too, as when all rows have one source, only the rows' own pictures are kept apart.
+    Sources can chain all the rows. The chain is then cut in the middle, and the rows at the cut are left out.
     """
     order = rng.permutation(list(examples)).tolist()
-    own = {row: examples[row].shown for row in order}
-    with_sources = {row: own[row] | (examples[row].source or examples[row]).shown for row in order}
-    halves = _dealt(_linked(with_sources), examples)
-    if own == with_sources or _is_even_enough(halves, len(order)):
+    rows = [examples[row] for row in order]
+    groups = Groups.of([row.shown for row in rows], [(row.source or row).shown for row in rows])
+    members = defaultdict(list)
+    for row, label in zip(order, groups, strict=True):
+        members[label].append(row)
+    halves = _dealt(list(members.values()), examples)
+    if min(map(len, halves)) >= len(order) / 4:
         return halves
-    halves = _cut(with_sources)
-    if _is_even_enough(halves, len(order)):
-        return halves
-    return _dealt(_linked(own), examples)._replace(shares_sources=True)
-
-
-def _is_even_enough(halves: Halves, n_rows: int) -> bool:
-    return min(len(halves.ranking), len(halves.held_out)) >= n_rows / 4
-
-
-def _linked(shown: Shown) -> list[list[int]]:
-    groups = defaultdict(list)
-    for row, label in zip(shown, linked(list(shown.values())), strict=True):
-        groups[label].append(row)
-    return list(groups.values())
-
-
-def _cut(shown: Shown) -> Halves:
-    rows = list(shown)
-    along_the_chain = [
-        rows[node] for node in csgraph.reverse_cuthill_mckee(links(list(shown.values()))) if node < len(rows)
-    ]
-    ranking = along_the_chain[: len(rows) // 2]
-    seen = set().union(*(shown[row] for row in ranking))
-    return Halves(ranking, [row for row in along_the_chain if seen.isdisjoint(shown[row])])
+    chain_cut = Halves(*([order[place] for place in side] for side in cut(groups, 0.5, 0)))
+    return max(halves, chain_cut, key=lambda each: min(map(len, each)))
 
 
 def _dealt(groups: Sequence[list[int]], examples: Mapping[int, Example]) -> Halves:

@@ -1,6 +1,5 @@
 """From a task's right rows to `Pairs`, in two halves that share no picture."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -33,7 +32,6 @@ from vlmlens.tasks._counterfactuals import (
 from vlmlens.tasks._scoring import TaskScore, score_task
 from vlmlens.tasks._task import Task
 
-_SHARED_SOURCES = "The same source pictures serve both halves, so only the rows' own pictures are held out."
 _FEW_PICTURES = 10
 
 
@@ -94,8 +92,6 @@ def pair_rows(score: TaskScore, *, pairs: int = 64, seed: int = 0, memory: int |
         [evaluate(asker.lab.model, side, made.metric, memory=memory) for side in (made.base, made.source)], dim=1
     )
     checked = proposal.checked(score, leads)
-    if checked.shares_sources:
-        warnings.warn(_SHARED_SOURCES, stacklevel=2)
     ranking, held_out = (
         [proposal.counterfactuals.index(each) for each in checked.half(held_out=half)] for half in (False, True)
     )
@@ -158,8 +154,8 @@ def _cautions(score: TaskScore, proposal: Proposal, held_out: Pairs) -> Iterator
     has_pictures = bool(examples[0].pictures)
     if (n_pictures := proposal.n_groups(score, held_out=True)) < _FEW_PICTURES:
         yield f"Only {n_pictures} different {'pictures' if has_pictures else 'prompts'} were held out, which is few."
-    if proposal.shares_sources:
-        yield _SHARED_SOURCES
+    if len(held_out) > 1 and len(set(held_out.source.groups)) == 1 and has_pictures:
+        yield "Every held-out pair has the same source picture, so the findings hold for that source alone."
     if has_pictures and (count := sum(each.rule == SourceRule.ANY for each in pairs)):
         yield f"In {count} pair(s) both the picture and the question differ. Source columns would give closer pairs."
     if count := sum(source_of(score, each)[1].answer is None for each in pairs):

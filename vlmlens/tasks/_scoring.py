@@ -11,7 +11,7 @@ import pandas as pd
 
 from vlmlens._conversion import default_device_set_aside, labels, quoted
 from vlmlens._edits.changes import Edit
-from vlmlens._inputs.groups import linked
+from vlmlens._inputs.groups import Groups, shuffled
 from vlmlens._measurement import Measurement
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.identity import ModelIdentity
@@ -42,7 +42,7 @@ class TaskScore(Measurement):
     The plain model counts as the edit "none". `a - b` is the paired change in accuracy between two scores of one task.
     """
 
-    groups: list[str]
+    groups: Groups
     """One label a row, as in `Inputs.groups`."""
     _table: dict[str, list[str]]  # each row's "place", "question" and "answer"
     _replies: dict[Any, list[Reply]]  # by edit
@@ -75,6 +75,7 @@ class TaskScore(Measurement):
         """The accuracy of the same replies in each of 1,000 shuffles of the answers.
 
         Answers are shuffled among the rows of one question. Questions that have only one answer are shuffled together.
+        A picture's answers all go to one other picture.
         """
         keys = [answer_key(answer) for answer in self._table["answer"]]
         numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
@@ -84,10 +85,9 @@ class TaskScore(Measurement):
         for question, key in zip(self._table["question"], keys, strict=True):
             by_question[question].add(key)
         pools = [question if len(by_question[question]) > 1 else "" for question in self._table["question"]]
-        pool = np.unique(pools, return_inverse=True)[1]
+        pool, groups = (np.unique(labels, return_inverse=True)[1] for labels in (pools, self.groups))
         rng = np.random.default_rng(0)
-        shuffles = (np.lexsort((rng.random(len(pool)), pool)) for _ in range(_SHUFFLES))
-        return np.array([(answers[order] == said[pool.argsort()]).mean() for order in shuffles])
+        return np.array([(answers[shuffled(groups, rng, pool)] == said).mean() for _ in range(_SHUFFLES)])
 
     def interval(self) -> Interval:
         """The accuracy under each edit."""
@@ -114,7 +114,7 @@ class TaskScore(Measurement):
             return NotImplemented
         if self._table["answer"] != other._table["answer"]:
             raise ValueError("These scores are of different rows, so they cannot be paired.")
-        groups = linked(list(zip(self.groups, other.groups, strict=True)))
+        groups = self.groups.joined(other.groups)
         edits = [edit for edit in self._replies if edit in other._replies]
         changes = [
             paired_change(*(each._are_right(each._replies[edit]) for each in (self, other)), groups=groups)
@@ -196,8 +196,10 @@ def _scored(model: HookedVLM, asker: Asker, task: Task, edits: dict[Any, Edit], 
     written = write_replies(asker, task, list(edits.values()), _ROOM_FOR_A_LEAD_IN + longest, memory)
     reader = ReplyReader(answers, vocabulary)
     rows = list(zip(task.examples, written, strict=True))
+    patched = [source for edit in edits.values() for source in edit._sources]
+    sources = [source._shown for source in patched if len(source) == len(task)]
     return TaskScore(
-        linked([example.shown for example in task.examples]),
+        Groups.of([example.shown for example in task.examples], *sources),
         {name: [getattr(example, name) for example in task.examples] for name in ("place", "question", "answer")},
         {
             edit: [reader.read(found.by_edit[place], each.question) for each, found in rows]
