@@ -14,8 +14,8 @@ def bounds(interval):
 
 @pytest.mark.parametrize("estimate", [share, bootstrap, student])
 @pytest.mark.parametrize("hits", [0, 5])
-def test_trials_that_all_agree_get_wilsons_interval(estimate, hits):
-    expected = binomtest(hits, 5).proportion_ci(method="wilson")
+def test_trials_that_all_agree_get_the_exact_interval(estimate, hits):
+    expected = binomtest(hits, 5, alternative="greater" if hits else "less").proportion_ci()
     assert bounds(estimate(torch.arange(5) < hits)) == pytest.approx(list(expected), abs=1e-6)
 
 

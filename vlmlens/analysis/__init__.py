@@ -1,6 +1,6 @@
 """RSA, PCA, probes and intervals. Tensors in, tensors out."""
 
-from vlmlens.analysis._intervals import Interval, bootstrap, paired_change, proportion, share, student
+from vlmlens.analysis._intervals import Interval, bootstrap, difference, paired_change, proportion, share, student
 from vlmlens.analysis._probes import Components, Probe, pca, probe
 from vlmlens.analysis._similarity import cosine_rsm, distance_rsm, match_rsm, rsa, rsa_interval
 
@@ -10,6 +10,7 @@ __all__ = [
     "Probe",
     "bootstrap",
     "cosine_rsm",
+    "difference",
     "distance_rsm",
     "match_rsm",
     "paired_change",

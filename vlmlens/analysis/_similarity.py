@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 from vlmlens._conversion import default_device_set_aside, doubles, plain, takes_numbers, tensor
-from vlmlens.analysis._intervals import Groups, Interval, group_index, percentiles, resampling_weights
+from vlmlens.analysis._clusters import GroupLabels, group_index
+from vlmlens.analysis._intervals import Interval, percentiles, resampling_weights
 
 Similarities = Float[Tensor, "trial trial"]
 
@@ -41,7 +42,7 @@ def match_rsm(*labels: Sequence[Any] | Tensor) -> Similarities:
 
 @takes_numbers("vectors")
 def rsa(
-    vectors: Float[Tensor, "trial *unit feature"], hypothesis: Similarities, *, groups: Groups | None = None
+    vectors: Float[Tensor, "trial *unit feature"], hypothesis: Similarities, *, groups: GroupLabels | None = None
 ) -> Float[Tensor, "*unit"]:
     """For each layer or head: Pearson's r between its cosine similarities and the hypothesis's.
 
@@ -70,7 +71,7 @@ def rsa_interval(
     vectors: Float[Tensor, "trial *unit feature"] | Sequence[Tensor],
     hypothesis: Similarities | Sequence[Similarities],
     *,
-    groups: Groups | None = None,
+    groups: GroupLabels | None = None,
     level: float = 0.95,
     resamples: int = 500,
     seed: int = 0,
@@ -96,7 +97,7 @@ def rsa_interval(
     return percentiles(found[0], found[1:], trials, groups, level).within(-largest, largest)
 
 
-def _pairs(trials: int, hypothesis: Similarities, groups: Groups | None) -> tuple[Tensor, Similarities]:
+def _pairs(trials: int, hypothesis: Similarities, groups: GroupLabels | None) -> tuple[Tensor, Similarities]:
     """Each trial's group, and the hypothesis centred on the pairs that count and zero on the rest."""
     y = doubles(hypothesis)
     if y.shape != (trials, trials):
@@ -118,7 +119,7 @@ def _pearson(covariance: Tensor, x_variance: Tensor, y_variance: Tensor) -> Tens
 
 
 def _weighted(
-    vectors: Tensor, hypothesis: Similarities, groups: Groups | None, weights: Float[Tensor, "resample trial"]
+    vectors: Tensor, hypothesis: Similarities, groups: GroupLabels | None, weights: Float[Tensor, "resample trial"]
 ) -> Float[Tensor, "resample ..."]:
     index, y = _pairs(len(vectors), hypothesis, groups)
     members = one_hot(index).double()

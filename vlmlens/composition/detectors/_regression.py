@@ -9,7 +9,8 @@ from torch.nn.functional import cosine_similarity, one_hot
 
 from vlmlens._conversion import takes_numbers
 from vlmlens.analysis import Interval
-from vlmlens.analysis._intervals import Groups, group_index, percentiles, resampling_weights
+from vlmlens.analysis._clusters import GroupLabels, group_index
+from vlmlens.analysis._intervals import percentiles, resampling_weights
 from vlmlens.composition._sampling import seeded
 
 Factors = Int[Tensor, "trial factor"]
@@ -38,7 +39,7 @@ def held_out_r2(
     *,
     folds: int = 8,
     seed: int = 0,
-    pictures: Groups | None = None,
+    pictures: GroupLabels | None = None,
 ) -> Interval:
     """The share of variance predicted for combinations of `factors` that the fit never saw.
 
