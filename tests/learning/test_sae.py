@@ -1,3 +1,6 @@
+import copy
+from dataclasses import replace
+
 import pytest
 import torch
 from sae_lens.training.sae_trainer import SAETrainer
@@ -9,6 +12,7 @@ from tests.memory import Meter
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import HookedVLM, Site, at, circuits, plots
 from vlmlens._dictionaries import shards
+from vlmlens._dictionaries.features import _in_context
 
 METRIC = vl.logit_diff("red", "blue")
 SITE = Site("resid_post", layers=1, where=at.image())
@@ -169,10 +173,7 @@ def test_the_page_frames_each_features_strongest_patch(model, sae, browse, tmp_p
     codes = sae.encode(vl.collect(model, inputs, SITE).values[:, 0])[..., feature.number]
     row, token = divmod(int(codes.argmax()), codes.shape[1])
     x0, y0, x1, _ = inputs.boxes[row][inputs.image_index[row] >= 0][token].tolist()
-    logits = model.W_U.T @ (sae.sae.W_dec[feature.number] * model.ln_final.w)
-    assert feature.examples[0].row == row and feature.words[0] == model._prompter.vocabulary.decode(
-        [int(logits.argmax())]
-    )
+    assert feature.examples[0].row == row
     plots.feature_page(described, title="<script>x</script>").save(tmp_path / "features.html")
 
     def check(page):
@@ -183,9 +184,35 @@ def test_the_page_frames_each_features_strongest_patch(model, sae, browse, tmp_p
             frame["width"] / image["width"],
         ]
         assert shown == pytest.approx([x0 / 70, y0 / 50, (x1 - x0) / 70], abs=0.01)
-        assert page.inner_text("h1") == "<script>x</script>"
+        assert page.inner_text("h1") == "<script>x</script>" and SITE.hook_name(
+            *SITE.heads_by_layer(model)
+        ) in page.inner_text("main")
 
     browse(tmp_path / "features.html", check)
+
+
+def test_a_feature_has_words_only_if_they_beat_a_random_directions(model, sae):
+    sae = replace(sae, sae=copy.deepcopy(sae.sae))
+    word = model._prompter.vocabulary.encode_after("a", " red")[0]
+    sae.sae.W_dec[:] = torch.nn.functional.normalize(torch.randn(48, 64, generator=torch.Generator().manual_seed(1)))
+    sae.sae.W_dec[0] = torch.nn.functional.normalize(model.W_U[:, word] * model.ln_final.w, dim=0)
+    planted, *random = vl.describe_features(model, sae, rows(model, range(2)), features=range(48))
+    assert planted.words[0] == " red" and sum(bool(each.words) for each in random) < 10
+    assert "no word more than a random direction" in plots.feature_page(random).html
+
+
+def test_a_spent_generator_is_no_evidence_that_features_are_inactive(model, sae):
+    with pytest.raises(ValueError, match="only once"):
+        vl.describe_features(model, sae, iter([]))
+
+
+def test_a_character_that_several_tokens_spell_is_shown_whole(model):
+    vocabulary = model._prompter.vocabulary
+    ids = vocabulary.encode_after("a", " red 猫 blue")
+    assert len(ids) > 4 and all(
+        "\ufffd" not in "".join(_in_context(vocabulary, ids, place)) for place in range(len(ids))
+    )
+    assert sum("猫" in _in_context(vocabulary, ids, place)[1] for place in range(len(ids))) == 3
 
 
 @pytest.mark.parametrize("family", EVERY_PART)
@@ -197,7 +224,7 @@ def test_the_tower_and_text_tokens_in_every_kind_of_model(model, tmp_path):
         loaded = vl.TrainedSae.load(tmp_path / "sae.safetensors")
         feature = int(loaded.frequency.argmax())
         (described,) = vl.describe_features(model, loaded, inputs, features=feature)
-        assert repr(loaded) == repr(found) and described.words and described.examples
+        assert repr(loaded) == repr(found) and described.examples
         assert vl.feature_attribution(model, loaded, inputs[0], metric=METRIC).scores[0, feature] != 0
         assert vl.edit_grid(model, inputs[0], {0: loaded.splice()}, metric=METRIC).scores != 0
 

@@ -92,8 +92,6 @@ def test_a_setting_that_costs_too_much_is_not_chosen(model, swept):
     between = float((sweep.divergence.mean[:, 1].max() * sweep.divergence.mean[:, 2].min()).sqrt())
     assert vl.steering_sweep(model, vector, inputs, max_divergence=between, **options).chosen.strength == 0.5
     assert vl.steering_sweep(model, vector, inputs, max_divergence=0, layers=1, **options).chosen == (1, 0)
-    with pytest.warns(UserWarning, match="made from the reported rows"):
-        vl.steering_sweep(model, vector, rows(model, range(4)), layers=1, **options)
 
 
 def test_a_sweep_is_saved_and_drawn_and_a_vector_knows_its_model(swept, checkpoint, tmp_path):

@@ -12,7 +12,7 @@ from vlmlens import HookedVLM, Site, at
 from vlmlens._edits.changes import Rewrite
 from vlmlens._edits.rules import Formula
 from vlmlens._engine.prefix import Prefix
-from vlmlens._inputs.groups import split_rows
+from vlmlens._inputs.splits import split_rows
 
 METRIC = vl.logit_diff("red", "blue")
 SITE = Site("resid_pre", layers=2, where=at.last)
@@ -196,7 +196,7 @@ def test_a_saved_subspace_keeps_its_scores_and_its_model(model, checkpoint, tmp_
 def test_rows_of_one_picture_are_held_out_together(model):
     inputs = model.prepare([TEXT, "red"] * 4, [picture(n // 2) for n in range(8)])
     for seed in range(5):
-        first, second = split_rows(inputs, 0.25, seed).held_out
+        first, second = split_rows(inputs.groups, 0.25, seed).held_out
         assert first // 2 == second // 2
 
 

@@ -10,6 +10,7 @@ from jaxtyping import Float
 from PIL import ImageOps
 from PIL.Image import Image
 from torch import Tensor
+from torch.nn.functional import normalize, pad
 
 from vlmlens._activations.budget import Budget
 from vlmlens._conversion import default_device_set_aside, indices, integer
@@ -18,6 +19,7 @@ from vlmlens._dictionaries.trained import Features, TrainedSae
 from vlmlens._engine.plan import check_sweepable
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.rows import Row
+from vlmlens._inputs.vocabulary import Vocabulary
 from vlmlens._metrics.reading import final_states
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._work.progress import progress
@@ -25,6 +27,9 @@ from vlmlens._work.progress import progress
 _N_DESCRIBED = 40
 _COMMON = 0.1  # a feature that is active on more of the tokens says little about any
 _N_WORDS = 8
+_RANDOM_DIRECTIONS = 19  # so that one more beats them all once in 20
+_LEAST_LOSS = 0.01  # of probability
+_BROKEN = "\ufffd"  # what a part of a character decodes to
 _SIDE = 240  # pixels of an example's picture
 _CONTEXT = 8  # tokens
 
@@ -38,6 +43,7 @@ class Sighting(NamedTuple):
     box: tuple[float, ...] | None  # as shares of the picture's sides
     before: str
     token: str
+    why_no_box: str = ""
 
 
 @dataclass(frozen=True)
@@ -50,9 +56,14 @@ class Feature:
     examples: list[Sighting]
     """Its strongest token in each of a few rows, with `value`, `row`, and a `picture` and `box` or else a `token`."""
     words: list[str]
-    """The tokens that it promotes most."""
+    """The tokens that it promotes most, if any stand out from chance."""
     words_are_direct: bool
-    """True if they are its direction, unembedded. Otherwise they lose most when it is ablated in its strongest row."""
+    """True if they are its direction, unembedded, and score higher than any word does for 19 random directions.
+
+    Otherwise they lose at least 0.01 of probability when it is ablated in its strongest row.
+    """
+    about: str = ""
+    """The model and the site."""
 
 
 @torch.no_grad()
@@ -78,6 +89,7 @@ def describe_features(
     strongest_rows: dict[int, Inputs] = {}
     rows = (row for batch in ([data] if isinstance(data, Inputs) else data) for row in batch.chunks(1))
     total = len(data) if isinstance(data, Inputs) else None
+    number = -1
     for number, row in enumerate(progress("Reading features", rows, total=total)):
         check_sweepable(model, row)
         row = row if sae.site.kind.in_tower else model._encoded_if_possible(row)
@@ -90,18 +102,23 @@ def describe_features(
                 if best[0].row == number:
                     strongest_rows[feature] = row
 
+    if number < 0:
+        raise ValueError("`data` has no rows. A generator can be read only once, so make a new one after training.")
     is_direct = sae.site.kind.in_stream
     budget = Budget.of(model.cfg, memory)
+    least = _by_chance(model) if is_direct else _LEAST_LOSS
+    about = f"{model._name}, {sae.site.hook_name(*sae.site.heads_by_layer(model))}"
     described = []
     for feature, best in progress("Finding words", examples.items(), unit="feature"):
         promoted = (
-            _unembedded(model, sae, feature)
+            _unembedded(model, sae.sae.W_dec[feature, None])[0]
             if is_direct
             else _lost(model, sae, feature, strongest_rows.get(feature), budget)
         )
         top = promoted.topk(_N_WORDS)
-        words = model._prompter.vocabulary.pieces(top.indices[top.values > 0].tolist())
-        described.append(Feature(feature, float(sae.frequency[feature]), best, words, is_direct))
+        words = model._prompter.vocabulary.pieces(top.indices[top.values > least].tolist())
+        words = [word for word in words if _BROKEN not in word]
+        described.append(Feature(feature, float(sae.frequency[feature]), best, words, is_direct, about))
     return described
 
 
@@ -124,22 +141,45 @@ def _entries(row: Inputs, sae: TrainedSae) -> tuple[Row, list[int]]:
 def _example(value: float, number: int, entries: Row, place: int) -> Sighting:
     index = int(entries.image_index[place])
     if index < 0:
-        is_text = entries.image_index[:place] < 0
-        before = entries.vocabulary.decode(entries.ids[:place][is_text][-_CONTEXT:].tolist())
-        return Sighting(value, number, None, None, before, entries.vocabulary.decode([int(entries.ids[place])]))
+        is_text = entries.image_index < 0
+        spelled = _in_context(entries.vocabulary, entries.ids[is_text].tolist(), int(is_text[:place].sum()))
+        return Sighting(value, number, None, None, *spelled)
     picture = entries.pictures[index]
     image = picture.image
     if footage := picture.footage:
         image = footage.clip.frames[max(0, int(entries.steps_of(index)[place])) * footage.frames_a_step]
     box = entries.boxes[place] / torch.tensor(image.size * 2)
     small = ImageOps.contain(image, (_SIDE, _SIDE))
-    return Sighting(value, number, small, tuple(box.tolist()) if box.isfinite().all() else None, "", "")
+    if box.isfinite().all():
+        return Sighting(value, number, small, tuple(box.tolist()), "", "")
+    return Sighting(
+        value, number, small, None, "", "", entries.placeless or "this token stands for no part of the picture"
+    )
 
 
-def _unembedded(model: HookedVLM, sae: TrainedSae, feature: int) -> Float[Tensor, " vocab"]:
-    direction = sae.sae.W_dec[feature] * model.ln_final.weight.float().cpu()
-    with_it, without = model.decoder.precise_logits(torch.stack([direction, 0 * direction]).to(model.dtype)).cpu()
-    return with_it - without - (with_it - without).mean()
+def _in_context(vocabulary: Vocabulary, ids: list[int], place: int) -> tuple[str, str]:
+    """The words before a token, and the token with any others that spell its character."""
+    whole = [
+        end
+        for end in range(max(0, place - 3), min(len(ids), place + 4) + 1)
+        if not vocabulary.decode(ids[max(0, end - 4) : end]).endswith(_BROKEN)
+    ]
+    start = max((end for end in whole if end <= place), default=place)
+    stop = min((end for end in whole if end > place), default=place + 1)
+    return vocabulary.decode(ids[max(0, start - _CONTEXT) : start]).lstrip(_BROKEN), vocabulary.decode(ids[start:stop])
+
+
+def _unembedded(model: HookedVLM, directions: Float[Tensor, "direction d_model"]) -> Float[Tensor, "direction vocab"]:
+    scaled = pad(directions * model.ln_final.weight.float().cpu(), (0, 0, 0, 1))
+    logits = model.decoder.precise_logits(scaled.to(model.dtype)).cpu()
+    changes = logits[:-1] - logits[-1]
+    return changes - changes.mean(1, keepdim=True)
+
+
+def _by_chance(model: HookedVLM) -> float:
+    """Any direction has a top word, so a feature's must score higher than those of random ones."""
+    directions = torch.randn(_RANDOM_DIRECTIONS, model.cfg.d_model, generator=torch.Generator().manual_seed(0))
+    return float(_unembedded(model, normalize(directions, dim=1)).max())
 
 
 def _lost(

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmlens._activations.sites import Site
-from vlmlens._dictionaries.shards import Shards, Tokens, tokens_of
+from vlmlens._dictionaries.shards import Shards, Tokens, is_usual, tokens_of
 from vlmlens._edits.changes import Edit, Rewrite
 from vlmlens._edits.rules import Formula
 from vlmlens._engine.generation import written_tokens
@@ -89,13 +89,14 @@ def quality(
     rows = rows if site.kind.in_tower else encoded
     for row in rows.chunks(1):
         tokens = tokens_of(model, row, site, memory).float()
+        tokens = tokens[is_usual(tokens, shards.longest)[:, 0]]
         spreads.append((tokens - shards.mean).square().sum())
         for name, rebuild in rebuilds.items():
             errors[name].append((tokens - rebuild(tokens)).square().sum())
-            active[name].append((encoders[name](tokens) != 0).sum(1).float().mean())
+            active[name].append((encoders[name](tokens) != 0).sum(1).float().mean().nan_to_num())
 
-    edits = {name: _spliced(site, rebuild) for name, rebuild in rebuilds.items()}
-    edits["mean"] = _spliced(site, shards.mean.expand_as)
+    edits = {name: spliced(site, rebuild, shards.longest) for name, rebuild in rebuilds.items()}
+    edits["mean"] = spliced(site, shards.mean.expand_as, shards.longest)
     job = Job.of(
         model,
         rows,
@@ -123,9 +124,10 @@ def _components(shards: Shards, count: int) -> Float[Tensor, "feature component"
     return torch.linalg.eigh(covariance).eigenvectors[:, -count:]
 
 
-def _spliced(site: Site, rebuild: Rebuild) -> Edit:
+def spliced(site: Site, rebuild: Rebuild, longest: float) -> Edit:
     def rebuilt(x: Tensor) -> Tensor:
-        return rebuild(x.flatten(3).cpu().float()).to(x).view_as(x)
+        flat = x.flatten(3).cpu().float()
+        return rebuild(flat).where(is_usual(flat, longest), flat).to(x).view_as(x)
 
     return Edit((Rewrite("splice", site, Formula(rebuilt)),))
 

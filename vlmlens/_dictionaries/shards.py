@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from vlmlens._activations.collecting import collect
@@ -25,6 +25,7 @@ Tokens = Float[Tensor, "token feature"]  # a site's heads lie side by side
 BUFFER_BYTES = 2**28
 _SHARD_BYTES = 2**24
 _SHARD_ROWS = 16
+_OUTSIZED = 5  # times the length of a typical row's third-longest token
 
 
 class Shard(NamedTuple):
@@ -41,9 +42,10 @@ class Shards:
     n_tokens: int
     mean: Float[Tensor, " feature"]
     scale: float  # the root mean square of an entry's distance from the mean
+    longest: float  # the length beyond which a token is left out
 
     def __iter__(self) -> Iterator[Tokens]:
-        return (_read(shard.path) for shard in self.files)
+        return (self._kept(shard) for shard in self.files)
 
     def drawn(self, rng: np.random.Generator) -> list[int]:
         """Random shards, as many as fill the buffer."""
@@ -52,7 +54,15 @@ class Shards:
         return sorted(order[: max(1, int((sizes <= BUFFER_BYTES).sum()))].tolist())
 
     def standardised(self, numbers: list[int]) -> Tokens:
-        return torch.cat([_read(self.files[number].path) for number in numbers]).sub_(self.mean).div_(self.scale)
+        return torch.cat([self._kept(self.files[number]) for number in numbers]).sub_(self.mean).div_(self.scale)
+
+    def _kept(self, shard: Shard) -> Tokens:
+        tokens = _read(shard.path)
+        return tokens[is_usual(tokens, self.longest)[:, 0]]
+
+
+def is_usual(x: Float[Tensor, "*token feature"], longest: float) -> Bool[Tensor, "*token 1"]:
+    return x.norm(dim=-1, keepdim=True) <= longest
 
 
 def tokens_of(model: HookedVLM, rows: Inputs, site: Site, memory: int | None) -> Tokens:
@@ -77,8 +87,7 @@ def write_shards(
 ) -> Shards:
     """Run the rows whose files are missing or damaged. `stamp` stands for the model."""
     files = []
-    count = 0
-    sums = squares = torch.zeros((), dtype=torch.double)
+    lengths = []  # of each row's longest tokens
     with progress("Recording") as bar:
         for number, rows in enumerate(small_chunks(model, batches, site)):
             selected = site.select(rows).tolist()
@@ -92,16 +101,27 @@ def write_shards(
             path = folder / f"activations-{number}.safetensors"
             if not _is_whole(path, label):
                 write_tensors(path, {"tokens": tokens_of(model, rows, site, memory)}, {"shard": label})
-            tokens = _read(path).double()
+            tokens = _read(path)
             files.append(Shard(path, label, tokens.numel()))
-            count += len(tokens)
-            sums = sums + tokens.sum(0)
-            squares = squares + tokens.square().sum(0)
+            by_row = tokens.norm(dim=1).split(list(map(sum, selected)))
+            lengths += [row.topk(min(3, len(row))).values.tolist() for row in by_row if len(row)]
             bar.update(len(rows))
+    limit = _OUTSIZED * float(np.median([row[-1] for row in lengths])) if lengths else 0
+    is_needed = limit and any(row[0] > limit for row in lengths)
+    return _measured(Shards(files, 0, torch.empty(0), 1, limit if is_needed else math.inf), site)
+
+
+def _measured(shards: Shards, site: Site) -> Shards:
+    count = 0
+    sums = squares = torch.zeros((), dtype=torch.double)
+    for tokens in shards:
+        count += len(tokens)
+        sums = sums + tokens.double().sum(0)
+        squares = squares + tokens.double().square().sum(0)
     variance = float((squares / count - (sums / count).square()).mean()) if count else 0
     if variance <= 1e-10 * float(squares.mean()) / max(1, count):
         raise ValueError(f"{site} does not vary over these {count} tokens, so there is nothing to learn.")
-    return Shards(files, count, (sums / count).float(), math.sqrt(variance))
+    return replace(shards, n_tokens=count, mean=(sums / count).float(), scale=math.sqrt(variance))
 
 
 def _read(path: Path) -> Tokens:

@@ -1,5 +1,6 @@
 """A trained sparse autoencoder, with the site that it reads and the edits that it offers."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,10 +12,10 @@ from torch import Tensor
 
 from vlmlens._activations.sites import Site
 from vlmlens._conversion import indices, number, tensor
-from vlmlens._dictionaries.quality import Quality
+from vlmlens._dictionaries.quality import Quality, spliced
+from vlmlens._dictionaries.shards import is_usual
 from vlmlens._edits.changes import Edit, Rewrite, for_one_model
 from vlmlens._edits.rules import Formula
-from vlmlens._edits.verbs import splice_sae
 from vlmlens._extras import require
 from vlmlens._inputs.selectors import Where
 from vlmlens._measurement import Measurement
@@ -40,6 +41,8 @@ class TrainedSae(Measurement):
     """Each feature's largest value on them."""
     n_tokens: int
     """How many there were."""
+    longest: float = math.inf
+    """A token longer than this was left out of the training. It has no features, and no edit but `steer` changes it."""
 
     @property
     def dead(self) -> float:
@@ -49,11 +52,12 @@ class TrainedSae(Measurement):
     def encode(self, x: Float[Tensor, "... feature"]) -> Float[Tensor, "... sae_feature"]:
         """The features of some activations, on their device. Heads lie side by side."""
         x = tensor(x)
-        return self.sae.encode(x.cpu().float()).to(x.device)
+        flat = x.cpu().float()
+        return (self.sae.encode(flat) * is_usual(flat, self.longest)).to(x.device)
 
     def splice(self, *, where: Where | None = None) -> Edit:
         """Replace the activation by its reconstruction."""
-        return self._own(splice_sae(self._at(where), self.sae))
+        return self._own(spliced(self._at(where), self.sae, self.longest))
 
     def ablate(self, features: Features, *, where: Where | None = None) -> Edit:
         """Subtract what some features write. All else stays, the reconstruction's error included."""
@@ -109,7 +113,8 @@ class TrainedSae(Measurement):
 
     def _heading(self) -> str:
         sizes = f"{len(self.frequency):,} features at {self.site}, from {self.n_tokens:,} tokens"
-        return f"TrainedSae({sizes}; {self.dead:.0%} dead), on held-out rows"
+        left_out = f"; tokens longer than {self.longest:.3g} left out" if self.longest < math.inf else ""
+        return f"TrainedSae({sizes}; {self.dead:.0%} dead{left_out}), on held-out rows"
 
 
 def _plus(vector: Float[Tensor, " feature"], x: Tensor) -> Tensor:

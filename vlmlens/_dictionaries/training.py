@@ -24,7 +24,7 @@ from vlmlens._engine.plan import check_sweepable
 from vlmlens._engine.training import Schedule
 from vlmlens._extras import require
 from vlmlens._inputs.batch import Inputs
-from vlmlens._inputs.groups import HeldOut, split_rows
+from vlmlens._inputs.splits import HeldOut, sketches_of, split_rows, unseen_rows
 from vlmlens._metrics.metrics import MetricLike, as_metric
 from vlmlens._model.checksums import digest
 from vlmlens._model.hooked import HookedVLM
@@ -53,6 +53,9 @@ def train_sae(
     memory: int | None = None,
 ) -> TrainedSae:
     """Train a sparse autoencoder on one layer of a site, and score it on held-out rows. It needs the "sae" extra.
+
+    A model may give a token or two in each row, such as the first, a length far beyond the others'. These would decide
+    both the fit and the score, so they are left out of both, and the autoencoder's edits leave them as they are.
 
     Args:
         model: The model, with no edits open and no raw hooks.
@@ -93,7 +96,9 @@ def train_sae(
         scores = quality(model, site, sae, untrained, shards, unseen, bound, memory)
     sae.cfg.metadata.hook_name = site.hook_name(layer)
     identity = ModelIdentity.of(model, with_layers=True)
-    return TrainedSae(sae, replace(site, layers=layer), scores, *tallies, shards.n_tokens, identity=identity)
+    return TrainedSae(
+        sae, replace(site, layers=layer), scores, *tallies, shards.n_tokens, shards.longest, identity=identity
+    )
 
 
 def _one_layer(model: HookedVLM, site: Site) -> int:
@@ -117,17 +122,22 @@ def _parts(
         return _without(held_out, [data] if isinstance(data, Inputs) else data), held_out
     if not isinstance(data, Inputs):
         raise ValueError("With an iterable of batches, give the rows to score on as `held_out=model.prepare(...)`.")
-    split = split_rows(data.rows, held_out, seed)
+    split = split_rows(data.groups, held_out, seed)
     if not split.held_out:
-        raise ValueError("An autoencoder is scored on held-out rows, and this `held_out` gives none. Raise it.")
+        raise ValueError(
+            "An autoencoder is scored on held-out rows, and this `held_out` gives none. Raise it, or give more "
+            "pictures."
+        )
     return [data._chunk(split.fitted)], data._chunk(split.held_out)
 
 
 def _without(held_out: Inputs, batches: Iterable[Inputs]) -> Iterator[Inputs]:
-    unseen = {row.digest for row in held_out.rows}
+    unseen = sketches_of(held_out._shown)
     for batch in batches:
-        if not unseen.isdisjoint(row.digest for row in batch.rows):
-            raise ValueError("A row of `held_out` is also in the training data, which would flatter the scores.")
+        if len(unseen_rows(batch._shown, unseen)) < len(batch):
+            raise ValueError(
+                "A picture or a text of `held_out` is also in the training data, which would flatter the scores."
+            )
         yield batch
 
 
@@ -155,7 +165,8 @@ def _fitted(sae: Any, shards: Shards, schedule: Schedule, folder: Path, device: 
     from sae_lens.training.sae_trainer import SAETrainer
 
     path = folder / "trainer.safetensors"
-    label = digest([shard.label for shard in shards.files], astuple(schedule), sae.cfg.d_sae, sae.cfg.k)
+    left_out = [shards.longest] if shards.longest < math.inf else []
+    label = digest([shard.label for shard in shards.files], astuple(schedule), sae.cfg.d_sae, sae.cfg.k, *left_out)
 
     def batches() -> Iterator[Tokens]:
         """Each depends on its step's number alone. The trainer asks for one between steps, when it can be saved."""

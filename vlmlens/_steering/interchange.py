@@ -1,6 +1,6 @@
 """Swapping a site between base and source within a basis: learning that basis, and scoring it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -17,7 +17,9 @@ from vlmlens._engine.job import Job
 from vlmlens._engine.objective import held_out_scores, objective
 from vlmlens._engine.training import Schedule, ascend
 from vlmlens._inputs.batch import Inputs
+from vlmlens._inputs.copies import Sketch
 from vlmlens._inputs.selectors import Where
+from vlmlens._inputs.splits import sketches_of, unseen_rows
 from vlmlens._metrics.metrics import MetricLike, logit_diff
 from vlmlens._metrics.pairs import Pairs, Rows, source_and_next
 from vlmlens._model.hooked import HookedVLM
@@ -74,6 +76,19 @@ class Interchange:
             raise ValueError(f"{self.site} has no one width, so one basis cannot serve it.")
         return widths.pop()
 
+    def seen_in(self, places: list[int]) -> tuple[Sketch, ...]:
+        """The pictures of some rows and of their sources."""
+        assert self.job.source is not None
+        return sketches_of([side.rows[place].shown for side in (self.job.base, self.job.source) for place in places])
+
+    def unseen(self, seen: Sequence[Sketch]) -> list[int]:
+        """The rows that show none of these pictures. A source that serves every row does not count; see `Groups.of`."""
+        assert self.job.source is not None
+        rows = unseen_rows(self.job.base._shown, seen)
+        if len(set(self.job.source.groups.pictures)) == 1:
+            return rows
+        return sorted(set(rows) & set(unseen_rows(self.job.source._shown, seen)))
+
     def is_changed_by(self, answers_of: dict[int, int]) -> bool:
         """False if shuffling the targets leaves the metric unchanged, which would make the control meaningless."""
         if self.job.metric._measures_ends:
@@ -109,7 +124,7 @@ class Interchange:
         if not places:
             return found
         success = self.job.metric._success()
-        groups = self.job.base._chunk(places).groups
+        groups = self.job.groups().of_rows(places)
         before, *after = held_out_scores(self.job, places, self.site, [Edit(), *edits.values()], answers_of=answers_of)
         verdicts: Iterable[Tensor] = after
         if success.metric is not self.job.metric:

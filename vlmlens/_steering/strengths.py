@@ -19,8 +19,8 @@ from vlmlens._engine.plan import check_sweepable
 from vlmlens._engine.scoring import score_edits
 from vlmlens._inputs.answers import exactly
 from vlmlens._inputs.batch import Inputs
-from vlmlens._inputs.groups import HeldOut, Split, split_rows
 from vlmlens._inputs.selectors import SelectionError, Where
+from vlmlens._inputs.splits import HeldOut, Split, apart_from, split_rows, unseen_rows
 from vlmlens._measurement import Measurement
 from vlmlens._metrics.metrics import MetricLike, answer_logprob, kl_divergence
 from vlmlens._model.generation import Ending
@@ -102,7 +102,8 @@ def steering_sweep(
     Args:
         model: The model.
         vector: From `contrast_vector` or `learn_vector`.
-        inputs: Rows on which the vector should raise the metric. Use others than those that it was made from.
+        inputs: Rows on which the vector should raise the metric. Pictures that it was made from may help to choose, but
+            are never reported.
         metric: The effect that is wanted.
         unrelated: Rows that it should leave alone. Half choose the setting, and half are reported.
         layers: Only these of the vector's layers.
@@ -118,9 +119,13 @@ def steering_sweep(
     check_sweepable(model, inputs, unrelated)
     seed = integer(seed, "The seed", minimum=0)
     limit = number(max_divergence, "`max_divergence`")
-    own = split_rows(inputs.rows, held_out, seed)
-    other = split_rows(unrelated.rows, 0.5, seed)
-    _check_reported_rows(vector, inputs, own, other)
+    own = _split(vector, inputs, held_out, seed)
+    other = split_rows(unrelated.groups, 0.5, seed)
+    if not (own.held_out and other.held_out):
+        raise ValueError(
+            "`inputs` and `unrelated` each need at least two different pictures, or texts if they have no pictures: "
+            "one chooses, and one is reported."
+        )
     swept = list(vector.edit(layers=layers, where=where).sites[0].heads_by_layer(model))
     amounts = list(dict.fromkeys([0.0, *(number(strength, "A strength") for strength in listed(strengths))]))
     settings = [Dose(layer, strength) for layer in swept for strength in amounts]
@@ -174,13 +179,17 @@ def steering_sweep(
     )
 
 
-def _check_reported_rows(vector: SteeringVector, inputs: Inputs, own: Split, other: Split) -> None:
-    if not (own.held_out and other.held_out):
-        raise ValueError(
-            "Give at least two different rows of `inputs` and of `unrelated`: one chooses, one is reported."
-        )
-    if seen := [row for row in own.held_out if inputs.rows[row].digest in vector.fitted_rows]:
-        warnings.warn(f"The vector was made from the reported rows {seen}, which flatters its effect.", stacklevel=4)
+def _split(vector: SteeringVector, inputs: Inputs, held_out: HeldOut, seed: int) -> Split:
+    split = split_rows(inputs.groups, held_out, seed)
+    unseen = {
+        row for row in unseen_rows(inputs._shown, vector._seen) if inputs.rows[row].digest not in vector.fitted_rows
+    }
+    reported = [row for row in split.held_out if row in unseen]
+    if split.held_out and not reported:
+        raise ValueError("The vector was made from the pictures of all the rows that would be reported. Give others.")
+    if count := len(split.held_out) - len(reported):
+        warnings.warn(f"The vector was made from the pictures of {count} row(s), which are not reported.", stacklevel=4)
+    return apart_from(inputs.groups, reported)
 
 
 def _readability(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import torch
+import numpy as np
 
 from vlmlens._activations.sites import Site
 from vlmlens._conversion import integer
@@ -11,11 +11,13 @@ from vlmlens._edits.changes import Edit, for_one_model
 from vlmlens._edits.verbs import swap_subspace
 from vlmlens._engine.training import Schedule
 from vlmlens._inputs.batch import Inputs
-from vlmlens._inputs.groups import HeldOut, Split, split_rows
+from vlmlens._inputs.copies import Sketch
+from vlmlens._inputs.groups import Groups, shuffled
 from vlmlens._inputs.selectors import Where
+from vlmlens._inputs.splits import HeldOut, Split, split_rows
 from vlmlens._measurement import Measurement
 from vlmlens._metrics.metrics import MetricLike
-from vlmlens._metrics.pairs import Rows, base_of
+from vlmlens._metrics.pairs import Rows
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.identity import ModelIdentity
 from vlmlens._model.methods import method
@@ -39,6 +41,7 @@ class Subspace(Measurement):
     """The rows that were not learned from."""
     site: str
     """Where it was scored, in words."""
+    _seen: tuple[Sketch, ...] = ()
 
     def swap(self, site: Site, source: Rows, *, source_where: Where | None = None) -> Edit:
         """`swap_subspace` with this basis, as an edit that any other model refuses."""
@@ -58,10 +61,15 @@ class Subspace(Measurement):
         seed: int = 0,
         memory: int | None = None,
     ) -> "Subspace":
-        """The same basis with its scores on other rows, such as those of another prompt."""
+        """The same basis with its scores on other rows, such as those of another prompt.
+
+        Rows that show a picture which it was learned from are left out.
+        """
         self.identity.check(model, "This subspace")
         task = Interchange.of(model, site, base, source, metric, source_where, memory)
-        rows = list(range(len(base)))
+        rows = task.unseen(self._seen)
+        if not rows:
+            raise ValueError("This subspace was learned from the pictures of all these rows. Score it on others.")
         accuracy, gain = task.scores(task.compared_with(self.basis, integer(seed, "The seed")), rows)
         return replace(self, accuracy=accuracy, gain=gain, held_out=rows, site=str(site))
 
@@ -106,7 +114,8 @@ def learn_subspace(
             default for pairs.
         rank: The number of directions.
         source_where: Other positions to read in the source.
-        held_out: The share of the base's pictures to keep for scoring, rounded down; or a list of rows.
+        held_out: The share of the pictures to keep for scoring, rounded down; or a list of rows. No row is learned from
+            that shares a picture with those, as a base or as a source.
         steps: The number of updates.
         learning_rate: About how far a direction turns in the first updates, in radians.
         batch_size: The rows in one update.
@@ -115,19 +124,21 @@ def learn_subspace(
         memory: Bytes to spend on activations. By default, a share of what is free.
     """
     schedule = Schedule.of(steps, learning_rate, batch_size, seed)
-    split = split_rows(base_of(base).rows, held_out, schedule.seed)
     task = Interchange.of(model, site, base, source, metric, source_where, memory)
+    split = split_rows(task.job.groups(), held_out, schedule.seed)
+    seen = task.seen_in(split.fitted)
+    split = split._replace(held_out=sorted(set(split.held_out) & set(task.unseen(seen))))
     start = random_basis(_checked_rank(rank, task.width), task.width, schedule.seed)
     basis = task.learned(start, split.fitted, schedule)
     accuracy, gain = task.scores(task.compared_with(basis, schedule.seed), split.held_out)
-    answers_of = _shuffled(split, schedule)
+    answers_of = _shuffled(split, task.job.base.groups, schedule.seed)
     if shuffled_control and split.held_out and task.is_changed_by(answers_of):
         swap = task.swap(task.learned(start, split.fitted, schedule, answers_of))
         control = task.scores({SHUFFLED: swap}, split.held_out, answers_of)
         accuracy |= control.accuracy
         gain |= control.gain
     return Subspace(
-        basis, accuracy, gain, split.held_out, str(site), identity=ModelIdentity.of(model, with_layers=True)
+        basis, accuracy, gain, split.held_out, str(site), seen, identity=ModelIdentity.of(model, with_layers=True)
     )
 
 
@@ -138,12 +149,9 @@ def _checked_rank(rank: int, width: int) -> int:
     return rank
 
 
-def _shuffled(split: Split, schedule: Schedule) -> dict[int, int]:
+def _shuffled(split: Split, groups: Groups, seed: int) -> dict[int, int]:
     """Each row takes the answer of a random row from its own side of the split."""
-    generator = torch.Generator().manual_seed(schedule.seed + 2)
-    orders = [torch.randperm(len(side), generator=generator) for side in split]
-    return {
-        place: side[other]
-        for side, order in zip(split, orders, strict=True)
-        for place, other in zip(side, order, strict=True)
-    }
+    rows = [*split.fitted, *split.held_out]
+    index = np.unique(groups.of_rows(rows), return_inverse=True)[1]
+    order = shuffled(index, np.random.default_rng(seed), pools=np.arange(len(rows)) < len(split.fitted))
+    return {row: rows[other] for row, other in zip(rows, order, strict=True)}

@@ -1,20 +1,19 @@
 """Steering vectors, from contrasting inputs or by gradient."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
 import torch
-from jaxtyping import Bool
-from torch import Tensor
 from torch.nn.functional import normalize
 
 from vlmlens import at
 from vlmlens._activations.collecting import collect
 from vlmlens._activations.sites import Head, Site
 from vlmlens._activations.values import Activations
-from vlmlens._conversion import indices, integer, number
+from vlmlens._conversion import indices, integer, number, plain
 from vlmlens._edits.changes import Edit, for_one_model
 from vlmlens._edits.verbs import add
 from vlmlens._engine.gradients import check_has_a_gradient
@@ -22,15 +21,17 @@ from vlmlens._engine.job import Job
 from vlmlens._engine.objective import held_out_scores, objective
 from vlmlens._engine.training import Schedule, ascend
 from vlmlens._inputs.batch import Inputs
-from vlmlens._inputs.groups import HeldOut, split_rows
+from vlmlens._inputs.copies import Sketch
+from vlmlens._inputs.groups import Groups
 from vlmlens._inputs.selectors import Selector, Where
+from vlmlens._inputs.splits import HeldOut, Split, apart_from, sketches_of, split_rows
 from vlmlens._measurement import Measurement
 from vlmlens._metrics.metrics import MetricLike
 from vlmlens._metrics.pairs import Pairs, Rows, base_of, source_and_next
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.identity import ModelIdentity
 from vlmlens._model.methods import method
-from vlmlens.analysis._intervals import Interval, bootstrap
+from vlmlens.analysis._intervals import Interval, balanced_accuracy, bootstrap
 
 RANDOM = "random vector"
 
@@ -52,6 +53,7 @@ class SteeringVector(Measurement):
     keep_norm: bool
     """Whether it was learned with that option."""
     _depth: int  # of the decoder or the tower, from which negative layers count
+    _seen: tuple[Sketch, ...] = ()
 
     def edit(
         self,
@@ -100,37 +102,55 @@ def contrast_vector(
     With `Pairs`, the vector points from their sources towards their bases.
 
     For the difference that a picture makes, `away_from` is the same prompt with no picture. The score, "separation", is
-    the share of held-out rows that lie on their own side of the midpoint, along the vector, in each layer.
-    `held_out` is a share of each side's pictures, rounded down, or a list of rows for both.
-    A side of one row is never held out.
+    the share of held-out rows that lie on their own side of the midpoint, along the vector, in each layer. Each side
+    weighs the same, so chance is 0.5. `held_out` is a share of each side's pictures, rounded down, or a list of rows
+    for both. A side of one picture is never held out, and there is then no score.
     """
     seed = integer(seed, "The seed", minimum=0)
     site._check_is_whole("A steering vector")
     sides = [base_of(towards), source_and_next(towards, away_from, None)[0]]
     if isinstance(towards, Pairs) and site.kind.in_tower:
         sides = [side._unencoded() for side in sides]
-    splits = [split_rows(side.rows, held_out if len(side) > 1 else 0, seed) for side in sides]
-    recorded = [collect(model, side, site, pool=True, memory=memory) for side in sides]
-    high, low = (values[split.fitted].mean() for values, split in zip(recorded, splits, strict=True))
-    midpoint = (high + low) * 0.5
-    groups = [
-        labels[row]
-        for labels, split in zip((side.groups for side in sides), splits, strict=True)
-        for row in split.held_out
-    ]
+    groups = (sides[0] + sides[1]).groups
+    split = split_sides(groups, len(sides[0]), held_out, seed, towards.groups if isinstance(towards, Pairs) else None)
+    recorded = Activations.concatenate([collect(model, side, site, pool=True, memory=memory) for side in sides])
+    is_towards = torch.arange(len(groups)) < len(sides[0])
+    high, low = (recorded[[row for row in split.fitted if is_towards[row] == side]].mean() for side in (True, False))
+    classes = is_towards[split.held_out]
 
-    def is_on_its_side(vector: Activations) -> Bool[Tensor, "row layer"]:
-        along = [((values - midpoint).values * vector.values).flatten(2).nansum(2) for values in recorded]
-        return torch.cat([along[0][splits[0].held_out] > 0, along[1][splits[1].held_out] < 0])
+    def separation(vector: Activations) -> Interval:
+        along = ((recorded[split.held_out] - (high + low) * 0.5).values * vector.values).flatten(2).nansum(2)
+        is_right = along * (2 * classes[:, None] - 1) > 0
+        found = balanced_accuracy(is_right, classes, groups=groups.of_rows(split.held_out))
+        return found.labelled({"layer": vector.layers})
 
     vector = high - low
-    compared = {"separation": vector, RANDOM: vector.randomized(seed=seed)} if groups else {}
-    scores = {
-        name: bootstrap(is_on_its_side(each), groups=groups).labelled({"layer": vector.layers})
-        for name, each in compared.items()
-    }
-    fitted = [side.rows[row].digest for side, split in zip(sides, splits, strict=True) for row in split.fitted]
-    return _made_at(model, site, vector, scores, frozenset(fitted), keep_norm=False)
+    compared = {"separation": vector, RANDOM: vector.randomized(seed=seed)} if len(classes.unique()) == 2 else {}
+    scores = {name: separation(each) for name, each in compared.items()}
+    return _made_at(model, site, vector, scores, (sides[0] + sides[1])[split.fitted], keep_norm=False)
+
+
+def split_sides(groups: Groups, n_towards: int, held_out: HeldOut, seed: int, of_pairs: Groups | None) -> Split:
+    """Of the two sides' rows, one after the other."""
+    n_away = len(groups) - n_towards
+    if of_pairs is not None:
+        split = Split(*([*rows, *(n_towards + row for row in rows)] for rows in split_rows(of_pairs, held_out, seed)))
+        # One source for all the pairs is learned from, and so is never held out.
+        return Split(split.fitted, apart_from(groups, split.fitted).fitted if split.held_out else [])
+    if not isinstance(plain(held_out), int | float):
+        sides = [(0, n_towards), (n_towards, n_away)]
+        chosen = [start + row for start, count in sides if count > 1 for row in indices(held_out, count, "rows")]
+        split = split_rows(groups, chosen, seed)
+        if len({row < n_towards for row in split.fitted}) < 2:
+            raise ValueError("`held_out` leaves one side no row to learn from.")
+        return split
+    # The pictures of one side, of the other and of both are each split by themselves, so that both sides are held out.
+    on_sides = set(groups[:n_towards]), set(groups[n_towards:])
+    strata = defaultdict(list)
+    for row, label in enumerate(groups):
+        strata[label in on_sides[0], label in on_sides[1]].append(row)
+    splits = [(rows, split_rows(groups.of_rows(rows), held_out, seed)) for rows in strata.values()]
+    return apart_from(groups, [rows[place] for rows, split in splits for place in split.held_out])
 
 
 @method
@@ -158,7 +178,7 @@ def learn_vector(
     check_has_a_gradient(job, "Learning", [site])
     site._check_is_whole("A steering vector")
     schedule = Schedule.of(steps, learning_rate, batch_size, seed)
-    split = split_rows(job.base.rows, held_out, schedule.seed)
+    split = split_rows(job.groups(), held_out, schedule.seed)
     if not number(length, "`length`") > 0:
         raise ValueError(f"`length` is above 0, not {length}.")
     inputs = job.encoded.base
@@ -182,13 +202,12 @@ def learn_vector(
     if split.held_out:
         edits = [Edit(), adding(vector()), adding(vector().randomized(seed=schedule.seed + 1))]
         before, learned, random = held_out_scores(job, split.held_out, site, edits)
-        groups = inputs._chunk(split.held_out).groups
+        groups = job.groups().of_rows(split.held_out)
         scores = {
             "gain": bootstrap(learned - before, groups=groups),
             RANDOM: bootstrap(random - before, groups=groups),
         }
-    fitted = frozenset(inputs.rows[row].digest for row in split.fitted)
-    return _made_at(model, site, vector(), scores, fitted, keep_norm=keep_norm)
+    return _made_at(model, site, vector(), scores, inputs[split.fitted], keep_norm=keep_norm)
 
 
 def _made_at(
@@ -196,7 +215,7 @@ def _made_at(
     site: Site,
     values: Activations,
     scores: Mapping[str, Interval],
-    fitted_rows: frozenset[str],
+    fitted: Inputs,
     *,
     keep_norm: bool,
 ) -> SteeringVector:
@@ -206,10 +225,11 @@ def _made_at(
         values,
         scores,
         _heads(model, site),
-        fitted_rows,
+        frozenset(row.digest for row in fitted.rows),
         where,
         keep_norm,
         depth,
+        sketches_of(fitted._shown),
         identity=ModelIdentity.of(model, with_layers=True),
     )
 
