@@ -159,3 +159,7 @@ def copying(source, index):
         x[0][index] = source[0][index] if isinstance(source, torch.Tensor) else source
 
     return hook
+
+
+def verdicts(result):
+    return [claim["verdict"] for claim in result.claims]

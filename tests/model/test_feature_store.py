@@ -96,6 +96,7 @@ def test_processes_share_a_store_that_is_too_small(model, tmp_path):
     assert 0 < sum(path.stat().st_size for path in entries(store)) <= store.max_bytes
 
 
+@pytest.mark.slow
 def test_a_study_uses_the_store_and_bounds_what_it_holds(model, encoded, tmp_path, monkeypatch):
     expected = binding.circuit(model, trials=4, features=tmp_path)
     encoded.clear()

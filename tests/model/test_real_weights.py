@@ -28,6 +28,7 @@ def test_smolvlm_matches_transformers_and_reads_the_colour_in_layer_23(plain):
     assert patch_sweep(model, base, source, "z", where=at.last, metric=logit_diff("green", "blue")).top(1)[0][0] == 23
 
 
+@pytest.mark.slow
 def test_an_answer_after_a_quotation_mark_is_scored_as_smolvlm_writes_it(plain):
     model = HookedVLM.from_hf(plain.hf, plain.processor)
     question = "What color is the sky? Answer in JSON."

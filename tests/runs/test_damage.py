@@ -13,7 +13,14 @@ from vlmlens import Activations, ClassMeans, Site, at, binding, collect
 from vlmlens.runs import Result
 
 TRIALS = 4
-FILES = ["results.json", "run.json", "arrays.safetensors", "trials/sweep*-0-2.*", "trials/sweep*-2-4.*", "trials/suff*"]
+FILES = [
+    "results.json",
+    "run.json",
+    "arrays.safetensors",
+    "trials/sweep*-0-2.*",
+    "trials/sweep*-2-4.*",
+    "trials/suff*-0-2.*",
+]
 
 
 def truncate(path):

@@ -8,6 +8,8 @@ from vlmlens import binding
 from vlmlens.binding._studies import circuit
 from vlmlens.runs import Result
 
+pytestmark = pytest.mark.slow
+
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}

@@ -18,6 +18,7 @@ FORMAT_2 = Path(__file__).parent / "format_2"
 MARKUP = "</script><script>window.hacked=1</script><b>bold</b>"
 
 
+@pytest.mark.slow
 def test_a_report_draws_offline_and_markup_stays_text(model, browse, tmp_path):
     found = binding.circuit(model, trials=2)
     examples = [found.examples[0] | {"caption": f"{TEXT} {MARKUP}"}]
@@ -31,7 +32,7 @@ def test_a_report_draws_offline_and_markup_stays_text(model, browse, tmp_path):
         page.wait_for_function(
             "document.querySelectorAll('.heatmaplayer image').length >= 6 && document.querySelector('.barlayer path')"
         )
-        assert MARKUP in page.inner_text("figcaption") and page.evaluate("window.hacked") is None
+        assert MARKUP in page.inner_text(".examples figcaption") and page.evaluate("window.hacked") is None
         assert page.evaluate("document.querySelector('figure img').naturalWidth") == 224
 
     browse(path, check)

@@ -121,6 +121,7 @@ def test_features_that_were_stored_in_format_2_spare_the_tower(model, tmp_path):
     assert len(list((tmp_path / "features").glob("*.safetensors"))) == 1
 
 
+@pytest.mark.slow
 def test_an_overwrite_that_was_interrupted_in_format_2_goes_on(model, tmp_path):
     out = shutil.copytree(HERE / "format_2" / "interrupted_overwrite", tmp_path / "out")
     assert binding.Circuit.load(out / "circuit").settings["trials"] == 2

@@ -14,6 +14,8 @@ from vlmlens import HookedVLM, binding
 from vlmlens.binding._studies import circuit
 from vlmlens.runs import Result
 
+pytestmark = pytest.mark.slow
+
 TRIALS = 13  # seven chunks, the last one short
 
 
@@ -51,7 +53,6 @@ def chunks(out):
 
 
 @pytest.mark.parametrize("kill", [signal.SIGKILL, signal.SIGINT])
-@pytest.mark.slow
 def test_a_killed_run_resumes_and_holds_its_folder_meanwhile(model, checkpoint, unbroken, tmp_path, kill):
     options = {
         "stderr": subprocess.PIPE,
@@ -77,7 +78,7 @@ def test_a_killed_run_resumes_and_holds_its_folder_meanwhile(model, checkpoint, 
     same(tmp_path, unbroken, 1e-6)
 
 
-@pytest.mark.parametrize("writes", [3, 10, 11])  # among the trials, and at each file of the results
+@pytest.mark.parametrize("writes", [3, 21, 22])  # among the trials, and at each file of the results
 def test_a_full_disk_loses_nothing(model, unbroken, tmp_path, monkeypatch, writes):
     left = iter(range(writes))
 
@@ -94,7 +95,6 @@ def test_a_full_disk_loses_nothing(model, unbroken, tmp_path, monkeypatch, write
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
-@pytest.mark.slow
 def test_two_processes_give_the_results_of_one(checkpoint, unbroken, tmp_path, launcher):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -1,5 +1,6 @@
 """Curves, bars and scatter plots."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import Any
@@ -12,6 +13,9 @@ from vlmlens._conversion import integer, listed
 from vlmlens.analysis._intervals import Interval, as_interval
 from vlmlens.plots._style import COLORS, finished, layer_slider, numbers, text
 
+# So that nothing differs by colour alone.
+_PATTERNS = ["", "/", ".", "x", "\\", "-", "+", "|"]
+_DASHES = ["solid", "dash", "dot", "dashdot", "longdash"]
 _SYMBOLS = ["circle", "square", "diamond", "cross", "x", "triangle-up", "star"]
 
 
@@ -25,7 +29,7 @@ def curves(
 ) -> go.Figure:
     """One line a series, such as RSA by layer. An `Interval` gets a band."""
     figure = go.Figure()
-    for (name, values), color in zip(series.items(), cycle(COLORS)):
+    for (name, values), color, dash in zip(series.items(), cycle(COLORS), cycle(_DASHES)):
         mean = numbers(values.mean if isinstance(values, Interval) else values)
         shared = {"x": listed(range(len(mean)) if x is None else x), "legendgroup": text(name), "mode": "lines"}
         if isinstance(values, Interval):
@@ -40,7 +44,7 @@ def curves(
                     hoverinfo="skip",
                     **shared,
                 )
-        figure.add_scatter(y=mean, name=text(name), line_color=color, showlegend=True, **shared)
+        figure.add_scatter(y=mean, name=text(name), line_color=color, line_dash=dash, showlegend=True, **shared)
     return finished(figure, title, xaxis_title=text(x_title), yaxis_title=text(y_title), height=380)
 
 
@@ -54,7 +58,7 @@ def bars(groups: Mapping[str, Any], *, y_title: str = "", title: str = "") -> go
     groups = {label: {name: as_interval(x) for name, x in group.items()} for label, group in groups.items()}
     figure = go.Figure()
     names = dict.fromkeys(name for group in groups.values() for name in group)
-    for name, color in zip(names, cycle(COLORS)):
+    for name, color, pattern in zip(names, cycle(COLORS), cycle(_PATTERNS)):
         estimates = {text(label): group[name] for label, group in groups.items() if name in group}
         above, below = zip(*((float(x.high - x.mean), float(x.mean - x.low)) for x in estimates.values()), strict=True)
         figure.add_bar(
@@ -65,8 +69,14 @@ def bars(groups: Mapping[str, Any], *, y_title: str = "", title: str = "") -> go
             hoverinfo="text+name",
             name=text(name),
             marker_color=color,
+            marker_pattern={"shape": pattern, "fillmode": "overlay", "fgcolor": "white", "size": 6},
         )
-    return finished(figure, title, yaxis_title=text(y_title), xaxis_type="category", height=380)
+    ticks = {"tickvals": list(map(text, groups)), "ticktext": [_in_short_lines(label) for label in groups]}
+    return finished(figure, title, yaxis_title=text(y_title), xaxis={"type": "category", **ticks}, height=420)
+
+
+def _in_short_lines(label: object) -> str:
+    return "<br>".join(map(text, textwrap.wrap(str(label), 16, drop_whitespace=False, break_long_words=False)))
 
 
 def _is_estimate(value: Any) -> bool:

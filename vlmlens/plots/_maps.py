@@ -129,7 +129,8 @@ def heatmap(values: np.ndarray, axes: Mapping[str, Sequence[Any]], title: str) -
         go.Heatmap(
             z=values.T,
             text=hover,
-            hovertemplate="%{text}<br>%{z:.4g}<extra></extra>",
+            hovertemplate="%{text}<br>%{z:.4~f}<extra></extra>",
+            hoverongaps=False,
             coloraxis="coloraxis",
             xgap=1,
             ygap=1,

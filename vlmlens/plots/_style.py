@@ -11,6 +11,7 @@ from vlmlens._conversion import tensor
 
 # Okabe and Ito's palette, with grey.
 COLORS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#F0E442", "#999999"]
+_UPLOADS = ["sendChartToCloud", "sendDataToCloud"]  # buttons that would send a user's data to Plotly
 _AXIS = {
     "showgrid": False,
     "showline": True,
@@ -43,7 +44,7 @@ def color_scale(values: np.ndarray, *, diverging: bool = False) -> dict[str, Any
 def finished(figure: go.Figure, title: str, **layout: Any) -> go.Figure:
     heading = {"text": text(title), "font": {"size": 15}}
     margin = {"l": 60, "r": 20, "t": 70, "b": 50}
-    return figure.update_layout(template=_TEMPLATE, title=heading, margin=margin, **layout)
+    return figure.update_layout(template=_TEMPLATE, title=heading, margin=margin, modebar_remove=_UPLOADS, **layout)
 
 
 def layer_slider(layers: Sequence[int], traces_each: int, shown: int) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Claiming a study's folder: one run at a time, only with the settings that it was begun with, and losing nothing.
+"""Holding a study's folder: one run at a time, only with the settings that it was begun with, and losing nothing.
 
 Nothing is deleted until a run has finished. With `overwrite`, the new trials wait in a folder that is named by what
 they depend on, so an overwrite that was cut short goes on from them.
@@ -22,11 +22,11 @@ from vlmlens._storage.files import DamagedFileError, read_json, write_json
 from vlmlens._storage.old_formats.studies import upgrade_interrupted_overwrite, upgrade_trials, with_later_settings
 from vlmlens.runs._result import RESULTS
 
-CLAIM, TRIALS, REPORT = "run.json", "trials", "report.html"
+PROVENANCE, TRIALS, REPORT = "run.json", "trials", "report.html"
 
 
 @dataclass(frozen=True)
-class Claim:
+class Provenance:
     """What a study's trials depend on. run.json and results.json both hold these."""
 
     identity: dict[str, Any] | None
@@ -41,13 +41,13 @@ class Claim:
         """Written into each trial file. More trials may be added later, so their number is left out."""
         return digest(study, self.dtype, {name: value for name, value in self.settings.items() if name != "trials"})
 
-    def differences(self, new: "Claim") -> list[str]:
-        """Why trials made under this claim do not serve a new one."""
+    def differences(self, new: "Provenance") -> list[str]:
+        """Why trials made with this provenance do not serve a new run."""
         was = {"dtype": self.dtype, **with_later_settings(self.settings, new.settings)}
         now = {"dtype": new.dtype, **new.settings}
         names = [name for name in was | now if name != "trials"]
         causes = [f"{name} {was.get(name)}, not {now.get(name)}" for name in names if was.get(name) != now.get(name)]
-        before, after = (claim.identity and ModelIdentity(**claim.identity) for claim in (self, new))
+        before, after = (provenance.identity and ModelIdentity(**provenance.identity) for provenance in (self, new))
         if not (before.matches(after) if before and after else before == after):
             causes.insert(0, f"the model {before}, not {after}")
         return causes
@@ -58,33 +58,33 @@ def label_of(stamp: str, path: Path) -> str:
     return f"{stamp} {path.name}"
 
 
-def trials_folder(folder: Path, claim: Claim, overwriting_with: str | None) -> Path:
+def trials_folder(folder: Path, provenance: Provenance, overwriting_with: str | None) -> Path:
     """`overwriting_with` is a digest of the study's code, since changed code is the usual reason to overwrite."""
-    stamp = claim.stamp(folder.name)
+    stamp = provenance.stamp(folder.name)
     if overwriting_with is not None:
         return folder / f"replacement-{stamp}-{overwriting_with}"
     return max(folder.glob(f"replacement-{stamp}-*"), key=os.path.getmtime, default=folder / TRIALS)
 
 
 @contextmanager
-def claimed(folder: Path, claim: Claim, overwriting_with: str | None) -> Iterator[None]:
+def held(folder: Path, provenance: Provenance, overwriting_with: str | None) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / ".lock", timeout=0).acquire()
     except Timeout:
         raise ValueError(f"Another run is writing to {folder}. Wait for it, or choose another --out.") from None
     with lock:
-        upgrade_interrupted_overwrite(folder, lambda stored: trials_folder(folder, Claim.of(stored), "unknown"))
-        if trials_folder(folder, claim, overwriting_with) == folder / TRIALS:
-            _resume(folder, claim)
+        upgrade_interrupted_overwrite(folder, lambda stored: trials_folder(folder, Provenance.of(stored), "unknown"))
+        if trials_folder(folder, provenance, overwriting_with) == folder / TRIALS:
+            _resume(folder, provenance)
         yield
 
 
-def settle(folder: Path, claim: Claim, trials: Path) -> None:
+def settle(folder: Path, provenance: Provenance, trials: Path) -> None:
     """The new results are on disk, so what they replace can go."""
     if trials == folder / TRIALS:
         return
-    write_json(folder / CLAIM, asdict(claim))
+    write_json(folder / PROVENANCE, asdict(provenance))
     shutil.rmtree(folder / TRIALS, ignore_errors=True)
     if trials.exists():
         trials.rename(folder / TRIALS)
@@ -92,25 +92,25 @@ def settle(folder: Path, claim: Claim, trials: Path) -> None:
         shutil.rmtree(abandoned)
 
 
-def _resume(folder: Path, claim: Claim) -> None:
+def _resume(folder: Path, provenance: Provenance) -> None:
     """The results say what the folder holds, and before there are any, run.json does.
 
     Either can stand in for the other.
     """
-    stored = {path: _read(path) for path in (folder / RESULTS, folder / CLAIM)}
+    stored = {path: _read(path) for path in (folder / RESULTS, folder / PROVENANCE)}
     damage = [found for found in stored.values() if isinstance(found, DamagedFileError)]
     if stored[folder / RESULTS] is not None or _has_trials(folder):
         whole = [(path, found) for path, found in stored.items() if isinstance(found, dict)]
         if not whole:
-            cause = damage[0] if damage else f"{folder / CLAIM} is missing."
+            cause = damage[0] if damage else f"{folder / PROVENANCE} is missing."
             raise ValueError(
                 f"{cause} So nothing says what {folder} was made with. Restore that file, or use another --out."
             )
-        _check(*whole[0], claim)
-        upgrade_trials(folder, whole[0][0], partial(label_of, claim.stamp(folder.name)))
+        _check(*whole[0], provenance)
+        upgrade_trials(folder, whole[0][0], partial(label_of, provenance.stamp(folder.name)))
     for error in damage:
         warnings.warn(f"{error} It will be written again.", stacklevel=2)
-    write_json(folder / CLAIM, asdict(claim))
+    write_json(folder / PROVENANCE, asdict(provenance))
 
 
 def _read(path: Path) -> dict[str, Any] | DamagedFileError | None:
@@ -125,9 +125,9 @@ def _read(path: Path) -> dict[str, Any] | DamagedFileError | None:
     return stored
 
 
-def _check(path: Path, stored: dict[str, Any], new: Claim) -> None:
+def _check(path: Path, stored: dict[str, Any], new: Provenance) -> None:
     study = path.parent.name
-    old = Claim.of(stored)
+    old = Provenance.of(stored)
     causes = old.differences(new)
     if stored.get("study", study) != study:
         causes = [f"the {stored['study']} study, not {study}"]

@@ -5,7 +5,7 @@ import io
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,7 +31,8 @@ from vlmlens._storage.files import (
     write_files,
 )
 from vlmlens._storage.old_formats.studies import are_format_1_arrays_of, upgraded_results
-from vlmlens.analysis._intervals import Interval
+from vlmlens.analysis._intervals import Interval, as_interval
+from vlmlens.runs._claims import Claim
 from vlmlens.runs._study import study_named
 
 RESULTS, ARRAYS = "results.json", "arrays.safetensors"
@@ -46,8 +47,14 @@ class Report:
 
     headline: Mapping[str, Any]
     """The main findings by name, for programs to read."""
-    findings: Sequence[str]
-    """The same in sentences, which are printed and open the report."""
+    claims: Sequence[Claim] = ()
+    """What the study sets out to show. They open the report, each with its verdict."""
+    cautions: Sequence[str] = ()
+    """What weakens the findings, in sentences."""
+    about: str = ""
+    """The data that was studied, such as a table's name."""
+    findings: Sequence[str] = ()
+    """What else was found, in sentences."""
     tables: Mapping[str, Table] = field(default_factory=dict)
     """By title: a list of rows, each a dict from column name to value."""
     arrays: Mapping[Any, Tensor | Interval] = field(default_factory=dict)
@@ -76,11 +83,27 @@ class Result:
     """Per-trial values that are not numbers, such as what the model wrote."""
     examples: list[dict[str, str]]
     arrays: dict[str, Tensor] = field(default_factory=dict)
+    _: KW_ONLY
+    claims: list[dict[str, Any]] = field(default_factory=list)
+    """Each with its `statement`, `verdict`, `measure`, `estimate`, `rule`, `obstacle` and `figure`."""
+    cautions: list[str] = field(default_factory=list)
+    about: str = ""
+    date: str = ""
+    """The day on which it was finished."""
+    wiring: dict[str, Any] | None = None
+    """The sizes of its model's layers, from which `ranked` names units."""
 
     def interval(self, name: Any) -> Interval:
         """An array that was stored with its bounds."""
         mean, low, high = (self.arrays[f"{name}.{part}"] for part in _PARTS)
         return Interval(mean, low, high, int(self.arrays[f"{name}.n"]))
+
+    def estimate(self, name: str) -> Interval:
+        """An estimate in its `headline`, with its bounds."""
+        low, high = self.headline[f"{name}_interval"]
+        return as_interval(
+            {"mean": self.headline[name], "low": low, "high": high, "n": self.headline[f"{name}_trials"]}
+        )
 
     def frame(self, table: str | None = None) -> pd.DataFrame:
         """One of its `tables` by title, by default the first. An estimate has a column for each of its parts."""
@@ -108,7 +131,7 @@ class Result:
         """A ranking of its model's "heads", "neurons" or "edges" by some scores, with no need to load the model."""
         identity: Any = self.identity
         layers, heads, key_value_heads, *_ = identity["sizes"]
-        stored = self.records.get("wiring") or {"heads_by_layer": self.records.get("heads_by_layer")}
+        stored = self.wiring or {"heads_by_layer": self.records.get("heads_by_layer")}
         wiring = Wiring(
             **{"n_layers": layers, "n_heads": heads, "n_key_value_heads": key_value_heads, "d_mlp": 0} | stored
         )
@@ -126,10 +149,12 @@ class Result:
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:
         """Open a study's folder, such as `results/circuit`."""
-        names = tuple(f.name for f in fields(cls) if f.name != "arrays")
+        names = [f.name for f in fields(cls) if f.name != "arrays"]
         place = Path(folder).expanduser()
         try:
-            content = read_json(place / RESULTS, names)
+            content = read_json(
+                place / RESULTS, tuple(f.name for f in fields(cls) if f.name in names and not f.kw_only)
+            )
             arrays, notes = read_tensors(place / ARRAYS)
             if content.get("arrays_checksum") != tensors_checksum(arrays, notes) and not are_format_1_arrays_of(
                 content, notes
@@ -140,12 +165,22 @@ class Result:
         return cls(**{name: value for name, value in upgraded_results(content).items() if name in names}, arrays=arrays)
 
     def __repr__(self) -> str:
-        return "\n  ".join([f"{type(self).__name__}: {self.study} on {self.model or 'synthetic data'}", *self.findings])
+        claims = [
+            f"{claim['verdict'].capitalize()}: {claim['statement']} {claim['measure']}: "
+            f"{as_interval(claim['estimate'])}."
+            for claim in self.claims
+        ]
+        cautions = [f"Caution: {caution}" for caution in self.cautions]
+        heading = f"{type(self).__name__}: {self.study} on {self.model or 'synthetic data'}"
+        return "\n  ".join([heading, *self.findings, *cautions, *claims])
 
 
 def as_json(value: Any) -> Any:
     if isinstance(value, Interval):
         return {part: as_json(getattr(value, part)) for part in _PARTS} | {"n": value.n}
+    if isinstance(value, Claim):
+        shown = ("statement", "verdict", "measure", "estimate", "rule", "obstacle", "figure")
+        return {name: as_json(getattr(value, name)) for name in shown}
     if isinstance(value, Mapping):
         return {str(key): as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,6 +1,7 @@
 """One run of a study, from its options to its files."""
 
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -20,8 +21,8 @@ from vlmlens._model.overflow import NonFiniteError, NonFiniteWarning
 from vlmlens._work import journal
 from vlmlens._work.processes import is_main, rank_and_count, wait_for_all
 from vlmlens._work.sharing import alone
-from vlmlens.runs._folder import Claim, claimed, settle, trials_folder
-from vlmlens.runs._report import write_report
+from vlmlens.runs._folder import Provenance, held, settle, trials_folder
+from vlmlens.runs._report import refresh_index, write_report
 from vlmlens.runs._result import Report, Result, as_json, flat_arrays, flat_headline
 from vlmlens.runs._study import Options, Study, checked_options
 from vlmlens.runs._trials import Compute, TrialFiles, Trials, run_trials
@@ -51,10 +52,12 @@ class Run:
         self.seed = self._options.get("seed", 0)
         self.trials = self.count(*trials)
         settings = as_json({"trials": self.trials, "seed": self.seed, **settings})
-        self._claim = Claim(None, None, settings)
+        self._provenance = Provenance(None, None, settings)
         if model is not None:
             settings |= {"split_images": self._options.get("split_images", False), **digests(model)}
-            self._claim = Claim(asdict(ModelIdentity.of(model)), str(model.dtype).removeprefix("torch."), settings)
+            self._provenance = Provenance(
+                asdict(ModelIdentity.of(model)), str(model.dtype).removeprefix("torch."), settings
+            )
 
     def count(self, quick: int, paper: int) -> int:
         """The number of trials that the user asked for, or else that of their preset."""
@@ -72,9 +75,11 @@ class Run:
             self._folder = Path(out).expanduser() / self._study.name
             overwriting_with = self._study.code_digest if self._options.get("overwrite") else None
             if is_main():
-                stack.enter_context(claimed(self._folder, self._claim, overwriting_with))
+                stack.enter_context(held(self._folder, self._provenance, overwriting_with))
+                refresh_index(self._folder.parent)
+                stack.callback(refresh_index, self._folder.parent)
             wait_for_all()
-            self._trials = trials_folder(self._folder, self._claim, overwriting_with)
+            self._trials = trials_folder(self._folder, self._provenance, overwriting_with)
             self._stack = stack.pop_all()
         return self
 
@@ -109,7 +114,7 @@ class Run:
             count=integer(count, "A stage's count", minimum=1),
             chunk_size=integer(batch, "`batch`", minimum=1),
             given=given,
-            stamp=self._claim.stamp(self._study.name),
+            stamp=self._provenance.stamp(self._study.name),
         )
         if (files := stage.path(range(0))) in self._stages_run:
             raise ValueError(f"This run already has a stage named {name!r}. Give each stage its own name.")
@@ -133,25 +138,30 @@ class Run:
 
         Each result in `beside` is saved there too, as NAME.safetensors.
         """
-        wiring = {"wiring": asdict(Wiring.of(self._model.cfg))} if self._model else {}
+        obstacles = [claim.obstacle for claim in report.claims if claim.obstacle]
         result = Result(
             study=self._study.name,
             title=self._study.title,
             model=self._model._name if self._model else None,
             versions={package: version(package) for package in _PACKAGES},
             headline=flat_headline(report.headline),
+            claims=as_json(report.claims),
+            cautions=list(dict.fromkeys([*obstacles, *report.cautions])),
+            about=report.about,
+            date=time.strftime("%Y-%m-%d"),
             findings=list(report.findings),
             tables=as_json(report.tables),
-            records=as_json({**report.records, **wiring}),
+            records=as_json(report.records),
+            wiring=as_json(asdict(Wiring.of(self._model.cfg))) if self._model else None,
             examples=list(report.examples),
             arrays=flat_arrays(report.arrays),
-            **asdict(self._claim),
+            **asdict(self._provenance),
         )
         if is_main() and self._options.get("out") is not None:
             result.save(self._folder)
             for name, found in (beside or {}).items():
                 found.save(self._folder / f"{name}.safetensors")
-            settle(self._folder, self._claim, self._trials)
+            settle(self._folder, self._provenance, self._trials)
             write_report(self._study, result, self._folder)
         wait_for_all()
         return result

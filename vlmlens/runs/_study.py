@@ -51,7 +51,7 @@ class Study:
     figures: Figures
     suite: str | None
     place: int
-    opening_figures: int = 0
+    paper: str = ""
     before_loading: Callable[[Arguments], Arguments] = dict
 
     @property
@@ -91,7 +91,7 @@ def register_study(
     figures: Figures | None = None,
     suite: str | None = None,
     place: int = 0,
-    opening_figures: int = 0,
+    paper: str = "",
     before_loading: Callable[[Arguments], Arguments] | None = None,
 ) -> Study:
     """Make a function known to `vlmlens run`, `list` and `report`.
@@ -103,11 +103,11 @@ def register_study(
         figures: Draws plotly figures from the stored `Result` alone.
         suite: The name of a group of studies that it belongs to.
         place: Its turn within that group.
-        opening_figures: How many of the figures stand with the findings, ahead of the method.
+        paper: The paper whose claims it tests, and the place in it.
         before_loading: The command line passes the study's own options through this before it loads the model, so that
             a mistake in them shows at once.
     """
-    study = Study(function, title, figures or _no_figures, suite, place, opening_figures, before_loading or dict)
+    study = Study(function, title, figures or _no_figures, suite, place, paper, before_loading or dict)
     if not any(
         parameter.kind == parameter.VAR_KEYWORD for parameter in inspect.signature(function).parameters.values()
     ):

@@ -16,10 +16,20 @@ _NOT_IN_FORMAT_1 = ("config", "weights_checksum", "data_checksum")
 def upgraded_results(content: dict[str, Any]) -> dict[str, Any]:
     """What a results.json holds."""
     identity = content.get("identity")
-    return content | {
-        "model": content["model"] and without_folders(content["model"]),
-        "identity": identity and identity | {"name": without_folders(identity["name"])},
-    }
+    records = dict(content.get("records", {}))
+    wiring = None
+    if content.get("study") == "discover":
+        wiring = records.pop("wiring", None)
+        records.setdefault("ranked_by", "score")  # units that work against the answer came last
+    return (
+        {"wiring": wiring, "claims": [], "cautions": [], "about": "", "date": ""}
+        | content
+        | {
+            "records": records,
+            "model": content["model"] and without_folders(content["model"]),
+            "identity": identity and identity | {"name": without_folders(identity["name"])},
+        }
+    )
 
 
 def are_format_1_arrays_of(content: dict[str, Any], notes: dict[str, str]) -> bool:
