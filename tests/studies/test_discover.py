@@ -12,9 +12,10 @@ from operator import add
 import pandas
 import pytest
 import torch
+from scipy.integrate import trapezoid
 
 from tests.checkpoints import FAMILIES
-from tests.plain import close
+from tests.plain import close, verdicts
 from tests.studies.taught import COLORS, PLANTED_HEAD, QUESTIONS, taught, write_table
 from vlmlens import HookedVLM, Task, pair_rows, score_task
 from vlmlens.circuits import Circuit, faithfulness, rank_units
@@ -62,9 +63,12 @@ def test_the_planted_circuit_is_found(out, tmp_path):
     headline = json.loads((out / "discover" / "results.json").read_text())["headline"]
     assert (headline["rows"], headline["rows_correct"], headline["top_heads"][0]) == (18, 18, list(PLANTED_HEAD))
     assert headline["circuit_sizes"]["neurons"] is None  # none were planted, though a few carry most of their little
+    assert verdicts(result) == ["held", "cannot tell", "held", "held"] and result.about == "18 rows of task.csv"
     assert headline["blank_accuracy"] <= 1 / 3 + 1e-6
     for kind, curve in headline["faithfulness"].items():
-        assert list(curve) == ["share", "circuit", "random"] and {len(values) for values in curve.values()} == {10}
+        assert {len(curve[name]) for name in ("share", "circuit", "random")} == {10}
+        assert curve["area"] == pytest.approx(trapezoid(curve["circuit"], curve["share"]) / 0.999, abs=1e-3)
+        assert curve["distance"] >= abs(1 - curve["area"]) - 1e-4
         assert (curve["share"][0], curve["share"][-1], curve["circuit"][-1]) == (0.001, 1, 1)
         assert kind == "neurons" or curve["circuit"][6] > 0.9 > 0.4 > curve["random"][6]
 
@@ -73,11 +77,30 @@ def test_the_public_steps_give_the_studys_numbers(planted, table, out):
     result = Discovery.load(out / "discover")
     pairing = pair_rows(score_task(planted, table))
     assert set(pairing.ranking.groups).isdisjoint(pairing.held_out.groups)
-    edges = rank_units(planted, pairing.ranking)["edges"]
+    edges = rank_units(planted, pairing.ranking)["edges"].by_magnitude()
     close(edges.scores, result.ranking("edges").scores)
     curve = faithfulness(planted, edges, pairing.held_out, shares=[0.01, 0.5])
     close(curve.circuit.mean, result.interval("top edges").mean[[3, 8]])
     close(curve.random.mean, result.interval("random edges").mean[[3, 8]])
+
+
+@pytest.mark.slow
+def test_a_circuits_size_is_chosen_without_the_pairs_that_report_it(planted, table, out, monkeypatch):
+    held_out = Discovery.load(out / "discover").pairs.held_out.numbers
+
+    def curve(model, ranking, pairs, **options):
+        is_reported = not set(held_out).isdisjoint(pairs.numbers)
+        return faithfulness(model, (ranking - ranking.top(1)) | ranking if is_reported else ranking, pairs, **options)
+
+    monkeypatch.setattr("vlmlens.studies._discover.faithfulness", curve)
+    spoilt, whole = discover(planted, task=table), Discovery.load(out / "discover")
+    assert spoilt.records["chosen_shares"] == whole.records["chosen_shares"] and verdicts(spoilt)[0] == "did not hold"
+
+
+def test_a_unit_that_works_against_the_answer_is_part_of_the_circuit(planted):
+    scores = torch.zeros(4, 4)
+    scores[0, 0], scores[1, 1], scores[2, 2] = 1, -3, 5
+    assert Circuit.of(planted, heads=scores).by_magnitude().top(3).units == [(2, 2), (1, 1), (0, 0)]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -142,9 +165,9 @@ def test_given_sources_are_used_and_every_dropped_row_has_its_reason(planted, fr
 def test_a_task_that_mostly_fails_shows_a_reply(planted, frame, out):
     unanswerable = frame.assign(answer="mauve")
     result = discover(planted, task=pandas.concat([frame, unanswerable, unanswerable]), pairs=3)
-    (caution,) = [line for line in result.findings if "most rows are wrong" in line]
+    (caution,) = [line for line in result.cautions if "Most rows are wrong" in line]
     assert "row 18: the answer is 'mauve', and the model wrote" in caution and "prefill" in caution
-    assert not any("most rows" in line for line in Discovery.load(out / "discover").findings)
+    assert not any("Most rows" in line for line in Discovery.load(out / "discover").cautions)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -162,6 +185,7 @@ def test_every_family_with_pictures_of_many_sizes(checkpoint, family, tmp_path):
     assert ("object.mean" in result.arrays) == (family != "idefics2")
 
 
+@pytest.mark.slow
 def test_a_task_in_text_is_compared_with_one_in_pictures(checkpoint, out, tmp_path):
     rows = [
         {"question": f"The {shape} is {color}. {QUESTIONS[0]}", "answer": color}
@@ -175,6 +199,7 @@ def test_a_task_in_text_is_compared_with_one_in_pictures(checkpoint, out, tmp_pa
     assert overlaps["last token"].jaccard == 1
 
 
+@pytest.mark.slow
 def test_it_resumes_in_any_memory_and_refuses_another_table(planted_folder, table, out, vlmlens, tmp_path):
     shutil.copytree(out, tmp_path / "results")
     trials = sorted((tmp_path / "results" / "discover" / "trials").rglob("*.safetensors"))
@@ -215,15 +240,18 @@ def test_a_bad_table_is_named_before_the_model_is_loaded(vlmlens, tmp_path):
     assert status == 1 and "\n  line 2: there is no picture 'lost.png'" in errors
 
 
+@pytest.mark.slow
 def test_the_report_opens_with_the_circuit_and_users_text_stays_text(checkpoint, frame, tmp_path, browse):
     frame = frame[:9].assign(question="What <b>color</b> is <script>it</script>?")
     model = HookedVLM.from_pretrained(taught(checkpoint("qwen2_vl"), frame, tmp_path / "model", planted=True))
     discover(model, task=frame, out=tmp_path)
 
     def check(page):
-        assert "L1H2" in page.locator("li").first.inner_text()
-        assert "L1KV1" in page.locator("#figure-0").text_content()
+        assert "1 of the model's 16 heads are enough" in page.inner_text(".claim") and "9 rows of" in page.inner_text(
+            ".about"
+        )
+        assert "L1H2" in page.inner_text("ul") and "L1KV1" in page.locator("#figure-4").text_content()
         assert page.locator("#figure-0").bounding_box()["y"] < page.get_by_text("What was done").bounding_box()["y"]
-        assert "<b>color</b>" in page.locator("figcaption").first.inner_text()
+        assert "<b>color</b>" in page.inner_text(".examples figcaption")
 
     browse(tmp_path / "discover" / "report.html", check)

@@ -150,6 +150,16 @@ class Circuit(Measurement):
             raise ValueError(f"This has {len(self):,} {self.kind}, so no circuit of them has {count:,}.")
         return replace(self, members=self.members[:count])
 
+    def by_magnitude(self) -> Self:
+        """The same units, ordered by the size of their scores whatever their sign.
+
+        Units that work against the answer then count as part of the circuit. A circuit that leaves them out can do
+        better than the whole model, which makes it no more faithful.
+        """
+        if not len(self.scores):
+            raise ValueError("A circuit from a list has no scores to order it by.")
+        return replace(self, members=self.members[ranked(self.scores.sum(0)[self.members].abs())])
+
     def site(self, *, where: Where = at.all) -> Site:
         """Its heads' outputs or its neurons as a site, for any edit or sweep, at any tokens."""
         if self._among.kind not in ACTIVATION_OF:

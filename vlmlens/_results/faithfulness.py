@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Self
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from vlmlens._edits.changes import Edit
 from vlmlens._edits.rewiring import overwrites_the_stream
 from vlmlens._edits.units import UnitPatch
 from vlmlens._engine.job import Job
+from vlmlens._inputs.groups import Groups
 from vlmlens._measurement import Measurement
 from vlmlens._metrics.pairs import Pairs
 from vlmlens._metrics.reading import read
@@ -45,6 +47,47 @@ class Faithfulness(Measurement):
     """`circuit` minus `random`."""
     gap: Interval
     """The whole model's lead minus the empty circuit's, in logits."""
+
+    @classmethod
+    def _of(
+        cls,
+        shares: Sequence[float],
+        counts: Sequence[int],
+        circuit: Float[Tensor, "pair size"],
+        random: Float[Tensor, "pair size"],
+        gap: Float[Tensor, "pair 1"],
+        groups: Groups,
+        identity: ModelIdentity,
+    ) -> Self:
+        """From each pair's leads, less its lead with the empty circuit."""
+
+        def over_the_gap(kept: Tensor) -> Interval:
+            return ratio(kept, gap * (gap.mean().abs() > _FLAT), groups=groups).labelled({"units": counts})
+
+        return cls(
+            list(shares),
+            list(counts),
+            circuit=over_the_gap(circuit),
+            random=over_the_gap(random),
+            advantage=over_the_gap(circuit - random),
+            gap=bootstrap(gap[:, 0], groups=groups),
+            identity=identity,
+        )
+
+    @property
+    def area(self) -> float:
+        """The curve's mean height over its shares. Higher is better at finding what helps. MIB calls it CPR."""
+        return self._mean_height(self.circuit.mean)
+
+    @property
+    def distance(self) -> float:
+        """The curve's mean distance from 1. Lower is better at explaining the model. MIB calls it CMD."""
+        return self._mean_height((self.circuit.mean - 1).abs())
+
+    def _mean_height(self, heights: Float[Tensor, " size"]) -> float:
+        shares, order = torch.tensor(self.shares, device="cpu").sort()
+        width = shares[-1] - shares[0]
+        return float(torch.trapezoid(heights[order], shares) / width if width else heights.mean())
 
     def _estimates(self) -> dict[str, Interval]:
         return {"circuit": self.circuit, "random": self.random, "advantage": self.advantage}
@@ -100,21 +143,8 @@ def measure_curve(
     drawn = by_size | dict(zip(random_sizes, leads[len(sizes) :], strict=True))
     circuit, random = (torch.stack([found[count] for count in counts], dim=1) for found in (by_size, drawn))
     empty = by_size[0][:, None]
-    gap = whole[:, None] - empty
-    groups = job.pairs.groups
-
-    def over_the_gap(kept: Tensor) -> Interval:
-        return ratio(kept, gap * (gap.mean().abs() > _FLAT), groups=groups).labelled({"units": counts})
-
-    return Faithfulness(
-        list(shares),
-        list(counts),
-        circuit=over_the_gap(circuit - empty),
-        random=over_the_gap(random - empty),
-        advantage=over_the_gap(circuit - random),
-        gap=bootstrap(gap[:, 0], groups=groups),
-        identity=ModelIdentity.of(job.model),
-    )
+    kept = circuit - empty, random - empty
+    return Faithfulness._of(shares, counts, *kept, whole[:, None] - empty, job.groups(), ModelIdentity.of(job.model))
 
 
 @torch.no_grad()

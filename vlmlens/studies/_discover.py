@@ -1,6 +1,8 @@
 """From a table to a verified circuit."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import pairwise
 from typing import Any, Unpack
 
 from vlmlens import Circuit, HookedVLM, Task, pair_rows, score_task
@@ -11,8 +13,9 @@ from vlmlens.circuits import (
     rank_units,
     trace_flow,
 )
+from vlmlens.circuits._testing import SHARES
 from vlmlens.runs import Options, Run, register_study
-from vlmlens.studies._discovery import PAIRS, Discovery, Measured
+from vlmlens.studies._discovery import PAIRS, SMALL, Discovery, Measured, chosen_size
 from vlmlens.studies._discovery_examples import illustrations
 from vlmlens.studies._discovery_figures import figures
 from vlmlens.studies._discovery_report import report
@@ -40,12 +43,16 @@ def discover(
     source.
 
     One half shows where the answer flows, and ranks the parts by the lead that is lost when each is patched. An edge is
-    what one head or MLP adds to the input of a later one. Heads at the last token are patched exactly. The other scores
-    are estimated by integrated gradients, and a sample of them is compared with real patches.
+    what one head or MLP adds to the input of a later one. Parts that work against the answer rank as high as those that
+    work for it. Heads at the last token are patched exactly. The other scores are estimated by integrated gradients,
+    and a sample of them is compared with real patches.
 
-    The other half tests the rankings. The top share of the heads, the neurons or the edges is kept, and all others of
-    that kind are patched. Faithfulness is 0 if the mean lead is then as with all of them patched, and 1 if it is the
-    whole model's. It passes 1 if the circuit leaves out parts that work against the answer.
+    A circuit is the top share of the heads, the neurons or the edges. It is kept, and all others of that kind are
+    patched. Its faithfulness is 0 if the mean lead is then as with all of them patched, and 1 if it is the whole
+    model's. Its size is chosen within the first half: it is the smallest, up to a fifth of the units, that comes near
+    1.
+
+    The other half only tests that circuit, beside random ones of its size.
 
     Args:
         model: The model, or a `Lab`.
@@ -68,32 +75,35 @@ def discover(
             pairing = pair_rows(score, pairs=pairs, seed=run.seed, memory=budget)
             measured = _measure(lab.model, score, pairing, run.seed, budget)
         examples = list(illustrations(lab.model, measured))
-        return Discovery._of(run.finish(report(measured, examples), beside={PAIRS: pairing}), pairing)
+        return Discovery._of(run.finish(report(measured, examples, task.name), beside={PAIRS: pairing}), pairing)
 
 
 def _measure(model: HookedVLM, score: TaskScore, pairing: Pairing, seed: int, memory: int | None) -> Measured:
     pairs = pairing.ranking
     flow = trace_flow(model, pairs[:_PAIRS_TRACED], memory=memory)
-    checked = pairs[:_PAIRS_CHECKED]
-    rankings = of_the_checked = rank_units(model, checked, memory=memory)
-    if n_others := len(pairs) - len(checked):
-        of_the_others = rank_units(model, pairs[len(checked) :], memory=memory)
-        rankings = {
-            kind: Circuit.mean([each, of_the_others[kind]], [len(checked), n_others]) for kind, each in rankings.items()
-        }
+    # On the pairs that ranked it, a circuit looks better than it is. So the last third choose the size before they
+    # rank.
+    n_first = len(pairs) - len(pairs) // 3
+    n_checked = min(_PAIRS_CHECKED, n_first)
+    parts = [pairs[start:stop] for start, stop in pairwise([0, n_checked, n_first, len(pairs)]) if start < stop]
+    by_part = [rank_units(model, part, memory=memory) for part in parts]
+
+    def ranking(kind: str, n_parts: int) -> Circuit:
+        return Circuit.mean([each[kind] for each in by_part[:n_parts]], list(map(len, parts[:n_parts]))).by_magnitude()
+
+    kinds = list(by_part[0])
+    rankings = {kind: ranking(kind, len(parts)) for kind in kinds}
+    curve = partial(faithfulness, model, seed=seed, memory=memory)
+    small = [share for share in SHARES if share <= SMALL]
     return Measured(
         score=score,
         pairing=pairing,
         flow=flow,
         rankings=rankings,
-        agreements={
-            kind: check_estimates(model, each, checked, memory=memory) for kind, each in of_the_checked.items()
-        },
-        n_checked_pairs=len(checked),
-        curves={
-            kind: faithfulness(model, each, pairing.held_out, seed=seed, memory=memory)
-            for kind, each in rankings.items()
-        },
+        agreements={kind: check_estimates(model, by_part[0][kind], parts[0], memory=memory) for kind in kinds},
+        n_checked_pairs=n_checked,
+        sizes={kind: chosen_size(curve(ranking(kind, len(parts) - 1), parts[-1], shares=small)) for kind in kinds},
+        curves={kind: curve(rankings[kind], pairing.held_out) for kind in kinds},
     )
 
 
@@ -105,6 +115,5 @@ STUDY = register_study(
     discover,
     title="The circuit of your own task",
     figures=figures,
-    opening_figures=1,
     before_loading=_with_the_table_read,
 )

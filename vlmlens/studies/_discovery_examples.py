@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from vlmlens import HookedVLM, Inputs, at
+from vlmlens._results.circuit import Circuit
 from vlmlens.runs import example
 from vlmlens.studies._discovery import Measured
 
@@ -20,7 +21,8 @@ _DARKEST = 0.6  # how much of its light a place with no attention loses
 
 def illustrations(model: HookedVLM, measured: Measured) -> Iterator[dict[str, str]]:
     """Of a row's several pictures, the one that draws the most attention is shown."""
-    heads = [head for head in measured.rankings["heads"].units if not model.blocks[head[0]].is_linear][:_HEADS]
+    ranking = Circuit.mean([measured.rankings["heads"]])  # by score
+    heads = [head for head in ranking.units if not model.blocks[head[0]].is_linear][:_HEADS]
     names = [f"blocks.{layer}.attn.hook_pattern" for layer, _ in heads]
     pairs = measured.pairing.held_out[:_EXAMPLES]
     replies, fates = measured.score.frame(), measured.pairing.frame()

@@ -1,51 +1,64 @@
-"""What `discover` says: first what was found, and then how far to trust it."""
+"""What `discover` says in words: its claims, its cautions, and what else it found."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 
 from vlmlens.analysis import Interval
+from vlmlens.analysis._intervals import paired_change
 from vlmlens.circuits import Region
-from vlmlens.studies._discovery import FAITHFUL, KINDS, NO_NEURONS, SMALL, Measured
+from vlmlens.runs._claims import Claim
+from vlmlens.studies._discovery import KINDS, NO_NEURONS, Measured
 
 _MOST_ROWS = 0.5
 _GOOD_AGREEMENT = 0.7
 _SOME_EFFECT = 0.1  # of the gap between base and source
-_STRONG = 0.25  # of the top head's score
+
+
+def claims(measured: Measured) -> Iterator[Claim]:
+    """Their figures are the first of `figures`."""
+    yield from (replace(measured.claim(kind), figure=place) for place, kind in enumerate(measured.curves))
+    score = measured.score
+    if score._blank_replies:
+        yield Claim(
+            "The model needs the pictures to answer.",
+            "Accuracy with them, less that with blank ones",
+            paired_change(score.is_right, score._are_right(score._blank_replies), groups=score.groups),
+            least=0.1,
+            figure=len(measured.curves),
+        )
+
+
+def cautions(measured: Measured) -> Iterator[str]:
+    score = measured.score
+    if score.accuracy.mean < _MOST_ROWS:
+        wrong = score.frame().query("not right").iloc[0]
+        yield (
+            f"Most rows are wrong, so the circuits describe only the rest. For example, {wrong['place']}: the answer "
+            f"is {wrong['answer']!r}, and the model wrote {wrong['reply'].strip()!r}. If the model only words its "
+            "answers otherwise, ask for a short answer or add a prefill column."
+        )
+    agreements = measured.agreements.items()
+    rough = [kind for kind, each in agreements if not min(each.pearson, each.spearman) >= _GOOD_AGREEMENT]
+    if verified := [kind for kind in rough if measured.verified_count(kind)]:
+        yield f"The scores of single {' and '.join(verified)} are rough. Patch any one before you make a claim of it."
+    yield from measured.pairing.cautions
 
 
 def findings(measured: Measured) -> Iterator[str]:
-    yield from (_circuit(measured, kind) if kind in measured.curves else NO_NEURONS for kind in KINDS)
-    yield from _flow(measured)
     yield _rows(measured)
+    yield from (_strongest(measured, kind) if kind in measured.curves else NO_NEURONS for kind in KINDS)
+    yield from _flow(measured)
     yield _agreement(measured)
-    yield from (f"Caution: {caution}" for caution in (*_about_the_circuits(measured), *_about_the_pairs(measured)))
 
 
-def _circuit(measured: Measured, kind: str) -> str:
-    curve = measured.curves[kind]
+def _strongest(measured: Measured, kind: str) -> str:
     ranking = measured.rankings[kind]
-    if not measured.matters(kind):
-        return (
-            f"No circuit of {kind} is claimed. Base and source differ by {measured.pairing.gap:.1f} logits, "
-            "and all the "
-            f"{kind} together carry {curve.gap}, which is too little or too unsure."
-        )
-    effect = f"of the {curve.gap.mean:.1f} logits that all {kind} carry"
-    size = measured.smallest_faithful(kind)
-    if size is None:
-        size = curve.shares.index(SMALL)
-        return (
-            f"No small circuit of {kind} was verified. The top {SMALL:.0%} keep {curve.circuit[size]} {effect}, and "
-            f"random ones {curve.random[size]}. A circuit must keep {FAITHFUL} and surely beat them."
-        )
-    count = curve.counts[size]
-    strongest = ", ".join(ranking.top(min(3, count)).frame()["unit"])
-    return (
-        f"On held-out pairs, {count:,} of the {len(ranking):,} {kind} keep {curve.circuit[size]} {effect}, and as many "
-        f"random ones keep {float(curve.random.mean[size]):z.2f}. Strongest: {strongest}."
-    )
+    strongest = ranking.top(min(3, len(ranking))).frame()
+    named = [f"{row.unit}{' (against the answer)' * (row.score < 0)}" for row in strongest.itertuples()]
+    return f"The strongest {kind} are {', '.join(named)}."
 
 
 def _flow(measured: Measured) -> Iterator[str]:
@@ -98,34 +111,6 @@ def _agreement(measured: Measured) -> str:
         f"were patched singly in {measured.n_checked_pairs} pairs. The scores correlate with those patches in value "
         f"(and in rank): {', '.join(listed)}."
     )
-
-
-def _about_the_circuits(measured: Measured) -> Iterator[str]:
-    heads = measured.rankings["heads"].frame()
-    if -heads["score"].min() > _STRONG * heads["score"].max():
-        yield (
-            f"{heads['unit'].iloc[-1]} works against the answer, by {-heads['score'].min():.1f} "
-            "logits. A circuit leaves such parts out, which raises its faithfulness."
-        )
-    agreements = measured.agreements.items()
-    if rough := [kind for kind, each in agreements if not min(each.pearson, each.spearman) >= _GOOD_AGREEMENT]:
-        yield f"trust the {' and '.join(rough)} as a set, and patch any one before you make a claim of it."
-
-
-def _about_the_pairs(measured: Measured) -> Iterator[str]:
-    score = measured.score
-    blank = score.blank_accuracy
-    if score.accuracy.mean < _MOST_ROWS:
-        wrong = score.frame().query("not right").iloc[0]
-        yield (
-            f"most rows are wrong, so the circuits describe only the rest. For example, {wrong['place']}: the "
-            "answer is "
-            f"{wrong['answer']!r}, and the model wrote {wrong['reply'].strip()!r}. If the model only words its answers "
-            "otherwise, ask for a short answer or add a prefill column."
-        )
-    if blank is not None and blank.high >= score.accuracy.low:
-        yield "blank pictures do not surely do worse, so these questions may not need their pictures."
-    yield from (caution[0].lower() + caution[1:] for caution in measured.pairing.cautions)
 
 
 def _number(correlation: float) -> str:

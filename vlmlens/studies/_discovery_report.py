@@ -8,9 +8,10 @@ from vlmlens.circuits import Faithfulness
 from vlmlens.runs import Report
 from vlmlens.runs._result import Table
 from vlmlens.studies._discovery import Measured, ScoresOf
-from vlmlens.studies._discovery_findings import findings
+from vlmlens.studies._discovery_findings import cautions, claims, findings
 
 _TOP = 10
+_MOST_LISTED = 100
 _ROWS_LISTED = 50
 
 
@@ -24,7 +25,7 @@ class CurveOf(NamedTuple):
         return f"{'random' if self.is_random else 'top'} {self.kind}"
 
 
-def report(measured: Measured, examples: list[dict[str, str]]) -> Report:
+def report(measured: Measured, examples: list[dict[str, str]], table: str) -> Report:
     rankings = measured.rankings
     arrays: dict[Any, Any] = {ScoresOf(kind): rankings[kind].scores for kind in measured.curves}
     arrays |= measured.flow.patching
@@ -32,9 +33,12 @@ def report(measured: Measured, examples: list[dict[str, str]]) -> Report:
     for kind, curve in measured.curves.items():
         arrays |= {CurveOf(kind, False): curve.circuit, CurveOf(kind, True): curve.random}
     tables = {f"Faithfulness of the {kind}": _curve_table(curve) for kind, curve in measured.curves.items()}
-    tables |= {
-        f"The top {kind}, and the lead lost in each region": _top_table(rankings[kind]) for kind in measured.curves
-    }
+    for kind in measured.curves:
+        count = measured.verified_count(kind)
+        listed = min(count or _TOP, len(rankings[kind]), _MOST_LISTED if kind == "heads" else _TOP)
+        which = f"The {listed} strongest {kind}" + (f" of the circuit's {count:,}" if count else "")
+        title = f"The circuit's {count} {kind}" if listed == count else which
+        tables[f"{title}, and the lead lost in each region"] = rankings[kind].top(listed).frame().to_dict("records")
     tables["Estimates against real patches"] = _agreement_table(measured)
     tables["What became of the rows"] = _fate_table(measured)
     tables[f"Rows that were left out (up to {_ROWS_LISTED})"] = _left_out_table(measured)
@@ -46,10 +50,15 @@ def report(measured: Measured, examples: list[dict[str, str]]) -> Report:
     replies = dict(zip(fates["place"], measured.score.frame()["reply"], strict=True))
     return Report(
         headline=_headline(measured),
+        claims=list(claims(measured)),
+        cautions=list(cautions(measured)),
+        about=f"{len(replies):,} rows of {table}",
         findings=list(findings(measured)),
         tables=tables,
         arrays=arrays,
         records={
+            "ranked_by": "magnitude",
+            "chosen_shares": {kind: curve.shares[measured.sizes[kind]] for kind, curve in measured.curves.items()},
             "window": measured.flow.window,
             "replies": replies,
             "pairs": pairs,
@@ -60,8 +69,7 @@ def report(measured: Measured, examples: list[dict[str, str]]) -> Report:
 
 def _headline(measured: Measured) -> dict[str, Any]:
     score = measured.score
-    heads = measured.rankings["heads"]
-    sizes = {kind: measured.smallest_faithful(kind) for kind in measured.curves}
+    heads = Circuit.mean([measured.rankings["heads"]])  # by score, so those that work for the answer come first
     return {
         "rows": len(score.replies),
         "rows_correct": sum(score.is_right),
@@ -71,12 +79,16 @@ def _headline(measured: Measured) -> dict[str, Any]:
         "pairs_held_out": len(measured.pairing.held_out),
         "top_heads": heads.top(min(len(heads), max(2 * _TOP, len(heads) // 10))).units,
         "faithfulness": {
-            kind: {"share": curve.shares, "circuit": curve.circuit.mean, "random": curve.random.mean}
+            kind: {
+                "share": curve.shares,
+                "circuit": curve.circuit.mean,
+                "random": curve.random.mean,
+                "area": curve.area,
+                "distance": curve.distance,
+            }
             for kind, curve in measured.curves.items()
         },
-        "circuit_sizes": {
-            kind: None if size is None else measured.curves[kind].counts[size] for kind, size in sizes.items()
-        },
+        "circuit_sizes": {kind: measured.verified_count(kind) for kind in measured.curves},
         "gap": measured.pairing.gap,
         "gap_by_kind": {kind: curve.gap.mean for kind, curve in measured.curves.items()},
         "agreement": {kind: agreement.pearson for kind, agreement in measured.agreements.items()},
@@ -94,10 +106,6 @@ def _curve_table(curve: Faithfulness) -> Table:
         }
         for size, (share, count) in enumerate(zip(curve.shares, curve.counts, strict=True))
     ]
-
-
-def _top_table(ranking: Circuit) -> Table:
-    return ranking.top(min(_TOP, len(ranking))).frame().to_dict("records")
 
 
 def _agreement_table(measured: Measured) -> Table:

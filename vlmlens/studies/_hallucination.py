@@ -79,7 +79,9 @@ def hallucination(
     categories = read_categories(coco)
     settings: dict[str, Any] = {"max_new_tokens": limit, "categories": categories, **fingerprints(photographs)}
     with Run(STUDY, lab.model, options, trials=(25, 500), **settings) as run:
-        tuning, test = (trials_of(half, categories, run.seed)[: run.trials] for half in halves(photographs, run.seed))
+        tuning, test = (
+            trials_of(half, categories, run.seed)[: run.trials] for half in halves(photographs, run.seed, run.trials)
+        )
         scored = partial(Captions.of, Mentions(categories))
         tuned = run.stage("tuning", len(tuning), partial(_tuning, lab, tuning, limit), batch=4, given=STRENGTHS)
         by_strength = {x: scored([trial.scene for trial in tuning], tuned[str(x)]) for x in (0, *STRENGTHS)}

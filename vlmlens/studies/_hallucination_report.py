@@ -1,9 +1,10 @@
 """CHAIR and POPE from the `hallucination` study's texts and answers, and its tables and figures."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import plotly.graph_objects as go
 import torch
@@ -12,10 +13,12 @@ from torch import Tensor
 
 from vlmlens._stimuli.annotations import Photograph
 from vlmlens._stimuli.mentions import Mentions
+from vlmlens._stimuli.rates import inability
 from vlmlens.analysis import Interval, share
 from vlmlens.analysis._intervals import percentiles, resampling_weights
 from vlmlens.plots import bars
 from vlmlens.runs import Report, Result
+from vlmlens.runs._claims import Claim
 
 _SCORES = "On the test half"
 _RESAMPLES = 2000
@@ -146,6 +149,10 @@ def report(
         f"{change[Score.RECALL]}, length by {change[Score.WORDS]} words, and POPE accuracy by {change[Score.POPE]}."
         for arm, change in changes.items()
     ]
+    judged: list[tuple[str, Score, dict[str, Any]]] = [
+        ("makes captions name fewer objects that are not there", Score.CHAIR_OBJECTS, {"above": -math.inf, "below": 0}),
+        ("makes yes-or-no answers about objects more accurate", Score.POPE, {"least": 0.02}),
+    ]
     return Report(
         headline={
             "strength": strength,
@@ -156,6 +163,17 @@ def report(
             "pope_change": changes[Arm.STEERED][Score.POPE],
             "random_chair_change": changes[Arm.RANDOM][Score.CHAIR_OBJECTS],
         },
+        claims=[
+            Claim(
+                f"Steering {statement}.",
+                f"{score} when steered, less the same with a random vector",
+                estimate(tallies[Arm.STEERED][score], less=tallies[Arm.RANDOM][score]),
+                obstacle=inability(plain[Score.POPE], 1 / 2),
+                **bounds,
+            )
+            for statement, score, bounds in judged
+        ],
+        about=f"{len(photographs)} photographs in {photographs[0].path.parent.name}",
         findings=findings,
         tables={
             _SCORES: [{"run": arm, **row} for arm, row in levels.items()],

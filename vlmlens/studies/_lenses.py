@@ -32,6 +32,7 @@ from vlmlens._stimuli.objects import NamedObject, halves, objects_to_point_at, w
 from vlmlens.analysis import bootstrap, share
 from vlmlens.plots import curves
 from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs._claims import Claim
 from vlmlens.runs._trials import Trials
 from vlmlens.tasks import Lab
 
@@ -83,7 +84,7 @@ def lenses(model: HookedVLM | Lab, *, coco: str | os.PathLike[str], **options: U
     photographs = read_annotations(coco)
     layers = sorted({int(depth * lab.model.cfg.n_layers) for depth in _DEPTHS})
     with Run(STUDY, lab.model, options, trials=(25, 500), **fingerprints(photographs)) as run:
-        tuning, test = halves(photographs, run.seed)
+        tuning, test = halves(photographs, run.seed, run.trials)
         targets = [found[0] for photograph in test if (found := objects_to_point_at(photograph))][: run.trials]
         if not targets:
             raise ValueError("The test half of the photographs needs an object that covers 2% to 50% of one.")
@@ -97,7 +98,7 @@ def lenses(model: HookedVLM | Lab, *, coco: str | os.PathLike[str], **options: U
         ]
         readers: list[Reader] = [Unembedding(), *fitted, Patchscope()]
         tested = run.stage("test", len(targets), partial(_read, lab, targets, readers, layers), batch=1, given=captions)
-        return run.finish(_report(tested, [reader.name for reader in readers], layers))
+        return run.finish(_report(tested, [reader.name for reader in readers], layers, targets))
 
 
 def _captions(lab: Lab, photographs: Sequence[Photograph], chunk: range) -> dict[str, list[list[int]]]:
@@ -154,7 +155,7 @@ def _first_tokens(prompt: Inputs, category: str) -> Tensor:
     return torch.tensor([vocabulary.encode_after("a", f" {words.split()[-1]}")[0] for words in words_for(category)])
 
 
-def _report(tested: Trials, names: list[str], layers: list[int]) -> Report:
+def _report(tested: Trials, names: list[str], layers: list[int], targets: list[NamedObject]) -> Report:
     has_both = (tested[Scored(names[0], Score.OWN)] + tested[Scored(names[0], Score.ELSEWHERE)])[:, 0].isfinite()
     found = {}
     for name in names:
@@ -163,7 +164,28 @@ def _report(tested: Trials, names: list[str], layers: list[int]) -> Report:
         for score in (Score.OWN, Score.ELSEWHERE):
             found[Scored(name, score)] = share(tested[Scored(name, score)][has_both])
     last = {name: {score: found[Scored(name, score)][-1] for score in Score} for name in names}
+    divergences = {name: tested[Scored(name, Score.DIVERGENCE)].mean(1) for name in names}
+    own, elsewhere = (tested[Scored(names[0], score)][has_both, -1] for score in (Score.OWN, Score.ELSEWHERE))
+    claims = [
+        Claim(
+            f"The {name} is nearer to the model's final prediction than the {names[0]} is.",
+            f"The {names[0]}'s divergence less its own, in nats, averaged over the layers",
+            bootstrap(divergences[names[0]] - divergences[name]),
+        )
+        for name in _FITTED
+    ]
+    claims.append(
+        Claim(
+            f"Under the {names[0]}, an object's tokens read as its name.",
+            f"The share that do so in layer {layers[-1]}, less the share of the other image tokens",
+            bootstrap(own - elsewhere),
+            least=0.01,
+            figure=1,
+        )
+    )
     return Report(
+        claims=claims,
+        about=f"{len(targets)} photographs in {targets[0].photograph.path.parent.name}",
         headline={"layers": layers, "divergence": {name: row[Score.DIVERGENCE].mean for name, row in last.items()}},
         findings=[
             f"The {name}, in layer {layers[-1]}: divergence {row[Score.DIVERGENCE]} nats. Of the object's tokens, "

@@ -94,7 +94,7 @@ def saliency(model: HookedVLM | Lab, *, coco: str | os.PathLike[str], **options:
     photographs = read_annotations(coco)
     methods = [method for method in SaliencyMethod if method != SaliencyMethod.GRAD_CAM or lab.model.vision.blocks]
     with Run(STUDY, lab.model, options, trials=(25, 500), **fingerprints(photographs)) as run:
-        tuning, test = (_trials(half, run.seed)[: run.trials] for half in halves(photographs, run.seed))
+        tuning, test = (_trials(half, run.seed)[: run.trials] for half in halves(photographs, run.seed, run.trials))
         tuned = run.stage("tuning", len(tuning), partial(_each, _pointed, lab, methods, tuning), batch=1)
         heads = LocalisingHeads(
             tuned[Score.HEAD_ATTENTION], tuned[Score.HEAD_SPREAD], identity=ModelIdentity.of(lab.model)

@@ -10,9 +10,10 @@ from vlmlens._activations.sites import Head
 from vlmlens._saliency.saliency import DEFAULT_METHOD, SaliencyMethod
 from vlmlens._stimuli.objects import NamedObject
 from vlmlens.analysis import bootstrap, proportion, share
+from vlmlens.analysis._intervals import paired_change
 from vlmlens.plots import bars, curves
-from vlmlens.plots._style import text
 from vlmlens.runs import Report, Result
+from vlmlens.runs._claims import Claim
 from vlmlens.runs._trials import Trials
 
 CENTRE, RANDOM = "the picture's centre", "a random map"
@@ -67,6 +68,16 @@ def report(
             "heads_pointing": by_heads,
             "random_heads_pointing": by_random_heads,
         },
+        claims=[
+            Claim(
+                f"The map that did best on the tuning half, {chosen}, points at the object better than {control}.",
+                "The share of photographs in which it points into the box, less the control's share",
+                paired_change(*(tested[Scored(label, Score.POINTING)] for label in (chosen, control))),
+                least=0.1,
+            )
+            for control in (RANDOM, CENTRE)
+        ],
+        about=f"{len(targets)} photographs in {targets[0].photograph.path.parent.name}",
         findings=[
             f"{chosen} points best on the tuning half. On the other half its strongest token lies in the object's box "
             f"in {pointing[chosen]} of photographs. The picture's centre does in {pointing[CENTRE]}, a random map in "
@@ -113,6 +124,4 @@ def figures(result: Result) -> Iterator[go.Figure]:
         figure = curves(
             series, x=SHARES, x_title="share of tokens", y_title="change in log-probability", title=curve.capitalize()
         )
-        for control in (CENTRE, RANDOM):  # there are more maps than colours
-            figure.update_traces(line_dash="dot", selector={"name": text(control)})
         yield figure.update_layout(height=460)
