@@ -122,6 +122,14 @@ class Planted(Lab):
 
     def _leads(self, inputs, edit, metric):
         """Of the metric's word over its rival or, for a margin, over the other of two objects."""
+        if "Enumerate" in inputs.rows[0].text:
+            says = (self._says(row, edit) for row in inputs.chunks(1))
+            return -torch.tensor(
+                [
+                    0.1 * n + 5 * (text != f"Answer: {count}")
+                    for n, (text, count) in enumerate(zip(says, metric.answer, strict=True))
+                ]
+            )
         leads = []
         for number, row in enumerate(inputs.chunks(1)):
             words = (item.shape if metric.answer[number] in SHAPES else item.color for item in self._scene(row).items)
@@ -208,3 +216,18 @@ class PlantedListing(Planted):
             return "."
         first = z[2, 0, -1, 1, 0] > 0.9 and z[2, 0, -1, 1, 1] < 0.1
         return " black cat sitting on a mat" if first or scene.path.stem == "1" else " dog, 3."
+
+
+class PlantedFragile(Planted):
+    """Any change to its selection head makes it repeat the first object that was named, wherever that is."""
+
+    def _logits(self, inputs, edit):
+        scene, text = self._scene(inputs), inputs.rows[0].text
+        harm = (self._edited(inputs, edit)["z"] - self._state(inputs)["z"])[2, 0, -1, 1].norm()
+        first = min((item for item in scene.items if item.name in text), key=lambda item: text.index(item.name))
+        return torch.tensor([9.0 * harm * (item == first) + (item.name not in text) for item in scene.items])
+
+
+class PlantedUnable(Planted):
+    def _says(self, inputs, edit):
+        return " white page"

@@ -14,6 +14,7 @@ from vlmlens.binding._studies.steer import Role
 from vlmlens.tasks import Item, Lab, Scene
 
 
+@pytest.mark.slow
 def test_k_and_the_shapes_size_are_taken_as_given(vlmlens, checkpoint, tmp_path):
     model = f"--model {checkpoint('qwen2_vl')} --trials 2"
     assert vlmlens(f"run circuit {model} --k 5 7 --shape-size 56")[0] == 0
@@ -23,7 +24,7 @@ def test_k_and_the_shapes_size_are_taken_as_given(vlmlens, checkpoint, tmp_path)
     assert "shapes of 28 pixels" in vlmlens(f"run keys {model} --shape-size 28")[2]
     with pytest.warns(UserWarning, match="seed 0, and not 1"):
         assert vlmlens(f"run keys {model} --shape-size 56 --seed 1")[0] == 0
-    assert "in 9 heads" in vlmlens(f"run transfer {model} --k 9")[1]
+    assert "(9 heads)" in vlmlens(f"run transfer {model} --k 9")[1]
     assert "16 heads" in vlmlens(f"run transfer {model} --k 100")[2]
     assert "binding takes no --k" in vlmlens(f"run binding {model} --k 3")[2]
     assert "shape_size 56, not None" in vlmlens(f"run circuit {model} --k 5 7")[2]

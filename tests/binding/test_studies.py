@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.binding.data import write_coco
-from tests.plain import Plain, close, copying
+from tests.plain import Plain, close, copying, verdicts
 from tests.runs.test_released_studies import keeps_released_keys
 from vlmlens import binding
 from vlmlens.binding._studies.circuit import contexts
@@ -14,7 +14,8 @@ from vlmlens.runs._study import studies_of
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "llava", "idefics2", "qwen3_5_moe", "gemma4"])
 @pytest.mark.slow
-def test_every_study_runs_and_reopens(model, family, tmp_path):
+def test_every_study_runs_and_reopens(model, family, tmp_path, monkeypatch):
+    monkeypatch.setattr("vlmlens.binding._studies.counting.MAX_TOKENS", 16)  # a random model never stops
     data = {
         "qwen2_vl": {"coco": write_coco(tmp_path / "a")},
         "llava": {"scenes": write_coco(tmp_path / "b")},
@@ -27,6 +28,8 @@ def test_every_study_runs_and_reopens(model, family, tmp_path):
     for name, result in results.items():
         keys_hold_other_numbers_of_heads = name == "coco" or (name, family) == ("counting", "qwen3_5_moe")
         assert keeps_released_keys(result) or keys_hold_other_numbers_of_heads
+        assert set(verdicts(result)) == {"cannot tell"} or not result.cautions, name
+        assert result.claims and result.about and (result.cautions or name == "default-side"), name
         assert Result.load(tmp_path / "out" / name).headline == result.headline and f"{name}/report.html" in index
 
 

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from PIL.Image import Image
 
 from vlmlens import load_image
 from vlmlens._conversion import quoted
+from vlmlens._inputs.copies import Sketch, common_names
 from vlmlens._stimuli.picture_files import picture_paths
 from vlmlens._work.progress import progress
 from vlmlens.tasks import Item
@@ -224,3 +225,15 @@ def _number(value: Any) -> float:
         return float(value)
     except (TypeError, ValueError):
         return math.nan
+
+
+def without_copies(photographs: Sequence[Photograph]) -> list[Photograph]:
+    """A re-saved or resized copy is no new trial, and could carry a tuning picture into the test."""
+    sketches = [Sketch.of(str(each.path), each.draw()) for each in progress("Looking for copies", photographs)]
+    common = common_names(sketches)
+    first: dict[str, Photograph] = {}
+    for photograph in photographs:
+        first.setdefault(common[str(photograph.path)], photograph)
+    if count := len(photographs) - len(first):
+        warnings.warn(f"{count} photograph(s) are copies of others, and are left out.", stacklevel=2)
+    return list(first.values())

@@ -105,3 +105,14 @@ def colour_question(scene: Stimulus, target: int) -> Question:
     """The binding paper's question, word for word."""
     text = f"In this image what is the color of the {scene.items[target].shape}. Answer with the correct color only."
     return Question(scene, text, target)
+
+
+def relation_question(scene: Stimulus, target: int, reference: int) -> Question:
+    """The binding paper's question about the object that stands beside another on a grid."""
+    (x, y), (from_x, from_y) = (scene.items[index].centre for index in (target, reference))
+    relation = ("left of", "right of")[x > from_x] if y == from_y else ("above", "below")[y > from_y]
+    text = (
+        f"In this image, what is the color of the object that is directly {relation} the "
+        f"{scene.items[reference].name}. Answer with the relevant color only."
+    )
+    return Question(scene, text, target)

@@ -1,5 +1,6 @@
 """Which shapes go where. Every scene is a function of its seed and index alone."""
 
+import math
 from collections.abc import Sequence
 from itertools import product
 
@@ -27,13 +28,18 @@ def conjunctions(side: int, *, skip: int = 0) -> list[Kind]:
 
 
 def random_kinds(rng: np.random.Generator, count: int) -> list[Kind]:
-    """Objects that share no feature, from six colours and the paper's six shapes."""
-    colors, shapes = (rng.permutation(list(names)[:6])[:count].tolist() for names in (COLORS, SHAPES))
+    """Objects that share no feature, from six colours and the paper's six shapes, or from as many as it takes."""
+    colors, shapes = (rng.permutation(list(names)[: max(6, count)])[:count].tolist() for names in (COLORS, SHAPES))
     return list(zip(colors, shapes, strict=True))
 
 
 def cells(side: int) -> list[Cell]:
     return [(column, row) for row in range(side) for column in range(side)]
+
+
+def neighbours(cell: int, side: int) -> list[int]:
+    """The cells of a grid that share an edge with this one."""
+    return [other for other, place in enumerate(cells(side)) if math.dist(place, cells(side)[cell]) == 1]
 
 
 def on_grid(kinds: Sequence[Kind], places: Sequence[Cell], side: int) -> Scene:

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from vlmlens._stimuli.annotations import Photograph
+from vlmlens._stimuli.annotations import Photograph, without_copies
 from vlmlens.tasks import generator
 
 _SMALLEST, _LARGEST = 0.02, 0.5  # of the picture: a smaller object falls between tokens, and a larger is hard to miss
@@ -60,9 +60,10 @@ def objects_to_point_at(photograph: Photograph) -> list[NamedObject]:
     return [named for named in objects_in(photograph) if _SMALLEST <= named.share <= _LARGEST]
 
 
-def halves(photographs: list[Photograph], seed: int) -> Halves:
+def halves(photographs: list[Photograph], seed: int, trials: int) -> Halves:
+    """Each has several times `trials` photographs, if there are so many, since a study may not suit them all."""
     order = generator(seed, "halves", 0).permutation(len(photographs))
-    shuffled = [photographs[index] for index in order]
+    shuffled = without_copies([photographs[index] for index in order[: 8 * trials]])
     return Halves(shuffled[0::2], shuffled[1::2])
 
 

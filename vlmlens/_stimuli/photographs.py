@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageFilter, ImageOps
 
 from vlmlens._extras import require
-from vlmlens._stimuli.annotations import Annotation, Photograph, read_annotations
+from vlmlens._stimuli.annotations import Annotation, Photograph, read_annotations, without_copies
 from vlmlens._stimuli.layouts import PARTS
 from vlmlens.tasks import Item, generator
 from vlmlens.tasks._scenes import COLORS
@@ -28,7 +28,7 @@ def read_scenes(path: str | os.PathLike[str]) -> tuple[list[Photograph], dict[st
     """The pictures with a left and a right object of different colours, and how many were dropped for what."""
     usable = []
     dropped: Counter[str] = Counter()
-    for photograph in read_annotations(path):
+    for photograph in without_copies(read_annotations(path)):
         if len(photograph.annotations) != 2:
             dropped["not exactly two objects"] += 1
             continue

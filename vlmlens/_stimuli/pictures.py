@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from vlmlens._stimuli.annotations import fingerprints, read_annotations
+from vlmlens._stimuli.annotations import fingerprints, read_annotations, without_copies
 from vlmlens._stimuli.description import Trial
 from vlmlens._stimuli.layouts import held_out_kinds, side_by_side
 from vlmlens._stimuli.photographs import composite, cutout_pools, read_scenes
@@ -49,7 +49,7 @@ def _users_scenes(path: PathLike, seed: int) -> PairSource:
 
 def _composites(path: PathLike, seed: int) -> PairSource:
     photographs = read_annotations(path)
-    pools = cutout_pools(photographs, seed)
+    pools = cutout_pools(without_copies(photographs), seed)
     return PairSource(
         "tinted cut-outs pasted on blurred photographs",
         lambda part, count: [composite(pools[part], seed, part, n) for n in range(count)],

@@ -10,6 +10,8 @@ from vlmlens.plots import bars
 from vlmlens.runs._result import Table
 from vlmlens.tasks import Condition
 
+# The smallest effects that would matter: a change in a rate, and a change in logits.
+LEAST_RATE, LEAST_LOGITS = 0.1, 0.25
 Judge = Callable[[str, Any], bool]  # whether what the model wrote in a trial is some outcome
 Rates = dict[Condition, dict[str, Interval]]  # by condition, and then by outcome
 
@@ -53,12 +55,23 @@ def rate_table(found: Mapping[Any, Mapping[str, Interval]]) -> Table:
     return [{"condition": str(condition), **outcomes} for condition, outcomes in found.items()]
 
 
-def rate_bars(table: Table, conditions: Iterable[Condition], outcome: str, title: str) -> go.Figure:
-    """One outcome from a stored table, with a cluster of bars for each group of conditions."""
-    rows = {row["condition"]: row for row in table}
+def rate_bars(table: Table, outcome: str, title: str) -> go.Figure:
+    """One rate from a stored table, with a cluster of bars for each group of conditions."""
+    return condition_bars(table, outcome, title).update_yaxes(range=[0, 1.02])
+
+
+def condition_bars(table: Table, column: str, title: str) -> go.Figure:
     clusters: dict[str, dict[str, Interval]] = {}
-    for condition in conditions:
-        if str(condition) in rows:
-            cluster = clusters.setdefault(" " if condition.group is None else str(condition.group), {})
-            cluster[str(condition.treatment)] = rows[str(condition)][outcome]
-    return bars(clusters, y_title=outcome, title=title).update_yaxes(range=[0, 1.02])
+    for row in table:
+        group, _, treatment = row["condition"].rpartition(": ")
+        clusters.setdefault(group or " ", {})[treatment] = row[column]
+    return bars(clusters, y_title=column, title=title)
+
+
+def inability(right: Interval, *guesses: float | Interval) -> str | None:
+    """A caution, unless the model is surely right more often than by each of these ways of guessing."""
+    chance = max(float(guess.mean if isinstance(guess, Interval) else guess) for guess in guesses)
+    if right.low > chance:
+        return None
+    verdict = "The model cannot do this task" if right.mean <= chance else "The model may not be able to do this task"
+    return f"{verdict}: it is right in {right} of trials, where a guess gets {chance:.2f}. So no claim can be judged."

@@ -17,6 +17,10 @@ from vlmlens.runs import Result
 from vlmlens.tasks import Item
 
 SUITE = "binding"
+PAPER = "Visual Symbolic Mechanisms (Assouel, Campbell, Bengio and Webb)"
+
+# Whose choice of heads an edit has: the circuit's top selection heads, or those of the id-patch study.
+PAPERS, OURS = "the paper's patch", "our patch"
 
 
 class Stage(StrEnum):
@@ -69,6 +73,17 @@ class Circuit(Result):
         """How many heads each layer has. The scores of a layer that has fewer than others end in NaN."""
         _, n_layers, n_heads = self.scores(Stage.ID_RETRIEVAL).shape
         return self.records.get("heads_by_layer") or [n_heads] * n_layers
+
+    @property
+    def inability(self) -> str | None:
+        """A caution if the model could not surely do the task on which these heads were found."""
+        if self.headline.get("can_do_task", True):
+            return None
+        right = f"{self.headline['accuracy']:.0%} of {self.headline['accuracy_trials']} trials"
+        return (
+            f"The model has not shown that it can name a missing object: it did so in {right} of the circuit study. "
+            "So no claim can be judged."
+        )
 
     def top(self, stage: str, k: int) -> list[Head]:
         """The `k` heads with the highest mean score in a stage, as `(layer, head)`."""

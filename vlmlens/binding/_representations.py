@@ -13,8 +13,8 @@ from vlmlens import Inputs, Site, at, collect
 from vlmlens._conversion import plain
 from vlmlens._edits.controls import BASELINES
 from vlmlens._stimuli.asking import descriptions, room_for_a_name, trial_inputs
-from vlmlens._stimuli.description import ACCURACY, REQUEST, Trial
-from vlmlens._stimuli.rates import Rates, picture_groups, rates
+from vlmlens._stimuli.description import ACCURACY, COLOUR, REQUEST, Trial
+from vlmlens._stimuli.rates import Rates, inability, picture_groups, rates
 from vlmlens.analysis import Interval, distance_rsm, match_rsm, pca, rsa, rsa_interval
 from vlmlens.binding._heads import Step
 from vlmlens.runs import Run
@@ -23,6 +23,7 @@ from vlmlens.runs._trials import Trials
 from vlmlens.tasks import Condition, Item, Lab, generator
 
 SHUFFLES = 40
+LEAST_R = 0.05  # the smallest correlation that would matter
 BY_CHANCE = "highest by chance"
 
 
@@ -109,6 +110,12 @@ def accuracy(answers: Trials, trials: Sequence[Trial], group: Any = None) -> Rat
     """The rates of right answers in what `answered` found."""
     texts = {Condition(treatment, group): answers[treatment] for treatment in BASELINES}
     return rates(texts, texts, trials, ACCURACY)
+
+
+def inability_to_describe(found: Rates, trial: Trial, group: Any = None) -> str | None:
+    """From what `accuracy` gives. A guess names the colour of any object in a picture like this trial's."""
+    right, blank = (found[Condition(treatment, group)][COLOUR] for treatment in BASELINES)
+    return inability(right, blank, 1 / len(trial.scene.items))
 
 
 def hypothesis(code: Code, items: Sequence[Item]) -> Float[Tensor, "trial trial"]:

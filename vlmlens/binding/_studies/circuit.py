@@ -15,16 +15,16 @@ from torch import Tensor
 from vlmlens import Edit, HookedVLM, Metric, Selector, Site, at, collect, edit_grid, logit_diff, patch_sweep, plots
 from vlmlens._activations.sites import Head
 from vlmlens._edits.controls import BASELINES, DRAWN_BY_TRIAL, WITH_CONTROLS
-from vlmlens._stimuli.asking import descriptions, head_counts_by_layer, room_for_a_name, same_share, trial_inputs
+from vlmlens._stimuli.asking import descriptions, head_counts_by_layer, room_for_a_name, trial_inputs
 from vlmlens._stimuli.description import COLOUR, UNREAD, Trial
 from vlmlens._stimuli.judges import names
 from vlmlens._stimuli.layouts import Kind, checked_shape_size, held_out_kinds, side_by_side
-from vlmlens._stimuli.rates import Rates, rate_bars, rate_table, rates
-from vlmlens.analysis import bootstrap
-from vlmlens.binding._heads import SUITE, Circuit, Stage, TopHeads, absent_heads, head_name, ranked
-from vlmlens.binding._representations import accuracy
+from vlmlens._stimuli.rates import LEAST_LOGITS, Rates, condition_bars, picture_groups, rate_bars, rate_table, rates
+from vlmlens.analysis import Interval, bootstrap
+from vlmlens.binding._heads import PAPER, SUITE, Circuit, Stage, TopHeads, absent_heads, head_name, ranked
+from vlmlens.binding._representations import accuracy, inability_to_describe
 from vlmlens.binding._settings import head_counts, overrides
-from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 from vlmlens.runs._result import Table
 from vlmlens.runs._trials import Trials
 from vlmlens.tasks import Condition, Item, Lab, Treatment, controlled
@@ -33,12 +33,10 @@ from vlmlens.tasks._scenes import Stimulus
 PAPERS_KS = (8, 32, 82)
 EXPECTED_COLOUR, TOGETHER = "expected colour", "Top heads patched together"
 _DESIGN = "sources held out too"  # stored trials of any other design are made anew
-_ENOUGH_FRESH_TRIALS = 8  # with fewer, an interval says nothing
-_LEAST_SHARE_OF_THE_BEST = 0.03  # of the strongest head's score in any stage
-_ROLES = {
-    Stage.ID_RETRIEVAL: "These find where the object that the prompt names is in the picture.",
-    Stage.ID_SELECTION: "These pick the position of the object that is still to be named.",
-    Stage.FEATURE_RETRIEVAL: "These read the colour at that position, for the answer.",
+_CLAIMS = {
+    Stage.ID_RETRIEVAL: "ID retrieval: some heads find where the object that the prompt names is.",
+    Stage.ID_SELECTION: "ID selection: some heads pick the place of the object that is still to be named.",
+    Stage.FEATURE_RETRIEVAL: "Feature retrieval: some heads read that object's colour, for the answer.",
 }
 
 
@@ -119,7 +117,7 @@ def circuit(
     token. Both should make the model repeat the named object. For feature retrieval the missing object is
     replaced, and the patch at the last token should make the model name the new one.
 
-    The top K of a stage are then patched together on a third as many fresh trials, beside random heads of the same
+    The top K of a stage are then patched together on twice as many fresh trials, beside random heads of the same
     layers and a random direction of the same length. Single heads' scores need not add up, so a weak effect there
     does not show that no heads suffice; the id-patch study chooses heads by their joint effect.
 
@@ -187,7 +185,7 @@ def _measure(run: Run, lab: Lab, ks: list[int], shape_size: int | None) -> _Meas
     swept = run.stage("sweep", len(trials), sweep, batch=2, given=_DESIGN, prepare=lab.ahead(trials))
 
     top = {stage: ranked(swept[stage].mean(0), head_counts_by_layer(lab))[: ks[-1]] for stage in Stage}
-    fresh = [contexts(run.seed, "test", index, shape_size) for index in range(max(2, run.trials // 3))]
+    fresh = [contexts(run.seed, "test", index, shape_size) for index in range(2 * run.trials)]
     patch_together = partial(_patch_together, lab, fresh, top, ks, run.seed)
     together = run.stage(
         "sufficiency", len(fresh), patch_together, batch=2, given=[top, DRAWN_BY_TRIAL], prepare=lab.ahead(fresh)
@@ -259,7 +257,9 @@ def _sufficiency(measured: _Measured, stage: Stage) -> Rates:
     found = rates(texts, texts, measured.fresh, judges)
     found[unedited]["score"] = bootstrap(torch.zeros(len(measured.fresh)))
     for condition in edited:
-        found[condition]["score"] = bootstrap(measured.together[_Shift(condition)])
+        found[condition]["score"] = bootstrap(
+            measured.together[_Shift(condition)], groups=picture_groups(measured.fresh)
+        )
     return found
 
 
@@ -269,36 +269,31 @@ def _report(measured: _Measured) -> Report:
     task = accuracy(measured.swept, [trial.clean for trial in measured.trials])
     right = task[Condition(Treatment.NONE)][COLOUR]
     blank = task[Condition(Treatment.BLANK)][COLOUR]
-    can_do_task = bool(right.mean >= 0.6 and right.mean > blank.mean)
+    unable = inability_to_describe(task, measured.trials[0].clean)
     sufficiency = {condition: row for stage in Stage for condition, row in _sufficiency(measured, stage).items()}
 
     findings = [
         f"The model names the missing colour in {round(float(right.mean) * right.n)} of {right.n} trials, and in "
         f"{round(float(blank.mean) * blank.n)} with a blank image."
     ]
-    if not can_do_task:
-        findings.append("It cannot do this task, so the heads below are no evidence of a binding circuit.")
-    findings += _sufficiency_findings(measured, sufficiency)
-    best = {stage: scores[stage].mean(0)[top[stage][0]] for stage in Stage}
-    findings.append("The strongest heads of each stage follow. L19H2 means layer 19, head 2, counted from 0.")
-    for stage in Stage:
-        role = f" {_ROLES[stage]}" if can_do_task else ""
-        if can_do_task and best[stage] < _LEAST_SHARE_OF_THE_BEST * max(best.values()):
-            role = " Even these have almost no effect, so they are no evidence of this stage."
-        findings.append(f"{stage.heading}: {', '.join(map(head_name, top[stage][:3]))}.{role}")
-
+    findings += [_stage_finding(measured, stage, top[stage], sufficiency) for stage in Stage]
+    leads = {stage: _lead_over_random_heads(measured, stage) for stage in Stage}
+    measure = f"Logits that the top {measured.ks[-1]} heads move, less those that random heads move"
     first = measured.trials[0]
     return Report(
         headline={
             "top_heads": {stage: heads[:20] for stage, heads in top.items()},
             "accuracy": right,
             "blank_accuracy": blank,
-            "can_do_task": can_do_task,
+            "can_do_task": unable is None,
+            **{f"{stage}_lead": lead for stage, lead in leads.items()},
         },
+        claims=[Claim(_CLAIMS[stage], measure, leads[stage], least=LEAST_LOGITS, obstacle=unable) for stage in Stage],
+        about="two drawn shapes",
         findings=findings,
         tables={
             "Accuracy": rate_table(task),
-            **{f"{stage.heading} heads": _ranking(scores[stage], top[stage][:10]) for stage in Stage},
+            **{f"{stage.heading} heads": _ranking(scores[stage], top[stage][:10], measured.trials) for stage in Stage},
             TOGETHER: rate_table(sufficiency),
         },
         arrays=scores,
@@ -316,29 +311,31 @@ def _report(measured: _Measured) -> Report:
     )
 
 
-def _sufficiency_findings(measured: _Measured, sufficiency: Rates) -> list[str]:
-    if len(measured.fresh) < _ENOUGH_FRESH_TRIALS:
-        return [f"To measure how much of the answer the heads explain, use {3 * _ENOUGH_FRESH_TRIALS} trials or more."]
-    findings = []
-    for stage in Stage:
-        group = TopHeads(measured.ks[-1], stage)
-        treated = sufficiency[Condition(Treatment.TREATED, group)]
-        control = sufficiency[Condition(Treatment.RANDOM_HEADS, group)]
-        findings.append(
-            f"{stage.heading}: patched together, the top {group.k} heads move {treated['score']} logits, against the "
-            f"right colour's lead of {measured.together[_Lead(stage)].mean():.1f} (random heads: "
-            f"{control['score'].mean:.2f}). They give the expected colour in {treated[EXPECTED_COLOUR]} of fresh "
-            "trials."
-        )
-    return findings
+def _lead_over_random_heads(measured: _Measured, stage: Stage) -> Interval:
+    treated, control = (
+        measured.together[_Shift(Condition(treatment, TopHeads(measured.ks[-1], stage)))]
+        for treatment in (Treatment.TREATED, Treatment.RANDOM_HEADS)
+    )
+    return bootstrap(treated - control, groups=picture_groups(measured.fresh))
 
 
-def _ranking(scores: Float[Tensor, "trial layer head"], heads: list[Head]) -> Table:
-    interval = bootstrap(scores)
+def _stage_finding(measured: _Measured, stage: Stage, heads: list[Head], sufficiency: Rates) -> str:
+    group = TopHeads(measured.ks[-1], stage)
+    treated = sufficiency[Condition(Treatment.TREATED, group)]
+    return (
+        f"{stage.heading}: the highest scores are those of {', '.join(map(head_name, heads[:3]))}. The top {group.k} "
+        f"heads move {treated['score']} logits, against the right colour's lead of "
+        f"{measured.together[_Lead(stage)].mean():.1f}, and give the expected colour in {treated[EXPECTED_COLOUR]}."
+    )
+
+
+def _ranking(scores: Float[Tensor, "trial layer head"], heads: list[Head], trials: list[Contexts]) -> Table:
+    interval = bootstrap(scores, groups=picture_groups(trials))
     return [{"layer": layer, "head": head, "score": interval[layer, head]} for layer, head in heads]
 
 
 def _figures(result: Result) -> Iterator[go.Figure]:
+    yield condition_bars(result.tables[TOGETHER], "score", f"{TOGETHER}: logits moved on fresh trials")
     means = {stage.heading: result.arrays[stage].mean(0) for stage in Stage}
     heads_by_layer = Circuit(**vars(result)).heads_by_layer
     yield plots.stage_map(
@@ -346,9 +343,9 @@ def _figures(result: Result) -> Iterator[go.Figure]:
     )
     for heading, scores in means.items():
         yield plots.head_map(scores, title=f"{heading}: mean score")
-    ks = result.settings.get("ks") or sorted({same_share(k, sum(heads_by_layer)) for k in PAPERS_KS})
-    conditions = [condition for stage in Stage for condition in _conditions(stage, ks)]
-    yield rate_bars(result.tables[TOGETHER], conditions, EXPECTED_COLOUR, f"{TOGETHER}, on fresh trials")
+    yield rate_bars(result.tables[TOGETHER], EXPECTED_COLOUR, f"{TOGETHER}, on fresh trials")
 
 
-STUDY = register_study(circuit, title="The binding circuit", figures=_figures, suite=SUITE, place=0)
+STUDY = register_study(
+    circuit, title="The binding circuit", figures=_figures, paper=f"{PAPER}, section 3.4", suite=SUITE, place=0
+)

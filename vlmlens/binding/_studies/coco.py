@@ -5,24 +5,24 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from statistics import median_low
 from typing import Any, NamedTuple, Unpack
 
 import plotly.graph_objects as go
-from torch import Tensor
 
 from vlmlens import Edit, HookedVLM, Site, at, collect, patch
 from vlmlens._activations.sites import Head
 from vlmlens._edits.controls import DRAWN_BY_TRIAL, WITH_CONTROLS
-from vlmlens._stimuli.annotations import Photograph, fingerprints, read_annotations
+from vlmlens._stimuli.annotations import Photograph, fingerprints, read_annotations, without_copies
 from vlmlens._stimuli.asking import as_pooled
 from vlmlens._stimuli.description import REQUEST
 from vlmlens._stimuli.judges import first_object, same_object
-from vlmlens._stimuli.rates import rate_bars, rate_table, rates
-from vlmlens.binding._heads import SUITE, Circuit, Stage, Step, TopHeads
+from vlmlens._stimuli.rates import LEAST_RATE, gain, rate_bars, rate_table, rates
+from vlmlens.binding._heads import OURS, PAPER, PAPERS, SUITE, Circuit, Stage, Step
 from vlmlens.binding._settings import head_counts
 from vlmlens.binding._studies.circuit import known_circuit
 from vlmlens.binding._studies.id_patch import IdHeads, known_id_heads
-from vlmlens.runs import NotApplicableError, Options, Report, Result, Run, example, register_study
+from vlmlens.runs import Claim, NotApplicableError, Options, Report, Result, Run, example, register_study
 from vlmlens.runs._trials import Trials
 from vlmlens.tasks import Condition, Lab, Treatment, controlled, generator
 from vlmlens.tasks._scenes import Stimulus
@@ -32,15 +32,29 @@ REPEATS = "repeats the first object"
 OUTCOMES = {
     REPEATS: lambda text, listing: same_object(first_object(text), listing.first),
     "names the second object": lambda text, listing: same_object(first_object(text), listing.second),
+    "names another object": lambda text, listing: (
+        (name := first_object(text)) is not None
+        and not same_object(name, listing.first)
+        and not same_object(name, listing.second)
+    ),
     "no object read": lambda text, listing: first_object(text) is None,
 }
-OWN_ID = Condition("planted: this photograph's own ID")
+ERASED = "the same heads set to their mean"
+OWN_ID = Condition("planted, with this photograph's own ID", OURS)
 _SPLITS = 3
 _TOKENS = 8
 _STOP = (".", "\n")
-_DESIGN = "names with commas"  # stored trials of any other design are made anew
+_DESIGN = "outputs at both items"  # stored trials of any other design are made anew
 
-HeadSets = dict[TopHeads | None, list[Head]]  # None stands for the id-patch study's
+
+class PapersPatch(NamedTuple):
+    k: int
+
+    def __str__(self) -> str:
+        return f"{PAPERS}, K = {self.k}"
+
+
+HeadSets = dict[PapersPatch | str, list[Head]]
 
 
 @dataclass(frozen=True)
@@ -90,7 +104,8 @@ def coco(
     "2. a" in the other half. Rates pool the splits, and intervals count each photograph as one cluster.
 
     The planted condition patches each photograph's own outputs at "1. a", and shows whether these heads can move the
-    answer at all. The paper's own patch, in the circuit's top K selection heads, stands beside it.
+    answer at all. That choice of heads is ours. The paper's own patch, in the circuit's top K selection heads, stands
+    beside it. One control sets the same heads to their mean over both items, which erases the ID and gives no other.
 
     Args:
         model: The model, or a `Lab`.
@@ -106,10 +121,11 @@ def coco(
     ks = head_counts(lab, k, (50, 100, 200))
     with Run(STUDY, lab.model, options, trials=(50, 5000), **fingerprints(available), ks=ks) as run:
         found = known_circuit(lab, circuit, options)
-        heads: HeadSets = {None: known_id_heads(lab, id_heads, found, options)[Step.COLOUR]}
-        heads |= {TopHeads(count): found.top(Stage.ID_SELECTION, count) for count in ks}
+        heads: HeadSets = {OURS: known_id_heads(lab, id_heads, found, options)[Step.COLOUR]}
+        heads |= {PapersPatch(count): found.top(Stage.ID_SELECTION, count) for count in ks}
         order = generator(run.seed, "photographs", 0).permutation(len(available))
-        return run.finish(_report(_measure(run, lab, [available[index] for index in order[: run.trials]], heads, ks)))
+        photographs = without_copies([available[index] for index in order[: run.trials]])
+        return run.finish(_report(_measure(run, lab, photographs, heads, ks), found.inability))
 
 
 def _measure(run: Run, lab: Lab, photographs: list[Photograph], heads: HeadSets, ks: list[int]) -> _Measured:
@@ -133,7 +149,7 @@ def _measure(run: Run, lab: Lab, photographs: list[Photograph], heads: HeadSets,
         else:
             usable.append(Listing(photographs[index], index, first, second))
     n_splits = _SPLITS if len(usable) > 1 else 0
-    splits = [_test_split(run, lab, split, usable, listed["z"], heads) for split in range(n_splits)]
+    splits = [_test_split(run, lab, split, usable, listed, heads) for split in range(n_splits)]
     return _Measured(photographs, listed, usable, dropped, splits, ks)
 
 
@@ -143,14 +159,16 @@ def _list(lab: Lab, photographs: list[Photograph], chunk: range) -> dict[str, An
     first = [first_object(text) for text in lab.answers(opened, tokens=_TOKENS, stop=_STOP)[Treatment.NONE]]
     continued = lab.prepare(batch, REQUEST, [second_item(name) for name in first])
     second = [first_object(text) for text in lab.answers(continued, tokens=_TOKENS, stop=_STOP)[Treatment.NONE]]
-    return {"first": first, "second": second, "z": collect(lab.model, opened, Site("z", where=at.last)).values}
+    outputs = [collect(lab.model, inputs, Site("z", where=at.last)).values for inputs in (opened, continued)]
+    return {"first": first, "second": second, "z": outputs[0], "z at the second": outputs[1]}
 
 
-def _test_split(run: Run, lab: Lab, split: int, usable: list[Listing], outputs: Tensor, heads: HeadSets) -> _Split:
+def _test_split(run: Run, lab: Lab, split: int, usable: list[Listing], listed: Trials, heads: HeadSets) -> _Split:
     """Estimate a first object's ID on half of the photographs, and patch it into the other half."""
     shuffled = [usable[index] for index in generator(run.seed, "split", split).permutation(len(usable))]
     half = len(usable) // 2
-    first_id = as_pooled(lab, outputs[[listing.index for listing in shuffled[:half]]], "z").mean()
+    fitted = [listing.index for listing in shuffled[:half]]
+    first_id, second_id = (as_pooled(lab, listed[name][fitted], "z").mean() for name in ("z", "z at the second"))
     targets = shuffled[half:]
 
     def answer(chunk: range) -> dict[Any, list[str]]:
@@ -163,22 +181,37 @@ def _test_split(run: Run, lab: Lab, split: int, usable: list[Listing], outputs: 
         for group, chosen in heads.items():
             site = Site("z", heads=chosen, where=at.last)
             edits |= controlled(lab.model, site, change, seed=run.seed, trials=trials, source=first_id, group=group)
-        own_ids = as_pooled(lab, outputs[[targets[index].index for index in chunk]], "z")
-        edits[OWN_ID] = patch(Site("z", heads=heads[None], where=at.last), own_ids)
+            edits[Condition(ERASED, group)] = patch(site, 0.5 * (first_id + second_id))
+        own_ids = as_pooled(lab, listed["z"][[targets[index].index for index in chunk]], "z")
+        edits[OWN_ID] = patch(Site("z", heads=heads[OURS], where=at.last), own_ids)
         blank = lab.blank_answers(scenes, REQUEST, stems, tokens=_TOKENS, stop=_STOP)
         return lab.answers(inputs, edits, tokens=_TOKENS, stop=_STOP) | blank
 
-    given = [list(heads.values()), [listing.index for listing in shuffled], DRAWN_BY_TRIAL]
+    given = [list(heads.values()), [listing.index for listing in shuffled], DRAWN_BY_TRIAL, _DESIGN]
     answers = run.stage(f"split{split}", len(targets), answer, batch=10, given=given, prepare=lab.ahead(targets))
     return _Split(targets, answers)
 
 
 def _conditions(ks: Sequence[int]) -> list[Condition]:
-    edited = [Condition(treatment, group) for group in (None, *map(TopHeads, ks)) for treatment in WITH_CONTROLS]
+    edited = [Condition(each, group) for group in (*map(PapersPatch, ks), OURS) for each in (*WITH_CONTROLS, ERASED)]
     return [Condition(Treatment.NONE), *edited, OWN_ID, Condition(Treatment.BLANK)]
 
 
-def _report(measured: _Measured) -> Report:
+def _claims(answers: dict[Condition, list[str]], targets: list[Listing], ks: list[int]) -> Iterator[Claim]:
+    for group in (PapersPatch(median_low(ks)), OURS):
+        treated, erased = (answers.get(Condition(each, group), []) for each in (Treatment.TREATED, ERASED))
+        yield Claim(
+            f"A first object's ID makes the model repeat that object ({group}).",
+            "The rate of repeats, less the rate with the same heads set to their mean",
+            gain(treated, erased, targets, OUTCOMES[REPEATS]),
+            least=LEAST_RATE,
+            obstacle=None
+            if targets
+            else "The model cannot do this task: it listed two objects in too few photographs.",
+        )
+
+
+def _report(measured: _Measured, unable: str | None) -> Report:
     targets = [listing for split in measured.splits for listing in split.targets]
     conditions = _conditions(measured.ks) if targets else []
     answers = {each: [text for split in measured.splits for text in split.answers[each]] for each in conditions}
@@ -193,20 +226,22 @@ def _report(measured: _Measured) -> Report:
     reasons = "".join(f"; {count} dropped: {reason}" for reason, count in measured.dropped.items())
     findings = [f"{len(measured.usable)} of {len(measured.photographs)} photographs were usable{reasons}."]
     headline: dict[str, Any] = {"usable": len(measured.usable), "dropped": measured.dropped}
-    if not targets:
-        findings.append("That is too few to estimate an ID on some and test it on others.")
-    for group in (None, *map(TopHeads, measured.ks)) if targets else ():
-        patched, in_random_heads, random_direction = (found[Condition(each, group)][REPEATS] for each in WITH_CONTROLS)
-        headline[f"repeat_rate_k{group.k}" if group else "repeat_rate"] = patched
+    for group in (*map(PapersPatch, measured.ks), OURS) if targets else ():
+        patched = found[Condition(Treatment.TREATED, group)][REPEATS]
+        controls = (
+            f"{each} {found[Condition(each, group)][REPEATS].mean:.2f}" for each in (*WITH_CONTROLS[1:], ERASED)
+        )
+        headline[f"repeat_rate_k{group.k}" if isinstance(group, PapersPatch) else "repeat_rate"] = patched
         findings.append(
-            f"With {group or 'the jointly chosen heads'} the model repeats its first object in {patched} of trials; "
-            f"with random heads in {in_random_heads}, and with a random direction in {random_direction}."
+            f"With {group}, the model repeats its first object in {patched} of trials; {'; '.join(controls)}."
         )
     if targets:
         headline["planted_repeat_rate"] = found[OWN_ID][REPEATS]
         findings.append(f"With each photograph's own ID, it does so in {found[OWN_ID][REPEATS]}.")
     return Report(
         headline=headline,
+        claims=[claim.unless(unable) for claim in _claims(answers, targets, measured.ks)],
+        about=f"{len(measured.photographs)} photographs in {measured.photographs[0].path.parent.name}",
         findings=findings,
         tables={
             "All splits": rate_table(found),
@@ -228,9 +263,14 @@ def _report(measured: _Measured) -> Report:
 
 
 def _figures(result: Result) -> Iterator[go.Figure]:
-    yield rate_bars(
-        result.tables["All splits"], _conditions(result.settings["ks"]), REPEATS, "Repeating the first object"
-    )
+    yield rate_bars(result.tables["All splits"], REPEATS, "Repeating the first object")
 
 
-STUDY = register_study(coco, title="Position IDs in real photographs", figures=_figures, suite=SUITE, place=11)
+STUDY = register_study(
+    coco,
+    title="Position IDs in real photographs",
+    figures=_figures,
+    paper=f"{PAPER}, appendix B",
+    suite=SUITE,
+    place=11,
+)

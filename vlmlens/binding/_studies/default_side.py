@@ -16,10 +16,11 @@ from vlmlens._edits.controls import noise_like
 from vlmlens._stimuli.asking import trial_inputs
 from vlmlens._stimuli.description import REQUEST, Trial
 from vlmlens._stimuli.layouts import Kind, held_out_kinds, random_kinds, side_by_side
+from vlmlens._stimuli.rates import LEAST_LOGITS, inability
 from vlmlens.analysis import Interval, bootstrap, proportion
-from vlmlens.binding._heads import SUITE
+from vlmlens.binding._heads import PAPER, SUITE
 from vlmlens.plots import bars
-from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 from vlmlens.runs._trials import Trials
 from vlmlens.tasks import Lab, generator
 from vlmlens.tasks._scenes import Stimulus
@@ -135,6 +136,8 @@ def _report(contexts: list[Context], found: Trials) -> Report:
         f"{edit}: the named colour leads in {left} of trials when it is on the left, and in {right} on the right."
         for edit, (left, right) in zip(repeats, map(dict.values, repeats.values()), strict=True)
     ]
+    is_right = found[Edited.NOTHING].flatten() < 0
+    unable = inability(proportion(is_right, groups=[group for group in groups for _ in SIDES]), 1 / 2)
     return Report(
         headline={
             "right_when_absent": goes_right,
@@ -142,6 +145,23 @@ def _report(contexts: list[Context], found: Trials) -> Report:
             "erased_gap": leads[Edited.ERASED]["gap"],
             "swapped_gap": leads[Edited.SWAPPED]["gap"],
         },
+        claims=[
+            Claim(
+                "With no ID to go by, the model falls back on the right-hand object.",
+                "The lead of that object's colour after an absent object is named, in logits",
+                default,
+                least=LEAST_LOGITS,
+                obstacle=unable,
+            ),
+            Claim(
+                "Swapping the ID works better when the named object is on the right.",
+                "The gap between the two sides, in logits",
+                leads[Edited.SWAPPED]["gap"],
+                least=LEAST_LOGITS,
+                obstacle=unable,
+            ),
+        ],
+        about="two drawn shapes",
         findings=findings,
         tables={
             LEAD: [{"edit": edit, **columns} for edit, columns in leads.items()],
@@ -162,5 +182,10 @@ def _figures(result: Result) -> Iterator[go.Figure]:
 
 
 STUDY = register_study(
-    default_side, title="The side that the model falls back on", figures=_figures, suite=SUITE, place=6
+    default_side,
+    title="The side that the model falls back on",
+    figures=_figures,
+    paper=f"{PAPER}, section 4.2, with a control of our own",
+    suite=SUITE,
+    place=6,
 )

@@ -15,8 +15,8 @@ from vlmlens._stimuli.description import COLOUR_AND_SHAPE, ERRORS, Trial, grid_t
 from vlmlens._stimuli.judges import read_answer
 from vlmlens._stimuli.layouts import Kind, conjunctions, distinct
 from vlmlens._stimuli.rates import Rates, rate, rate_bars, rate_table
-from vlmlens.analysis import Interval
-from vlmlens.binding._heads import SUITE, Step
+from vlmlens.analysis import Interval, difference
+from vlmlens.binding._heads import PAPER, SUITE, Step
 from vlmlens.binding._representations import (
     Code,
     Grid,
@@ -25,12 +25,13 @@ from vlmlens.binding._representations import (
     answered,
     describe_peak,
     grid_sizes,
+    inability_to_describe,
     peak_table,
     recorded,
     rsa_by_layer,
     rsa_over_layers,
 )
-from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 from vlmlens.runs._trials import Trials
 from vlmlens.tasks import Condition, Lab, Treatment
 
@@ -135,6 +136,27 @@ def _is_error(kind: Error, text: str, trial: Trial) -> bool:
     return error_kind(text, trial) == kind
 
 
+def _claims(by_pictures: dict[Pictures, _Measured], accuracies: Rates) -> Iterator[Claim]:
+    high, low = list(by_pictures)[:2]
+    unable = inability_to_describe(accuracies, by_pictures[high].trials[0], high)
+    right = [accuracies[Condition(Treatment.NONE, each)][COLOUR_AND_SHAPE] for each in (high, low)]
+    yield Claim(
+        "The model errs more when objects share features.",
+        f"Accuracy with high entropy less that with low, on the {high.grid} grid",
+        difference(*right).within(-1, 1),
+        least=0.05,
+        obstacle=unable,
+    )
+    yield Claim(
+        "Shared features blur the position ID at the last token.",
+        "Position RSA over all layers with high entropy, less that with low",
+        difference(*(by_pictures[each].over_layers[Tokens.LAST] for each in (high, low))),
+        least=0.01,
+        figure=1,
+        obstacle=unable,
+    )
+
+
 def _report(by_pictures: dict[Pictures, _Measured]) -> Report:
     accuracies: Rates = {}
     errors = {}
@@ -156,6 +178,8 @@ def _report(by_pictures: dict[Pictures, _Measured]) -> Report:
         )
     return Report(
         headline=headline,
+        claims=list(_claims(by_pictures, accuracies)),
+        about="drawn shapes on a grid",
         findings=findings,
         tables={
             "Accuracy": rate_table(accuracies),
@@ -172,8 +196,7 @@ def _report(by_pictures: dict[Pictures, _Measured]) -> Report:
 
 def _figures(result: Result) -> Iterator[go.Figure]:
     sides = result.settings["grids"]
-    conditions = [Condition(treatment, pictures) for pictures in _every_kind(sides) for treatment in BASELINES]
-    yield rate_bars(result.tables["Accuracy"], conditions, COLOUR_AND_SHAPE, "Accuracy")
+    yield rate_bars(result.tables["Accuracy"], COLOUR_AND_SHAPE, "Accuracy")
     for grid, tokens in product(map(Grid, sides), (*Tokens, COLOUR_TOKEN)):
         if f"{Curve(Pictures(grid, Level.LOW), tokens)}.mean" not in result.arrays:
             continue
@@ -182,5 +205,10 @@ def _figures(result: Result) -> Iterator[go.Figure]:
 
 
 STUDY = register_study(
-    entropy, title="Binding errors under high and low feature entropy", figures=_figures, suite=SUITE, place=9
+    entropy,
+    title="Binding errors under high and low feature entropy",
+    figures=_figures,
+    paper=f"{PAPER}, section 4.5",
+    suite=SUITE,
+    place=9,
 )

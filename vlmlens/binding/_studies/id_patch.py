@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -11,37 +12,25 @@ import torch
 from vlmlens import HookedVLM, Site, at, collect, patch, plots
 from vlmlens._activations.sites import Head
 from vlmlens._edits.controls import DRAWN_BY_TRIAL, WITH_CONTROLS
-from vlmlens._stimuli.asking import room_for_a_name
-from vlmlens._stimuli.description import UNREAD
-from vlmlens._stimuli.judges import names, read_answer
-from vlmlens._stimuli.rates import Judge, Rates, rate_bars, rate_table, rates
-from vlmlens.binding._heads import SUITE, Circuit, Stage, Step, head_name
+from vlmlens._stimuli.asking import as_pooled, room_for_a_name
+from vlmlens._stimuli.judges import read_answer
+from vlmlens._stimuli.rates import LEAST_RATE, Judge, Rates, gain, picture_groups, rate_bars, rate_table, rates
+from vlmlens.analysis import paired_change
+from vlmlens.binding._heads import PAPER, SUITE, Circuit, Stage, Step, head_name
 from vlmlens.binding._joint_search import Round, Search, smallest_enough
 from vlmlens.binding._mirroring import Mirrored, mirrored
 from vlmlens.binding._representations import inputs_before
 from vlmlens.binding._studies.circuit import check_same_weights, known_circuit, warn_of_another_seed
-from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 from vlmlens.runs._trials import Trials
 from vlmlens.tasks import Condition, Lab, Treatment, controlled
 
 IdHeads = Result | Sequence[Head]  # what this study found, or heads of the user's own
 
-OUTCOMES: dict[Step, dict[str, Judge]] = {
-    Step.COLOUR: {
-        "expected colour": lambda text, trial: names(text, trial.expected, shape=False),
-        "expected colour and shape": lambda text, trial: names(text, trial.expected),
-        "true colour": lambda text, trial: names(text, trial.clean.answer, shape=False),
-        **UNREAD,
-    },
-    Step.SHAPE: {
-        "expected shape": lambda text, trial: read_answer(text, ()).shape == trial.expected.shape,
-        "true shape": lambda text, trial: read_answer(text, ()).shape == trial.clean.answer.shape,
-        "no shape read": lambda text, trial: read_answer(text, ()).shape is None,
-    },
-}
-_HEADS = {Step.COLOUR: "heads", Step.SHAPE: "shape_heads"}  # in the headline
 SINGLY = Condition("as many heads, by single scores")
-CONDITIONS = [Condition(Treatment.NONE), *map(Condition, WITH_CONTROLS), SINGLY]
+ERASED = Condition("the same heads set to their mean")
+CONDITIONS = [Condition(Treatment.NONE), *map(Condition, WITH_CONTROLS), ERASED, SINGLY]
+_HEADS = {Step.COLOUR: "heads", Step.SHAPE: "shape_heads"}  # in the headline
 
 
 @dataclass(frozen=True)
@@ -53,6 +42,29 @@ class _Measured:
     answers: Trials
 
 
+class Outcome(StrEnum):
+    """Whose colour or shape the model writes. Each answer is one of these."""
+
+    EXPECTED = "expected"  # the object at the source's place
+    TRUE = "true"
+    OTHER = "another object's"
+    NONE = "no object's"
+
+    @classmethod
+    def of(cls, text: str, trial: Mirrored, step: Step) -> "Outcome":
+        said = read_answer(text, trial.scene.items)
+        word = said.color if step == Step.COLOUR else said.shape
+        outcomes = dict.fromkeys(map(step.word, trial.scene.items), cls.OTHER)
+        outcomes |= {step.word(trial.expected): cls.EXPECTED, step.word(trial.clean.answer): cls.TRUE}
+        return outcomes.get(word or "", cls.NONE)
+
+    def judge(self, step: Step) -> Judge:
+        return lambda text, trial: self.of(text, trial, step) == self
+
+
+OUTCOMES = {step: {f"{outcome} {step}": outcome.judge(step) for outcome in Outcome} for step in Step}
+
+
 def id_patch(model: HookedVLM | Lab, *, circuit: Circuit | None = None, **options: Unpack[Options]) -> Result:
     """Find heads whose outputs at the last token, patched together, send the model to another place.
 
@@ -62,7 +74,9 @@ def id_patch(model: HookedVLM | Lab, *, circuit: Circuit | None = None, **option
     The search starts from every head in the band of layers that moves the answer most. In each round, it leaves out one
     head at a time, and drops the two fifths that were missed least. The smallest set that keeps 95% of the best round's
     effect is then tested on twice as many other pictures. The controls are random heads of the same layers, a random
-    direction, and as many heads ranked by their single scores in the circuit. All of this is done twice: at the
+    direction, as many heads ranked by their single scores in the circuit, and the same heads set to their mean, which
+    erases a place and gives no other. With two objects any error looks like success, so with four the object at the
+    source's place is also compared with the other two wrong ones. All of this is done twice: at the
     prompt's last token, for the colour, and at the right colour's token, for the shape.
 
     Args:
@@ -73,7 +87,9 @@ def id_patch(model: HookedVLM | Lab, *, circuit: Circuit | None = None, **option
     with Run(STUDY, lab.model, options, trials=(64, 200)) as run:
         found = known_circuit(lab, circuit, options)
         tests = [mirrored(run.seed, "test", index) for index in range(run.trials)]
-        return run.finish(_report({step: _measure(run, lab, found, tests, step) for step in Step}, tests))
+        return run.finish(
+            _report({step: _measure(run, lab, found, tests, step) for step in Step}, tests, found.inability)
+        )
 
 
 def known_id_heads(lab: Lab, given: IdHeads | None, circuit: Circuit, options: Options) -> dict[Step, list[Head]]:
@@ -102,6 +118,7 @@ def _measure(run: Run, lab: Lab, circuit: Circuit, tests: list[Mirrored], step: 
     rounds = search.rounds(search.band())
     heads = smallest_enough(rounds)
     singly = circuit.top(Stage.ID_SELECTION, len(heads))
+    mean = as_pooled(lab, search.sources, "z").mean()
 
     def answer(chunk: range) -> dict[Any, list[str]]:
         clean = [tests[index].clean for index in chunk]
@@ -111,10 +128,11 @@ def _measure(run: Run, lab: Lab, circuit: Circuit, tests: list[Mirrored], step: 
         change = source - collect(lab.model, inputs, every_head)
         site = replace(every_head, heads=heads)
         edits = controlled(lab.model, site, change, seed=run.seed, trials=chunk, source=source)
+        edits[ERASED] = patch(site, mean)
         edits[SINGLY] = patch(replace(site, heads=singly), source)
         return lab.answers(inputs, edits, tokens=[room_for_a_name(lab.model, trial.scene.items) for trial in clean])
 
-    given = [heads, singly, DRAWN_BY_TRIAL]
+    given = [heads, singly, len(search.trials), DRAWN_BY_TRIAL]
     answers = run.stage(f"{step}-test", len(tests), answer, batch=8, given=given, prepare=lab.ahead(tests))
     return _Measured(rounds, heads, answers)
 
@@ -134,7 +152,32 @@ def _by_kind(answers: Mapping[Any, list[str]], tests: list[Mirrored], step: Step
     return found
 
 
-def _report(by_step: dict[Step, _Measured], tests: list[Mirrored]) -> Report:
+def _claims(measured: _Measured, tests: list[Mirrored], step: Step) -> Iterator[Claim]:
+    texts = measured.answers[Treatment.TREATED]
+    figure = 2 * list(Step).index(step)
+    yield Claim(
+        f"Patching {len(measured.heads)} heads makes the model name the {step} at the source's place.",
+        "The rate of that, less the rate with the same heads set to their mean",
+        gain(texts, measured.answers[ERASED], tests, Outcome.EXPECTED.judge(step)),
+        least=LEAST_RATE,
+        figure=figure,
+    )
+    on_a_grid = [(text, trial) for text, trial in zip(texts, tests, strict=True) if len(trial.scene.items) == 4]
+    outcomes = [Outcome.of(text, trial, step) for text, trial in on_a_grid]
+    yield Claim(
+        f"Among four objects, the patch picks that place's {step}, and not just any wrong one.",
+        "The rate of that object, less the mean rate of the other two wrong ones",
+        paired_change(
+            [outcome == Outcome.EXPECTED for outcome in outcomes],
+            [(outcome == Outcome.OTHER) / 2 for outcome in outcomes],
+            groups=picture_groups([trial for _, trial in on_a_grid]),
+        ),
+        least=LEAST_RATE,
+        figure=figure,
+    )
+
+
+def _report(by_step: dict[Step, _Measured], tests: list[Mirrored], unable: str | None) -> Report:
     headline: dict[str, Any] = {}
     findings = []
     tables = {}
@@ -152,6 +195,8 @@ def _report(by_step: dict[Step, _Measured], tests: list[Mirrored]) -> Report:
         tables[f"Before the {step}, by kind of picture"] = rate_table(_by_kind(measured.answers, tests, step))
     return Report(
         headline=headline,
+        claims=[claim.unless(unable) for step, each in by_step.items() for claim in _claims(each, tests, step)],
+        about="two or four drawn shapes",
         findings=findings,
         tables=tables,
         arrays={step: torch.tensor([(len(x.heads), x.shift) for x in each.rounds]) for step, each in by_step.items()},
@@ -163,10 +208,17 @@ def _report(by_step: dict[Step, _Measured], tests: list[Mirrored]) -> Report:
 def _figures(result: Result) -> Iterator[go.Figure]:
     for step in Step:
         title = f"Naming the {step} at the source's place"
-        yield rate_bars(result.tables[f"Before the {step}"], CONDITIONS, f"expected {step}", title)
+        yield rate_bars(result.tables[f"Before the {step}"], f"expected {step}", title)
         sizes, shifts = result.arrays[step].flip(0).T
         title = f"The search before the {step}, on tuning trials"
         yield plots.curves({"shift": shifts}, x=sizes.tolist(), x_title="heads", y_title="logits", title=title)
 
 
-STUDY = register_study(id_patch, title="An ID patch that changes the answer", figures=_figures, suite=SUITE, place=1)
+STUDY = register_study(
+    id_patch,
+    title="Can a few heads carry a position ID?",
+    figures=_figures,
+    paper=f"{PAPER}, section 3.4, with our own choice of heads",
+    suite=SUITE,
+    place=1,
+)

@@ -13,11 +13,11 @@ from vlmlens._stimuli.asking import as_pooled, head_counts_by_layer, replies_to,
 from vlmlens._stimuli.description import REQUEST, UNREAD_COLOUR, Question, colour_question
 from vlmlens._stimuli.layouts import checked_shape_size
 from vlmlens._stimuli.pictures import pair_source
-from vlmlens._stimuli.rates import rate_bars, rate_table, rates
-from vlmlens.binding._heads import SUITE, Circuit, Stage
+from vlmlens._stimuli.rates import LEAST_RATE, gain, inability, rate_bars, rate_table, rates
+from vlmlens.binding._heads import PAPER, SUITE, Circuit, Stage
 from vlmlens.binding._settings import head_count, overrides
 from vlmlens.binding._studies.circuit import known_circuit
-from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 from vlmlens.runs._trials import Trials
 from vlmlens.tasks import Condition, Lab, Treatment, generator
 
@@ -54,9 +54,10 @@ def keys(
     """Swap two objects' position IDs in their tokens' keys, and ask for one object's colour.
 
     An ID is the mean key, before RoPE, of the tokens that cover the left or the right object, estimated on
-    other pictures. Each object's keys get α = 2 times the other's ID minus its own, in every key head of the
-    layers that hold the top 20 feature retrieval heads. If those heads look objects up by ID, the model should
-    answer with the other object's colour. As the edit takes whole layers, the control for random heads is as
+    other pictures. Each object's keys get α times the other's ID minus its own, in every key head of the
+    layers that hold the top feature retrieval heads. If those heads look objects up by ID, the model should
+    answer with the other object's colour. α = 1 is a plain swap, and the paper's α = 2 goes twice as far.
+    As the edit takes whole layers, the control for random heads is as
     many random other layers. Heads of linear attention are passed over, and a layer that borrows its keys has them
     edited where they are made.
 
@@ -72,11 +73,10 @@ def keys(
     settings = overrides(k=k and n_heads, shape_size=shape_size and checked_shape_size(shape_size))
     with Run(STUDY, lab.model, options, trials=(32, 200), alpha=ALPHA, **settings) as run:
         with_queries = Site("q").layers_with_it(lab.model)
-        heads = known_circuit(lab, circuit, options, shape_size).top_among(
-            Stage.FEATURE_RETRIEVAL, n_heads, with_queries
-        )
+        found = known_circuit(lab, circuit, options, shape_size)
+        heads = found.top_among(Stage.FEATURE_RETRIEVAL, n_heads, with_queries)
         layers = {lab.model.blocks[layer].key_layer for layer, _ in heads}
-        return run.finish(_report(_measure(run, lab, sorted(layers), shape_size)))
+        return run.finish(_report(_measure(run, lab, sorted(layers), shape_size), n_heads, found.inability))
 
 
 def _measure(run: Run, lab: Lab, layers: list[int], shape_size: int | None) -> _Measured:
@@ -124,15 +124,36 @@ def _in_random_layers(change: Activations, candidates: list[int], count: int, se
     return replace(change, values=values)
 
 
-def _report(measured: _Measured) -> Report:
+def _report(measured: _Measured, n_heads: int, unable: str | None) -> Report:
     conditions = [condition for condition in CONDITIONS if condition in measured.answers]
     found = rates(measured.answers, conditions, measured.questions, OUTCOMES)
     controls = [each for each in (Condition(Treatment.NONE), OTHER_LAYERS, RANDOM_DIRECTION) if each in found]
+    unable = unable or inability(found[Condition(Treatment.NONE)]["true colour"], 1 / 2)
+    swaps = {
+        TREATED: f"The paper's edit of two objects' keys (α = {ALPHA}) makes the model give the other's colour.",
+        WEAKER: "A plain swap of the two IDs (α = 1) does so too.",
+    }
     return Report(
-        headline={"swap_rate": found[TREATED][SWAPPED], "layers": measured.layers},
+        headline={
+            "swap_rate": found[TREATED][SWAPPED],
+            "plain_swap_rate": found[WEAKER][SWAPPED],
+            "layers": measured.layers,
+        },
+        claims=[
+            Claim(
+                statement,
+                f"The rate of the other colour, less the rate with a random direction at α = {ALPHA}",
+                gain(measured.answers[swap], measured.answers[RANDOM_DIRECTION], measured.questions, OUTCOMES[SWAPPED]),
+                least=LEAST_RATE,
+                obstacle=unable,
+            )
+            for swap, statement in swaps.items()
+        ],
+        about="two drawn shapes",
         findings=[
-            f"With the keys swapped in layers {', '.join(map(str, measured.layers))}, the model gives the other "
-            f"object's colour in {found[TREATED][SWAPPED]} of trials.",
+            f"The top {n_heads} feature retrieval heads lie in layers {', '.join(map(str, measured.layers))}. With the "
+            f"keys edited there, the model gives the other object's colour in {found[TREATED][SWAPPED]} of trials at "
+            f"α = {ALPHA}, and in {found[WEAKER][SWAPPED]} at α = 1.",
             f"Controls: {'; '.join(f'{control} {found[control][SWAPPED]}' for control in controls)}.",
         ],
         tables={"Held-out trials": rate_table(found)},
@@ -143,7 +164,14 @@ def _report(measured: _Measured) -> Report:
 
 
 def _figures(result: Result) -> Iterator[go.Figure]:
-    yield rate_bars(result.tables["Held-out trials"], CONDITIONS, SWAPPED, "Answering with the other object's colour")
+    yield rate_bars(result.tables["Held-out trials"], SWAPPED, "Answering with the other object's colour")
 
 
-STUDY = register_study(keys, title="Swapping IDs in the objects' keys", figures=_figures, suite=SUITE, place=7)
+STUDY = register_study(
+    keys,
+    title="Swapping IDs in the objects' keys",
+    figures=_figures,
+    paper=f"{PAPER}, section 4.3",
+    suite=SUITE,
+    place=7,
+)

@@ -14,17 +14,18 @@ from vlmlens._stimuli.description import Trial, grid_trial
 from vlmlens._stimuli.layouts import distinct
 from vlmlens._stimuli.rates import Rates, groups_of, picture_groups, rate_table
 from vlmlens.analysis import Interval, proportion
-from vlmlens.binding._heads import SUITE
+from vlmlens.binding._heads import PAPER, SUITE
 from vlmlens.binding._representations import (
     SHUFFLES,
     accuracy,
     answered,
     components_by_layer,
+    inability_to_describe,
     peak,
     recorded,
     shuffled_within,
 )
-from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 from vlmlens.tasks import Lab, generator
 
 _KINDS = [*distinct(5), ("orange", "cross")]  # the paper's
@@ -108,6 +109,18 @@ def _report(measured: _Measured) -> Report:
             **{f"{kind}_layer": layer for kind, layer in best_layer.items()},
             **{f"{kind}_separation": curves[kind][layer] for kind, layer in best_layer.items()},
         },
+        claims=[
+            Claim(
+                f"In two principal components, the last token clusters by {kind}.",
+                f"The share of trials nearest to their own class in layer {layer}, against the best of shuffled labels",
+                curves[kind][layer],
+                above=measured.by_chance[kind],
+                figure=figure,
+                obstacle=inability_to_describe(measured.accuracy, measured.first_trial),
+            )
+            for figure, (kind, layer) in enumerate(best_layer.items())
+        ],
+        about="six drawn shapes",
         findings=[
             f"Two components separate the {kind}s best in layer {layer}: {curves[kind][layer]} of trials lie "
             f"nearest their own class; shuffled labels reach {measured.by_chance[kind]:.2f}. By {other}, that layer "
@@ -129,4 +142,11 @@ def _figures(result: Result) -> Iterator[go.Figure]:
     yield plots.curves(series, y_title="nearest own class", title="Separation in two components")
 
 
-STUDY = register_study(pca, title="The last token's principal components", figures=_figures, suite=SUITE, place=3)
+STUDY = register_study(
+    pca,
+    title="The last token's principal components",
+    figures=_figures,
+    paper=f"{PAPER}, section 3.3",
+    suite=SUITE,
+    place=3,
+)

@@ -18,10 +18,11 @@ from vlmlens._stimuli.asking import descriptions, scaled_heads, trial_inputs
 from vlmlens._stimuli.description import UNREAD_COLOUR, Trial, describing_the_rest
 from vlmlens._stimuli.judges import names
 from vlmlens._stimuli.layouts import cells, on_grid, random_kinds
-from vlmlens._stimuli.rates import gain, picture_groups, rate_bars, rate_table, rates
-from vlmlens.analysis import Interval, distance_rsm, rsa_interval
-from vlmlens.binding._heads import SUITE, Circuit, Stage, Step
+from vlmlens._stimuli.rates import LEAST_RATE, gain, picture_groups, rate_bars, rate_table, rates
+from vlmlens.analysis import Interval, distance_rsm, paired_change, rsa_interval
+from vlmlens.binding._heads import OURS, PAPER, PAPERS, SUITE, Circuit, Stage, Step
 from vlmlens.binding._representations import (
+    LEAST_R,
     Code,
     components_by_layer,
     describe_peak,
@@ -33,7 +34,7 @@ from vlmlens.binding._representations import (
 from vlmlens.binding._settings import head_count, overrides
 from vlmlens.binding._studies.circuit import known_circuit
 from vlmlens.binding._studies.id_patch import IdHeads, known_id_heads
-from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 from vlmlens.runs._trials import Trials
 from vlmlens.tasks import Condition, Lab, Scene, Treatment, controlled, generator
 from vlmlens.tasks._scenes import Stimulus
@@ -41,10 +42,11 @@ from vlmlens.tasks._scenes import Stimulus
 CORNERS = ("top left", "top right", "bottom left", "bottom right")
 RELATIVE, ABSOLUTE, FEATURES = "relative position", "absolute position", "features"
 LEAD = "relative minus absolute"
-SINGLY = Condition("the circuit's top heads")
-TO_THE_CORNER = Condition("planted: same quadrant, the corner's ID")
-TO_THE_CENTRE = Condition("planted: same quadrant, the centre's ID")
-EDITED = [*map(Condition, WITH_CONTROLS), SINGLY, TO_THE_CORNER, TO_THE_CENTRE]
+SINGLY = Condition(Treatment.TREATED, PAPERS)
+TO_THE_CORNER = Condition("planted, the corner's ID in the same quadrant", OURS)
+TO_THE_CENTRE = Condition("planted, the centre's ID in the same quadrant", OURS)
+JOINTLY = Condition(Treatment.TREATED, OURS)
+EDITED = [SINGLY, *(Condition(each, OURS) for each in WITH_CONTROLS), TO_THE_CORNER, TO_THE_CENTRE]
 CONDITIONS = [Condition(Treatment.NONE), *EDITED, Condition(Treatment.BLANK)]
 MATCHES = {
     "relative": lambda text, trial: names(text, trial.scene.items[trial.relative], shape=False),
@@ -129,6 +131,7 @@ def relative(
     object is the central one into another quadrant's trial with two objects missing. An absolute ID should make the
     model name the central object's colour, and a relative ID that of the object in the same corner of the four. Two
     planted conditions take the source from the base's own quadrant, and show how far the patch can move either way.
+    That choice of heads is ours; the paper's patch, in the circuit's top selection heads, stands beside it.
 
     Args:
         model: The model, or a `Lab`.
@@ -141,7 +144,7 @@ def relative(
     with Run(STUDY, lab.model, options, trials=(128, 1600), **overrides(k=k and n_heads)) as run:
         found = known_circuit(lab, circuit, options)
         heads = known_id_heads(lab, id_heads, found, options)[Step.COLOUR]
-        return run.finish(_report(_measure(run, lab, heads, found.top(Stage.ID_SELECTION, n_heads))))
+        return run.finish(_report(_measure(run, lab, heads, found.top(Stage.ID_SELECTION, n_heads)), found.inability))
 
 
 def _measure(run: Run, lab: Lab, heads: list[Head], top: list[Head]) -> _Measured:
@@ -159,7 +162,7 @@ def _measure(run: Run, lab: Lab, heads: list[Head], top: list[Head]) -> _Measure
 
     tests = [patching_trial(run.seed, index) for index in range(max(1, run.trials // 2))]
     patched = partial(_patched, lab, tests, heads, top, run.seed)
-    given = [heads, top, DRAWN_BY_TRIAL]
+    given = [heads, top, DRAWN_BY_TRIAL, OURS]
     answers = run.stage("patch", len(tests), patched, batch=32, given=given, prepare=lab.ahead(tests))
     return _Measured(trials, last_token, curves, tests, answers, len(heads))
 
@@ -177,18 +180,31 @@ def _patched(
     inputs = trial_inputs(lab, bases)
     site = replace(every_head, heads=heads)
     change = source - collect(lab.model, inputs, every_head)
-    edits = controlled(lab.model, site, change, seed=seed, trials=chunk, source=source)
+    edits = controlled(lab.model, site, change, seed=seed, trials=chunk, source=source, group=OURS)
     edits[SINGLY] = patch(replace(site, heads=top), source)
     edits[TO_THE_CORNER] = patch(site, to_the_corner)
     edits[TO_THE_CENTRE] = patch(site, to_the_centre)
     return descriptions(lab, bases, inputs, edits)
 
 
-def _report(measured: _Measured) -> Report:
+def _turn_to_relative(measured: _Measured, condition: Condition) -> Interval:
+    """The change in relative matches less that in absolute ones. An edit that only does harm lowers both."""
+
+    def relative_share(texts: list[str]) -> list[float]:
+        matches = [
+            [judge(text, test) for judge in MATCHES.values()] for text, test in zip(texts, measured.tests, strict=True)
+        ]
+        return [(1 + is_relative - is_absolute) / 2 for is_relative, is_absolute in matches]
+
+    after, before = (relative_share(measured.answers[each]) for each in (condition, Treatment.NONE))
+    return paired_change(after, before, groups=picture_groups(measured.tests))
+
+
+def _report(measured: _Measured, unable: str | None) -> Report:
     answers = measured.answers
     curves = measured.curves
     found = rates(answers, CONDITIONS, measured.tests, MATCHES | UNREAD_COLOUR)
-    treated = found[Condition(Treatment.TREATED)]
+    treated = found[JOINTLY]
     unedited = found[Condition(Treatment.NONE)]
     planted = {"relative": found[TO_THE_CORNER]["relative"], "absolute": found[TO_THE_CENTRE]["absolute"]}
     changes = {
@@ -209,11 +225,32 @@ def _report(measured: _Measured) -> Report:
             **{f"{outcome}_rate": treated[outcome] for outcome in MATCHES},
             **{f"planted_{outcome}_rate": rate for outcome, rate in planted.items()},
         },
+        claims=[
+            Claim(
+                "The last token holds a place among the objects, more than a place in the picture.",
+                f"RSA with relative position less that with absolute position, in layer {layer}",
+                curves[LEAD][layer],
+                least=LEAST_R,
+                obstacle=unable,
+            ),
+            *(
+                Claim(
+                    f"An ID from another quadrant turns the answer to the same place among the objects ({each.group}).",
+                    "The share of answers that turn from the absolute match to the relative one",
+                    _turn_to_relative(measured, each),
+                    least=LEAST_RATE,
+                    figure=1,
+                    obstacle=unable,
+                )
+                for each in (SINGLY, JOINTLY)
+            ),
+        ],
+        about="four drawn shapes in one quadrant",
         findings=[
             *(f"RSA with {name} {describe_peak(curves[name])}." for name in (RELATIVE, ABSOLUTE, FEATURES)),
             f"In layer {layer}, relative position leads absolute position by {curves[LEAD][layer]}.",
             *(
-                f"With {measured.n_heads} heads patched, the model names the {outcome} match in {treated[outcome]} "
+                f"With {OURS} of {measured.n_heads} heads, the model names the {outcome} match in {treated[outcome]} "
                 f"of trials; with no intervention, in {unedited[outcome]}; with a planted ID, in {planted[outcome]}."
                 for outcome in MATCHES
             ),
@@ -244,11 +281,18 @@ def _figures(result: Result) -> Iterator[go.Figure]:
     series = {name: result.interval(name) for name in (RELATIVE, ABSOLUTE, FEATURES)}
     yield plots.curves(series, y_title="r", title="RSA at the last token")
     for outcome in MATCHES:
-        yield rate_bars(result.tables["Patching"], CONDITIONS, outcome, f"Naming the {outcome} match")
+        yield rate_bars(result.tables["Patching"], outcome, f"Naming the {outcome} match")
     layer = result.headline["relative_peak_layer"] or 0
     for which in ("all", "central"):
         for name, labels in result.records[which].items():
             yield plots.scatter(result.arrays[which], labels, layer=layer, title=f"PCA of {which} objects, by {name}")
 
 
-STUDY = register_study(relative, title="Relative against absolute position IDs", figures=_figures, suite=SUITE, place=4)
+STUDY = register_study(
+    relative,
+    title="Relative against absolute position IDs",
+    figures=_figures,
+    paper=f"{PAPER}, section 4.1",
+    suite=SUITE,
+    place=4,
+)

@@ -3,32 +3,37 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import plotly.graph_objects as go
 
-from vlmlens import ClassMeans, Edit, HookedVLM, Site, add, at, collect, patch
+from vlmlens import Activations, ClassMeans, Edit, HookedVLM, Site, add, at, collect, patch
 from vlmlens._activations.sites import Head
 from vlmlens._edits.controls import DRAWN_BY_TRIAL, WITH_CONTROLS
 from vlmlens._stimuli.asking import as_pooled, descriptions, trial_inputs
 from vlmlens._stimuli.description import ACCURACY, COLOUR_AND_SHAPE, ERRORS, Trial, grid_trial
 from vlmlens._stimuli.judges import names
 from vlmlens._stimuli.layouts import conjunctions, distinct
-from vlmlens._stimuli.rates import Rates, gain, rate, rate_bars, rate_table, rates
-from vlmlens.binding._heads import SUITE, Circuit, Stage, Step, TopHeads
+from vlmlens._stimuli.rates import Rates, gain, inability, rate, rate_bars, rate_table, rates
+from vlmlens.analysis import Interval
+from vlmlens.binding._heads import OURS, PAPER, PAPERS, SUITE, Circuit, Stage, Step
 from vlmlens.binding._representations import answered, grid_sizes, recorded
 from vlmlens.binding._settings import head_counts, overrides
 from vlmlens.binding._studies.circuit import known_circuit
 from vlmlens.binding._studies.id_patch import IdHeads, known_id_heads
-from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 from vlmlens.runs._trials import Trials
 from vlmlens.tasks import Condition, Lab, Treatment, controlled
 
 is_right = ACCURACY[COLOUR_AND_SHAPE]
-WRONG_CELL, FIRST_TOKEN = Condition("planted: another cell's ID"), Condition("the last prompt token only")
-ADDED, WRONG_CELL_ADDED = Condition("the ID added"), Condition("planted: another cell's ID added")
-SINGLY = Condition("the circuit's top heads")
-EDITED = [*map(Condition, WITH_CONTROLS), FIRST_TOKEN, SINGLY, WRONG_CELL, ADDED, WRONG_CELL_ADDED]
+WRONG_CELL, FIRST_TOKEN = "another cell's ID", "the last prompt token only"
+ADDED, REPLACED = f"{OURS}, adding", f"{OURS}, replacing"
+EDITED = [
+    *(Condition(treatment, group) for group in (PAPERS, ADDED) for treatment in (*WITH_CONTROLS, WRONG_CELL)),
+    *(Condition(treatment, REPLACED) for treatment in (Treatment.TREATED, FIRST_TOKEN, WRONG_CELL)),
+]
+ALPHAS = (0.5, 1, 2, 4)
+PAPERS_LEAST_GAIN = 0.046
 CONDITIONS = [Condition(Treatment.NONE), *EDITED, Condition(Treatment.BLANK)]
 HELD_OUT, OTHER_OBJECT = "Held-out low-entropy trials", "names the other cell's object"
 OUTCOMES = ACCURACY | ERRORS | {OTHER_OBJECT: lambda text, trial: names(text, trial.scene.items[_other_cell(trial)])}
@@ -46,18 +51,25 @@ class _Prototypes:
     def patched(self, heads: Heads, cells: list[int]) -> Edit:
         return sum((patch(_site(step, chosen), self.ids[step][cells]) for step, chosen in heads.items()), Edit())
 
-    def added(self, heads: Heads, cells: list[int]) -> Edit:
-        """Less the mean over cells, and on top of all that the heads already hold."""
-        changes = {step: self.ids[step][cells] - self.ids[step].means.mean() for step in heads}
-        return sum((add(_site(step, heads[step]), change) for step, change in changes.items()), Edit())
+    def centred(self, step: Step, cells: list[int]) -> Activations:
+        """Less the mean over cells."""
+        return self.ids[step][cells] - self.ids[step].means.mean()
+
+    def added(self, heads: Heads, cells: list[int], alpha: float) -> Edit:
+        return sum((add(_site(step, heads[step]), self.centred(step, cells), alpha=alpha) for step in heads), Edit())
+
+
+class _Tuned(NamedTuple):
+    top: list[Head]  # for the paper's patch
+    alpha: float  # for ours
+    accuracy: Rates
 
 
 @dataclass(frozen=True)
 class _Measured:
     prototypes: _Prototypes
-    tuning: Rates
+    tuned: _Tuned
     heads: Heads
-    top: list[Head]
     tests: list[Trial]
     answers: Trials
 
@@ -73,15 +85,17 @@ def repair(
 ) -> Result:
     """Patch prototype IDs from high-entropy trials into low-entropy ones.
 
-    A prototype is the mean output of the id-patch study's heads, over the high-entropy trials that the model got right
-    with the missing object in that cell. An error may lie in the colour or in the shape, so there is one prototype for
-    the prompt's last token and one for the tokens that the model then writes. The planted condition patches another
-    cell's prototype, and shows whether the patch can move the answer at all. The paper's own patch, in the circuit's
-    top K selection heads at the last token, stands beside it; K is chosen on trials with other colours and shapes.
+    A prototype is some heads' mean output, over the high-entropy trials that the model got right with the missing
+    object in that cell. The paper's patch puts it in the circuit's top K selection heads, at the last token.
 
-    A prototype also wipes out whatever else those heads hold. So the ID is also added, less the mean over cells.
-    The prototype tells the model where the answer is, so a gain shows that it can use a good ID, and not that its own
-    errors all arise there.
+    Our patch uses the id-patch study's heads. An error may lie in the colour or in the shape, so it has one prototype
+    for the prompt's last token and one for the tokens that the model then writes. Replacing also wipes out whatever
+    else those heads hold, so the ID is also added, α times and less the mean over cells. K and α are chosen on trials
+    with other colours and shapes.
+
+    Each patch is repeated with another cell's ID. The right ID's margin over that one shows whether the patch reaches
+    the answer at all. The prototype tells the model where the answer is, so a gain shows that it can use a good ID, and
+    not that its own errors all arise there.
 
     Args:
         model: The model, or a `Lab`.
@@ -97,15 +111,12 @@ def repair(
         found = known_circuit(lab, circuit, options)
         heads = known_id_heads(lab, id_heads, found, options)
         prototypes = _prototypes(run, lab, side)
-        top = found.top(Stage.ID_SELECTION, ks[-1])
-        tuning = _tuning(run, lab, side, prototypes, top, ks)
-        best_k = max(ks, key=lambda k: float(tuning[Condition(str(TopHeads(k)))][COLOUR_AND_SHAPE].mean))
-
+        tuned = _tune(run, lab, side, prototypes, heads, found.top(Stage.ID_SELECTION, ks[-1]), ks)
         tests = [grid_trial(conjunctions(side), side, run.seed, index) for index in range(run.trials)]
-        answer = partial(_answers, lab, tests, prototypes, heads, top[:best_k], run.seed)
-        given = [heads, top[:best_k], len(prototypes.trials), DRAWN_BY_TRIAL]
+        answer = partial(_answers, lab, tests, prototypes, heads, tuned, run.seed)
+        given = [heads, tuned.top, tuned.alpha, len(prototypes.trials), DRAWN_BY_TRIAL]
         answers = run.stage("test", len(tests), answer, batch=16, given=given, prepare=lab.ahead(tests))
-        return run.finish(_report(_Measured(prototypes, tuning, heads, top[:best_k], tests, answers)))
+        return run.finish(_report(_Measured(prototypes, tuned, heads, tests, answers), found.inability))
 
 
 def _site(step: Step, heads: list[Head]) -> Site:
@@ -132,46 +143,84 @@ def _prototypes(run: Run, lab: Lab, side: int) -> _Prototypes:
     return _Prototypes(ids, trials, answers, n_cells - len(solved_cells))
 
 
-def _tuning(run: Run, lab: Lab, side: int, prototypes: _Prototypes, top: list[Head], ks: list[int]) -> Rates:
+def _tune(
+    run: Run, lab: Lab, side: int, prototypes: _Prototypes, heads: Heads, top: list[Head], ks: list[int]
+) -> _Tuned:
+    """The K and the α with the highest accuracy. Among equals, the smallest K and the α nearest to 1."""
     kinds = conjunctions(side, skip=side)
-    trials = [grid_trial(kinds, side, run.seed, index) for index in range(max(1, run.trials // 4))]
-    heads = {Condition(str(TopHeads(k))): top[:k] for k in ks}
+    trials = [grid_trial(kinds, side, run.seed, index) for index in range(max(1, run.trials // 2))]
+    by_k = {k: Condition(f"K = {k}", PAPERS) for k in ks}
+    by_alpha = {alpha: Condition(f"α = {alpha}", ADDED) for alpha in ALPHAS}
 
     def answer(chunk: range) -> dict[Any, list[str]]:
         batch = [trials[index] for index in chunk]
         cells = [trial.target for trial in batch]
-        edits = {condition: prototypes.patched({Step.COLOUR: chosen}, cells) for condition, chosen in heads.items()}
+        edits = {each: prototypes.patched({Step.COLOUR: top[:k]}, cells) for k, each in by_k.items()}
+        edits |= {each: prototypes.added(heads, cells, alpha) for alpha, each in by_alpha.items()}
         return descriptions(lab, batch, trial_inputs(lab, batch), edits)
 
-    given = [top, len(prototypes.trials), DRAWN_BY_TRIAL]
+    given = [top, heads, ALPHAS, len(prototypes.trials)]
     answers = run.stage("tune", len(trials), answer, batch=16, given=given, prepare=lab.ahead(trials))
-    return rates(answers, [Condition(Treatment.NONE), *heads], trials, ACCURACY)
+    found = rates(answers, [Condition(Treatment.NONE), *by_k.values(), *by_alpha.values()], trials, ACCURACY)
+    right = {condition: float(outcomes[COLOUR_AND_SHAPE].mean) for condition, outcomes in found.items()}
+    best_k = max(ks, key=lambda k: right[by_k[k]])
+    return _Tuned(top[:best_k], max(ALPHAS, key=lambda alpha: (right[by_alpha[alpha]], -abs(alpha - 1))), found)
 
 
 def _answers(
-    lab: Lab, tests: list[Trial], prototypes: _Prototypes, heads: Heads, top: list[Head], seed: int, chunk: range
+    lab: Lab, tests: list[Trial], prototypes: _Prototypes, heads: Heads, tuned: _Tuned, seed: int, chunk: range
 ) -> dict[Any, list[str]]:
     batch = [tests[index] for index in chunk]
     cells = [trial.target for trial in batch]
+    wrong_cells = list(map(_other_cell, batch))
     inputs = trial_inputs(lab, batch)
-    unedited = collect(lab.model, inputs, Site("z", where=at.last), pool=True)
-    edits = dict.fromkeys(map(Condition, WITH_CONTROLS), Edit())
+    with_controls = partial(controlled, lab.model, seed=seed, trials=chunk)
+
+    source = prototypes.ids[Step.COLOUR][cells]
+    change = source - collect(lab.model, inputs, Site("z", where=at.last), pool=True)
+    edits = with_controls(_site(Step.COLOUR, tuned.top), change, source=source, group=PAPERS)
+    edits[Condition(WRONG_CELL, PAPERS)] = prototypes.patched({Step.COLOUR: tuned.top}, wrong_cells)
+
     for step in Step:
-        source = prototypes.ids[step][cells]
-        # The random direction is as long at both tokens as the change at the first, which is known before writing.
-        change = prototypes.ids[Step.COLOUR][cells] - unedited
-        site = _site(step, heads[step])
-        for condition, edit in controlled(lab.model, site, change, seed=seed, trials=chunk, source=source).items():
-            edits[condition] += edit
-    edits[FIRST_TOKEN] = prototypes.patched({Step.COLOUR: heads[Step.COLOUR]}, cells)
-    edits[SINGLY] = prototypes.patched({Step.COLOUR: top}, cells)
-    edits[WRONG_CELL] = prototypes.patched(heads, list(map(_other_cell, batch)))
-    edits[ADDED] = prototypes.added(heads, cells)
-    edits[WRONG_CELL_ADDED] = prototypes.added(heads, list(map(_other_cell, batch)))
+        at_this_word = with_controls(
+            _site(step, heads[step]), tuned.alpha * prototypes.centred(step, cells), group=ADDED
+        )
+        edits |= {condition: edits.get(condition, Edit()) + edit for condition, edit in at_this_word.items()}
+    edits[Condition(WRONG_CELL, ADDED)] = prototypes.added(heads, wrong_cells, tuned.alpha)
+
+    edits[Condition(Treatment.TREATED, REPLACED)] = prototypes.patched(heads, cells)
+    edits[Condition(FIRST_TOKEN, REPLACED)] = prototypes.patched({Step.COLOUR: heads[Step.COLOUR]}, cells)
+    edits[Condition(WRONG_CELL, REPLACED)] = prototypes.patched(heads, wrong_cells)
     return descriptions(lab, batch, inputs, edits)
 
 
-def _report(measured: _Measured) -> Report:
+def _claims(measured: _Measured, accuracy: Interval) -> Iterator[Claim]:
+    def lead(group: str, control: Condition) -> Interval:
+        treated = measured.answers[Condition(Treatment.TREATED, group)]
+        return gain(treated, measured.answers[control], measured.tests, is_right)
+
+    nothing_to_mend = None
+    if accuracy.mean > 1 - PAPERS_LEAST_GAIN:
+        nothing_to_mend = "The model makes too few errors for a repair to show. Try the larger grid."
+    patches = {PAPERS: f"{PAPERS}, K = {len(measured.tuned.top)}", ADDED: f"{ADDED}, α = {measured.tuned.alpha}"}
+    for group, name in patches.items():
+        yield Claim(
+            f"A good ID mends errors among objects that share features ({name}).",
+            "Accuracy with the ID, less that with no edit",
+            lead(group, Condition(Treatment.NONE)),
+            least=PAPERS_LEAST_GAIN,
+            obstacle=nothing_to_mend,
+        )
+    for group, name in patches.items():
+        yield Claim(
+            f"The answer follows the ID that is given ({name}).",
+            "Accuracy with the right cell's ID, less that with another cell's",
+            lead(group, Condition(WRONG_CELL, group)),
+            least=PAPERS_LEAST_GAIN,
+        )
+
+
+def _report(measured: _Measured, unable: str | None) -> Report:
     prototypes = measured.prototypes
     answers = measured.answers
     found = rates(answers, CONDITIONS, measured.tests, OUTCOMES)
@@ -180,37 +229,56 @@ def _report(measured: _Measured) -> Report:
     summary = {
         "high_entropy": rate(prototypes.answers, prototypes.trials, is_right),
         "low_entropy": unedited[COLOUR_AND_SHAPE],
-        "repaired": found[Condition(Treatment.TREATED)][COLOUR_AND_SHAPE],
-        "improvement": changes[Condition(Treatment.TREATED)],
+        "repaired": found[Condition(Treatment.TREATED, PAPERS)][COLOUR_AND_SHAPE],
+        "improvement": changes[Condition(Treatment.TREATED, PAPERS)],
     }
     findings = [
         f"Accuracy is {summary['high_entropy']} with high entropy and {summary['low_entropy']} with low "
         f"({'; '.join(f'{error} {unedited[error].mean:.2f}' for error in ERRORS)}).",
-        f"Prototypes in the jointly chosen heads make it {summary['repaired']}: a change of {summary['improvement']}.",
-        f"Other changes: {'; '.join(f'{condition} {changes[condition]}' for condition in EDITED[1:])}.",
+        *(
+            f"With {group}, accuracy changes by {changes[Condition(Treatment.TREATED, group)]}, and with another "
+            f"cell's ID by {changes[Condition(WRONG_CELL, group)]}."
+            for group in (PAPERS, ADDED, REPLACED)
+        ),
     ]
     if unsolved := prototypes.unsolved_cells:
         findings.append(f"{unsolved} of the cells had no correct high-entropy trial; their prototypes use all trials.")
+    unable = unable or inability(summary["high_entropy"], 1 / len(measured.tests[0].scene.items))
     by_cell = prototypes.ids[Step.COLOUR][list(range(len(measured.tests[0].scene.items)))]
     return Report(
-        headline={**summary, "k": len(measured.top), "planted_change": changes[WRONG_CELL]},
+        headline={
+            **summary,
+            "k": len(measured.tuned.top),
+            "planted_change": changes[Condition(WRONG_CELL, PAPERS)],
+            "our_improvement": changes[Condition(Treatment.TREATED, ADDED)],
+            "alpha": measured.tuned.alpha,
+        },
+        claims=[claim.unless(unable) for claim in _claims(measured, summary["low_entropy"])],
+        about=f"{len(by_cell)} drawn shapes that share colours and shapes",
         findings=findings,
         tables={
-            "The paper's table 1": [{name.replace("_", " "): value for name, value in summary.items()}],
+            "The paper's table 1, with its own patch": [
+                {name.replace("_", " "): value for name, value in summary.items()}
+            ],
             HELD_OUT: rate_table(found),
             "Change in accuracy": rate_table({each: {"change": change} for each, change in changes.items()}),
-            "Tuning trials": rate_table(measured.tuning),
+            "Tuning trials": rate_table(measured.tuned.accuracy),
         },
         arrays={"prototypes": by_cell.of_heads(measured.heads[Step.COLOUR])[:, :, 0]},
-        records={"answers": answers, "heads": measured.heads[Step.COLOUR], "top heads": measured.top},
+        records={"answers": answers, "heads": measured.heads[Step.COLOUR], "top heads": measured.tuned.top},
         examples=[prototypes.trials[0].example(), measured.tests[0].example()],
     )
 
 
 def _figures(result: Result) -> Iterator[go.Figure]:
-    yield rate_bars(result.tables[HELD_OUT], CONDITIONS, COLOUR_AND_SHAPE, "Accuracy on low-entropy trials")
+    yield rate_bars(result.tables[HELD_OUT], COLOUR_AND_SHAPE, "Accuracy on low-entropy trials")
 
 
 STUDY = register_study(
-    repair, title="Repairing low-entropy errors with prototype IDs", figures=_figures, suite=SUITE, place=10
+    repair,
+    title="Do prototype IDs mend low-entropy errors?",
+    figures=_figures,
+    paper=f"{PAPER}, appendix D",
+    suite=SUITE,
+    place=10,
 )

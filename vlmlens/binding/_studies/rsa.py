@@ -15,10 +15,11 @@ from vlmlens._stimuli.asking import zero_filled
 from vlmlens._stimuli.description import Trial, grid_trial
 from vlmlens._stimuli.layouts import distinct
 from vlmlens._stimuli.rates import Rates, picture_groups, rate_table
-from vlmlens.analysis import Interval
-from vlmlens.binding._heads import SUITE
+from vlmlens.analysis import Interval, rsa_interval
+from vlmlens.binding._heads import PAPER, SUITE
 from vlmlens.binding._representations import (
     BY_CHANCE,
+    LEAST_R,
     Code,
     Grid,
     Tokens,
@@ -26,6 +27,8 @@ from vlmlens.binding._representations import (
     answered,
     describe_peak,
     grid_sizes,
+    hypothesis,
+    inability_to_describe,
     peak,
     peak_table,
     recorded,
@@ -33,7 +36,7 @@ from vlmlens.binding._representations import (
     shuffled_peak,
     views,
 )
-from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 from vlmlens.tasks import Lab
 
 COUNTS = {2: (96, 1600), 3: (81, 4050)}  # by the grid's side: the trials of the quick and the paper preset
@@ -60,6 +63,7 @@ class _Measured:
     by_chance: dict[Curve, float]
     accuracy: Rates
     first_trial: Trial
+    order: Claim
 
 
 def rsa(model: HookedVLM | Lab, *, grid: int | None = None, **options: Unpack[Options]) -> Result:
@@ -105,7 +109,25 @@ def _measure(run: Run, lab: Lab, grid: Grid) -> _Measured:
         by_head[Curve(grid, tokens, code, by_head=True)] = torch.stack(by_slot).mean(0)
     asked = trials[:_ANSWERED_TRIALS]
     right = accuracy(answered(run, lab, f"answers{side}", asked), asked, grid)
-    return _Measured(by_layer, by_head, by_chance, right, trials[0])
+    return _Measured(by_layer, by_head, by_chance, right, trials[0], _order(found["resid_pre"], trials))
+
+
+def _order(values: Tensor, trials: list[Trial]) -> Claim:
+    """Half of the pictures choose the layer in which position leads most, and the other half test that lead."""
+    groups = torch.tensor(picture_groups(trials))
+
+    def lead(half: int) -> Interval:
+        rows = (groups % 2 == half).nonzero()[:, 0].tolist() or [0]
+        position, features = (hypothesis(code, [trials[row].answer for row in rows]) for code in Code)
+        return rsa_interval(values[rows, :, -1], position, groups=groups[rows], minus=features)
+
+    layer = peak(lead(0)) or 0
+    return Claim(
+        "There is a layer in which the last token holds the position, and not yet the features.",
+        f"RSA with position less that with features, in layer {layer}, on pictures that did not choose it",
+        lead(1)[layer],
+        least=LEAST_R,
+    )
 
 
 def _report(by_grid: dict[Grid, _Measured]) -> Report:
@@ -118,7 +140,25 @@ def _report(by_grid: dict[Grid, _Measured]) -> Report:
         "delimiter_position_r": Curve(first_grid, Tokens.DELIMITERS, Code.POSITION),
         "feature_r": Curve(first_grid, Tokens.LAST, Code.FEATURES),
     }
+    unable = inability_to_describe(by_grid[first_grid].accuracy, by_grid[first_grid].first_trial, first_grid)
+    statements = [
+        "The last token holds the missing object's position.",
+        "The token after an object's name holds that object's position.",
+        "The last token holds the missing object's features.",
+    ]
+    claims = [
+        Claim(
+            statement,
+            f"RSA in layer {peak(curves[curve]) or 0}, its peak, against the peak of shuffled labels",
+            curves[curve][peak(curves[curve]) or 0],
+            above=by_chance[curve],
+            least=LEAST_R,
+        )
+        for statement, curve in zip(statements, named.values(), strict=True)
+    ]
     return Report(
+        claims=[claim.unless(unable) for claim in (*claims, by_grid[first_grid].order)],
+        about=f"drawn shapes on a {first_grid} grid",
         headline={
             "position_peak_layer": peak(curves[Curve(first_grid, Tokens.LAST, Code.POSITION)]),
             "feature_peak_layer": peak(curves[Curve(first_grid, Tokens.LAST, Code.FEATURES)]),
@@ -151,5 +191,10 @@ def _figures(result: Result) -> Iterator[go.Figure]:
 
 
 STUDY = register_study(
-    rsa, title="Position and feature similarity, layer by layer", figures=_figures, suite=SUITE, place=2
+    rsa,
+    title="Position and feature similarity, layer by layer",
+    figures=_figures,
+    paper=f"{PAPER}, section 3.3",
+    suite=SUITE,
+    place=2,
 )

@@ -31,11 +31,11 @@ from vlmlens._stimuli.asking import as_pooled, descriptions, trial_inputs
 from vlmlens._stimuli.description import UNREAD, Trial
 from vlmlens._stimuli.judges import names
 from vlmlens._stimuli.pictures import PairSource, pair_source
-from vlmlens._stimuli.rates import Rates, rate, rate_bars, rate_table, rates
-from vlmlens.binding._heads import SUITE, Circuit, Stage, TopHeads
+from vlmlens._stimuli.rates import LEAST_RATE, Rates, gain, inability, rate, rate_bars, rate_table, rates
+from vlmlens.binding._heads import PAPER, SUITE, Circuit, Stage, TopHeads
 from vlmlens.binding._settings import head_counts, overrides
 from vlmlens.binding._studies.circuit import known_circuit
-from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 from vlmlens.runs._trials import Trials
 from vlmlens.tasks import Condition, Lab, Treatment, controlled
 
@@ -203,7 +203,7 @@ def steer(
         found = known_circuit(lab, circuit, options, shape_size)
         editable = {method.stage: Site(method.activation).layers_with_it(lab.model) for method in METHODS}
         top = {stage: found.top_among(stage, ks[-1], editable[stage]) for stage in Stage}
-        return run.finish(_report(_measure(run, lab, source, top, ks, alphas)))
+        return run.finish(_report(_measure(run, lab, source, top, ks, alphas), found.inability))
 
 
 def _measure(
@@ -279,7 +279,7 @@ def _added(changes: list[tuple[Site, Activations]], alpha: float) -> Edit:
     return sum((add(site, change, alpha=alpha) for site, change in changes), Edit())
 
 
-def _report(measured: _Measured) -> Report:
+def _report(measured: _Measured, unable: str | None) -> Report:
     source = measured.source
     found = rates(measured.answers, CONDITIONS, measured.tests, OUTCOMES)
     by_side = _by_side(measured)
@@ -300,6 +300,22 @@ def _report(measured: _Measured) -> Report:
     papers = {stage: Condition(Treatment.TREATED, Method(stage, Reach.PAPER)) for stage in Stage}
     return Report(
         headline={**{f"{stage}_rate": found[papers[stage]][STEERED] for stage in Stage}, "dropped": source.dropped},
+        claims=[
+            Claim(
+                f"{stage.heading}: moving the ID in these heads makes the model repeat the named object.",
+                "The rate of that, less the rate when the ID is only erased",
+                gain(
+                    measured.answers[treated],
+                    measured.answers[Condition(ERASED, treated.group)],
+                    measured.tests,
+                    OUTCOMES[STEERED],
+                ),
+                least=LEAST_RATE,
+                obstacle=unable or inability(unedited[TRUE_COLOUR], 1 / 2),
+            )
+            for stage, treated in papers.items()
+        ],
+        about=source.name,
         findings=findings,
         tables={
             "Held-out trials": rate_table(found),
@@ -332,7 +348,7 @@ def _by_side(measured: _Measured) -> Rates:
 
 def _figures(result: Result) -> Iterator[go.Figure]:
     title = "Repeating the named object's colour, on held-out pictures"
-    yield rate_bars(result.tables["Held-out trials"], CONDITIONS, STEERED, title)
+    yield rate_bars(result.tables["Held-out trials"], STEERED, title)
     steered = (result.arrays["tuning_margins"] > 0).float().mean(0)
     for method, by_k in zip(METHODS, steered.flatten(0, 1), strict=True):
         series = {str(TopHeads(k)): by_alpha for k, by_alpha in zip(result.settings["ks"], by_k, strict=True)}
@@ -340,4 +356,6 @@ def _figures(result: Result) -> Iterator[go.Figure]:
         yield plots.curves(series, x=alphas, x_title="α", y_title="steered", title=f"Tuning trials: {method}")
 
 
-STUDY = register_study(steer, title="Steering position IDs", figures=_figures, suite=SUITE, place=5)
+STUDY = register_study(
+    steer, title="Steering position IDs", figures=_figures, paper=f"{PAPER}, section 4.2", suite=SUITE, place=5
+)
