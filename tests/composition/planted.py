@@ -5,7 +5,7 @@ import torch
 from vlmlens import Activations, at
 from vlmlens._model.identity import ModelIdentity
 from vlmlens.composition._sampling import seeded, unit_vectors
-from vlmlens.tasks import Lab
+from vlmlens.tasks import Lab, Treatment
 from vlmlens.tasks._scenes import COLORS, SHAPES
 
 D = 64
@@ -31,6 +31,13 @@ class PlantedStates(Lab):
         inputs = super().prepare(scenes, text, prefill)
         self.scenes |= {row.pictures[0].key: scene for row, scene in zip(inputs.rows, scenes, strict=True)}
         return inputs
+
+    def answers(self, inputs, edits=None, **options):
+        """It names the object that a prompt leaves out."""
+        left_out = (
+            [x.name for x in self.scenes[row.pictures[0].key].items if x.name not in row.text] for row in inputs.rows
+        )
+        return {Treatment.NONE: [names[0] if names else "white" for names in left_out]}
 
     def _states(self, row):
         scene = self.scenes[row.rows[0].pictures[0].key]

@@ -46,6 +46,7 @@ def test_shares_over_worlds_lie_within_0_and_1_and_have_width():
         assert ((interval.low >= 0) & (interval.low < interval.high) & (interval.high <= 1)).all()
 
 
+@pytest.mark.slow
 def test_echo(run):
     planted, null = table(run("echo"), "Means over worlds").values()
     assert (
@@ -85,6 +86,7 @@ def test_dark_matter(run):
     assert found.headline["recovered_id"] == found.headline["recovered_null"] == factoring["null"]["false claims"] == 0
 
 
+@pytest.mark.slow
 def test_toy_composition(run):
     found = run("toy-composition")
     verdicts, scores = found.headline["verdicts"], table(found, "Held-out R²")

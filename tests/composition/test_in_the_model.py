@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import normalize
 
 from tests.composition.planted import D, PlantedStates, vector
-from tests.plain import close
+from tests.plain import close, verdicts
 from vlmlens import Activations, composition
 from vlmlens._model.identity import ModelIdentity
 from vlmlens._stimuli.pictures import pair_source
@@ -41,6 +41,7 @@ def features(item):
 
 
 @pytest.mark.parametrize(("place", "has_geometry"), [(linear_place, True), (random_place, False)])
+@pytest.mark.slow
 def test_differences_tell_a_geometry_from_random_cells(model, monkeypatch, place, has_geometry):
     monkeypatch.setattr(differences, "SCRAMBLES", 2)
     monkeypatch.setattr(differences, "spread_layers", lambda lab, shares: [1])
@@ -66,6 +67,26 @@ def test_mechanism_names_the_planted_code(model, monkeypatch, code, best):
     assert set(found.headline["best_model"]["object's tokens"]) == {best}
     scores = table(found)
     assert scores["object's tokens, layer 1"][best] > 0.9 and scores["last token, layer 1"][best] < 0
+    assert verdicts(found)[1] == ("did not hold" if best == "sum" else "held") and not found.cautions
+
+
+@pytest.mark.parametrize("study", [composition.mechanism, composition.vector_symbolic])
+def test_a_small_product_is_found_though_the_sum_scores_best(model, monkeypatch, study):
+    def code(item):
+        return features(item) + random_place(item) + 0.03 * vector(item.color) * vector(item.shape).sign()
+
+    found = study(PlantedStates(model, monkeypatch, study, code), trials=128)
+    if study is composition.mechanism:
+        assert set(found.headline["best_model"]["object's tokens"]) == {"sum"} and verdicts(found)[:2] == ["held"] * 2
+    else:
+        assert table(found)["layer 2"]["tensor"] < 0 and verdicts(found)[0] == "held"
+
+
+def test_a_model_that_cannot_do_the_task_gets_no_verdict(model, monkeypatch):
+    lab = PlantedStates(model, monkeypatch, composition.mechanism, features)
+    lab.answers = lambda inputs, *edits, **options: {Treatment.NONE: ["white"] * len(inputs)}
+    found = composition.mechanism(lab, trials=128)
+    assert verdicts(found)[:2] == ["cannot tell"] * 2 and "cannot do this task" in found.cautions[0]
 
 
 def test_a_fit_gains_nothing_from_a_held_out_trials_picture():
@@ -165,6 +186,12 @@ def test_a_planted_xor_is_found_and_unbound(model, monkeypatch):
     for binding in ("XOR", "convolution"):
         leads = {code: scores[f"{binding}, less the same in a random basis"] for code, scores in planted.items()}
         assert leads.pop(binding) > 0.08 > max(leads.values())
+    assert all(
+        x["low"] <= x["mean"] <= x["high"]
+        for row in found.tables["Synthetic"]
+        for x in list(row.values())[1:]
+        if x["low"]
+    )
     assert planted["tensor"]["tensor"] > 0.5 > 0 > planted["null"]["tensor"]
     assert planted["sum with leaks between places"]["tensor"] < 0
 
@@ -191,15 +218,20 @@ def test_behaviour_tells_binding_from_a_bag_of_features(model, monkeypatch, bind
     found = composition.behaviour(lab, unseen=["red circle"], trials=32)
     states = table(found, "States")["layer 2"]
     assert states["features bound to places"] > 0.9 and (states["bag of features"] < 0.6) == binds
+    lead = next(row for row in found.tables["States"] if row["where"] == "layer 2")[
+        "difference predicted, less shuffled"
+    ]
+    assert (lead["low"] > 0.5) if binds else (lead["low"] < 0 < lead["high"] < 0.1)
     assert found.headline["unfamiliar_accuracy"] == 0 < found.headline["unfamiliar_accuracy_trials"]
     if binds:
-        assert found.headline["familiar_accuracy"] == 1
+        assert found.headline["familiar_accuracy"] == 1 and verdicts(found)[:2] == ["held", "held"]
         assert found.headline["exchange_accuracy"] == 1 - found.headline["unfamiliar_accuracy_trials"] / 32
     else:
         assert found.headline["exchange_accuracy"] == 0
 
 
 @pytest.mark.parametrize("is_echo", [True, False])
+@pytest.mark.slow
 def test_multiplicity_pairs_echoes_and_not_strangers(model, monkeypatch, is_echo):
     monkeypatch.setattr(multiplicity, "WORDS", 40)
     monkeypatch.setattr(multiplicity, "STEPS", 40)
@@ -220,3 +252,9 @@ def test_multiplicity_pairs_echoes_and_not_strangers(model, monkeypatch, is_echo
     assert max(real["twin found with no map"], real["twin found, map of shuffled pairs"]) < 0.5
     assert found["layer 1, planted echo"]["twin found by the map"] > 0.8
     assert found["layer 1, planted unrelated twins"]["twin found by the map"] < 0.5
+
+
+def test_a_code_that_is_5_percent_bound_is_told_from_a_bag():
+    found = composition.behaviour()
+    leads = {code: scores["difference predicted, less shuffled"] for code, scores in table(found, "Synthetic").items()}
+    assert abs(leads["bag of features"]) < 0.03 and leads["a bag, with 5% bound"] > 0.1 and verdicts(found) == ["held"]

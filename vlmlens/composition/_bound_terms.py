@@ -11,10 +11,14 @@ from torch import Tensor
 from torch.fft import irfft, rfft
 from torch.nn.functional import one_hot
 
-from vlmlens.composition._conjunctions import LEVELS, Factors
+from vlmlens.composition._conjunctions import LEVELS, Factors, halves_of
+from vlmlens.composition._sampling import seeded
 
 PAIRINGS = list(combinations(range(3), 2))
 
+PAIRWISE = "pairwise terms, less shuffled ones"
+LEAST_LEAD = 0.04  # that of terms which are 2% of the sum's error
+_SHUFFLES = 20
 Tables = Float[Tensor, "pairing level level d"]
 
 
@@ -72,3 +76,31 @@ class Terms:
 def _rank_one(tables: Shaped[Tensor, "pairing level level d"]) -> Shaped[Tensor, "pairing level level d"]:
     left, sizes, right = torch.linalg.svd(tables.movedim(-1, 0))
     return (left[..., :1] * sizes[..., :1, None] * right[..., :1, :]).movedim(0, -1)
+
+
+def leads_over_shuffled(
+    values: Float[Tensor, "trial d"], factors: Factors, seed: int
+) -> Float[Tensor, "picture pairing"]:
+    """The share of the sum's error that each pairing's table removes in each held-out picture, less a shuffled table's.
+
+    A fitted table holds noise, and so adds error even where it finds something. One with its cells shuffled adds the
+    same. With no pairwise term the lead is 0, and with one it is about twice that term's share of the error.
+    """
+    is_fitted = halves_of(factors) == 0
+    terms = Terms.of(values[is_fitted], factors[is_fitted])
+    unseen = factors[~is_fitted]
+    left_over = values[~is_fitted] - terms.summed(unseen)
+    rng = seeded(seed)
+
+    def by_picture(error: Float[Tensor, "trial d"]) -> Float[Tensor, " picture"]:
+        return error.square().sum(1).view(-1, LEVELS).sum(1)
+
+    leads = []
+    for table, (a, b) in zip(terms.tables.flatten(1, 2), PAIRINGS, strict=True):
+        cells = unseen[:, a] * LEVELS + unseen[:, b]
+        # Each picture has shuffles of its own, so that their luck counts in an interval over pictures.
+        orders = torch.rand(_SHUFFLES, len(cells) // LEVELS, LEVELS**2, generator=rng).argsort()
+        shuffled = orders.gather(2, cells.view(1, -1, LEVELS).expand(_SHUFFLES, -1, -1)).flatten(1)
+        by_chance = torch.stack([by_picture(left_over - table[each]) for each in shuffled]).mean(0)
+        leads.append(by_chance - by_picture(left_over - table[cells]))
+    return torch.stack(leads, dim=1) / by_picture(left_over).mean()

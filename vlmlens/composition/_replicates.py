@@ -1,13 +1,17 @@
 """The two parts of a composition study: synthetic worlds drawn afresh, and an optional part on a model."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
 from vlmlens import HookedVLM
+from vlmlens._edits.controls import BASELINES
 from vlmlens._seeds import derived_seed
+from vlmlens._stimuli.asking import descriptions, trial_inputs
+from vlmlens._stimuli.description import ACCURACY, COLOUR, Trial
+from vlmlens._stimuli.rates import inability, rate
 from vlmlens.analysis import share, student
 from vlmlens.composition._measures import Estimates
 from vlmlens.composition._sampling import seeded
@@ -16,6 +20,8 @@ from vlmlens.runs._trials import Trials
 from vlmlens.tasks import Lab
 
 SUITE = "composition"
+PAPER = "Relational Composition in Neural Networks (Wattenberg and Viégas)"
+_ASKED = 32
 
 
 def replicated(
@@ -62,3 +68,18 @@ def optional_lab(
 def spread_layers(lab: Lab | None, shares: tuple[float, ...]) -> list[int]:
     """Layers at these shares of the model's depth, fixed before any result is seen. Without a model there are none."""
     return sorted({int(share * lab.model.cfg.n_layers) for share in shares}) if lab else []
+
+
+def inability_to_name(run: Run, lab: Lab | None, trials: Sequence[Trial]) -> str | None:
+    """A caution if the model does not surely name the missing object's colour in the first of these trials."""
+    if lab is None:
+        return None
+    asked = trials[:_ASKED]
+
+    def answer(chunk: range) -> dict[Any, list[str]]:
+        batch = [asked[index] for index in chunk]
+        return descriptions(lab, batch, trial_inputs(lab, batch))
+
+    answers = run.stage("task", len(asked), answer, batch=8, prepare=lab.ahead(asked))
+    right, blank = (rate(answers[treatment], asked, ACCURACY[COLOUR]) for treatment in BASELINES)
+    return inability(right, blank, 1 / len(asked[0].scene.items))

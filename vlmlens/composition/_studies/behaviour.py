@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Unpack
 import torch
 from jaxtyping import Float, Int
 from torch import Generator, Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import normalize, one_hot
 
 from vlmlens import HookedVLM, Site, answer_logprob, at, collect, evaluate
 from vlmlens._conversion import listed
@@ -16,13 +16,14 @@ from vlmlens._edits.controls import BASELINES
 from vlmlens._stimuli.asking import descriptions, replies_to, trial_inputs
 from vlmlens._stimuli.description import ACCURACY, REQUEST, UNREAD_COLOUR, Trial, colour_question
 from vlmlens._stimuli.layouts import Kind, colours_exchanged, held_out_kinds, side_by_side
-from vlmlens._stimuli.rates import rate, rate_table
-from vlmlens.analysis import Interval, proportion
-from vlmlens.composition._measures import SYNTHETIC, Estimates, Layer, Measure, as_table, every_table_as_bars
-from vlmlens.composition._replicates import SUITE, optional_lab, replicated, spread_layers
+from vlmlens._stimuli.rates import groups_of, inability, rate, rate_table
+from vlmlens.analysis import Interval, bootstrap, difference, proportion
+from vlmlens.composition._measures import SYNTHETIC, Estimates, Layer, Measure, as_table, every_table_as_bars, measures
+from vlmlens.composition._replicates import PAPER, SUITE, optional_lab, replicated, spread_layers
 from vlmlens.composition._sampling import draw_seed, seeded, unit_vectors
 from vlmlens.composition.detectors import held_out_r2
-from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.composition.detectors._regression import fitted
+from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 from vlmlens.runs._trials import Trials
 from vlmlens.tasks import Lab, Scene, Treatment
 from vlmlens.tasks._scenes import COLORS, SHAPES
@@ -31,8 +32,13 @@ D, WORLDS, LEVELS = 64, 10, 6
 KINDS: list[Kind] = list(product(list(COLORS)[:LEVELS], list(SHAPES)[:LEVELS]))
 OPENING = "In this image there is a"
 BAG, BOUND, SHUFFLED = "bag of features", "features bound to places", "bound, shuffled labels"
-MODELS = (BAG, BOUND, SHUFFLED)
+DIFFERENCE = "difference predicted, less shuffled"
+MODELS = (BAG, BOUND, SHUFFLED, DIFFERENCE)
+MOSTLY_A_BAG = "a bag, with 5% bound"
+_JUDGED_DEPTH = 0.95
+_LEAST_COSINE = 0.1
 HOLISTIC = "a vector for each picture"
+CODES = (BAG, MOSTLY_A_BAG, BOUND, HOLISTIC)
 ALL_FOUR = "all four answers right"
 
 Features = Int[Tensor, "picture place 2"]  # colour and shape
@@ -68,9 +74,12 @@ def behaviour(
     that it finds least likely with a blank picture, allowing for each colour's and each shape's own frequency.
 
     The state is the last token's residual stream after "In this image there is a". We predict it, for held-out
-    exchanges, as a sum of the picture's parts, in the manner of Andreas's tree reconstruction error. A bag of features
-    cannot tell the two pictures apart, but features bound to places can. Planted codes check the method. An untrained
-    network may score high too, so the score describes the states, and is no evidence of learning.
+    exchanges, as a sum of the picture's parts, in the manner of Andreas's tree reconstruction error. The fit with
+    places has twice as many vectors and loses by fitting noise, so the two R² cannot say whether a part is bound. The
+    sharp test is the difference between an exchange's two states, which a bag of features leaves to chance. Half of the
+    exchanges fit that difference, and the others score the cosine of the predicted with the true one, less that of
+    other exchanges' predictions. Planted codes check the method. An untrained network may score high too, so the score
+    describes the states, and is no evidence of learning.
 
     Args:
         model: The model, or a `Lab`. Without one, only the planted codes are run.
@@ -82,9 +91,10 @@ def behaviour(
             f"`unseen` takes names such as 'red star', from {KINDS[0]} to {KINDS[-1]}; not {unknown[0]!r}."
         )
     lab, omitted = optional_lab(model, options)
-    layers = spread_layers(lab, (0.5, 0.75, 0.95))
+    layers = spread_layers(lab, (0.5, 0.75, _JUDGED_DEPTH))
     with Run(STUDY, lab.model if lab else None, options, trials=(32, 200), unseen=names) as run:
-        planted = replicated(run, "worlds", WORLDS, state_world)
+        leads = measures(CODES, [DIFFERENCE])
+        planted = replicated(run, "worlds", WORLDS, state_world, ratios=leads, given=DIFFERENCE)
         if lab is None:
             return run.finish(_report(planted, None, omitted))
         exchanges = [exchange(run.seed, index) for index in range(max(4, run.trials))]
@@ -110,7 +120,20 @@ def reconstructed(states: Float[Tensor, "picture d"], exchanges: Sequence[Exchan
     standard = (states.float() - states.float().mean(0)) / states.float().std(0).clamp(min=1e-6)
     shuffled = members[torch.randperm(len(members), generator=seeded(seed))]
     columns = {BAG: members.sum(1), BOUND: members, SHUFFLED: shuffled}
-    return {name: held_out_r2(standard, x.flatten(1), same_parts, seed=seed) for name, x in columns.items()}
+    found = {name: held_out_r2(standard, x.flatten(1), same_parts, seed=seed) for name, x in columns.items()}
+    return found | {DIFFERENCE: _difference_predicted(standard, members.flatten(1), same_parts[::2])}
+
+
+def _difference_predicted(
+    states: Float[Tensor, "picture d"], columns: Float[Tensor, "picture column"], same_parts: Int[Tensor, "exchange 4"]
+) -> Interval:
+    groups = torch.tensor(groups_of(map(tuple, same_parts.tolist())))
+    is_fitted = groups % 2 == 0
+    differences, x = (values[::2].double() - values[1::2] for values in (states, columns))
+    predicted = x[~is_fitted] @ fitted(x[is_fitted], differences[is_fitted])
+    cosines = normalize(differences[~is_fitted], dim=1) @ normalize(predicted, dim=1).T
+    with_others = (cosines.sum(1) - cosines.diagonal()) / max(1, len(cosines) - 1)
+    return bootstrap(cosines.diagonal() - with_others, groups=groups[~is_fitted])
 
 
 def _features(exchanges: Sequence[Exchange]) -> Features:
@@ -128,6 +151,7 @@ def state_world(rng: Generator) -> dict[Measure, Tensor]:
         BOUND: members.flatten(1) @ unit_vectors(rng, 4 * LEVELS, D),
         HOLISTIC: 2 * unit_vectors(rng, len(members), D)[picture],
     }
+    codes[MOSTLY_A_BAG] = 0.95**0.5 * codes[BAG] + 0.05**0.5 * codes[BOUND]
     found: dict[Measure, Tensor] = {}
     for code, states in codes.items():
         noisy = states + 0.5 * unit_vectors(rng, len(states), D)
@@ -188,10 +212,23 @@ def _by_familiarity(measured: _Measured) -> dict[str, dict[str, Interval]]:
 
 
 def _report(planted: Estimates, measured: _Measured | None, omitted: list[str]) -> Report:
-    tables = {SYNTHETIC: as_table(planted, "where", (BAG, BOUND, HOLISTIC), MODELS)}
+    tables = {SYNTHETIC: as_table(planted, "where", CODES, MODELS)}
     findings = [f"Planted, {row['where']}: {_compared(row)}" for row in tables[SYNTHETIC]]
+    planted_claim = Claim(
+        "The method finds a planted code that is only 5% bound.",
+        "Its score for an exchange's difference, less the score of a plain bag",
+        difference(planted[Measure(MOSTLY_A_BAG, DIFFERENCE)], planted[Measure(BAG, DIFFERENCE)]),
+        least=_LEAST_COSINE,
+    )
     if measured is None:
-        return Report(headline={}, findings=findings + omitted, tables=tables, arrays=planted)
+        return Report(
+            headline={},
+            claims=[planted_claim],
+            about="planted codes",
+            findings=findings + omitted,
+            tables=tables,
+            arrays=planted,
+        )
 
     exchanged = _exchanged_colours(measured)
     named = _by_familiarity(measured)
@@ -216,8 +253,28 @@ def _report(planted: Estimates, measured: _Measured | None, omitted: list[str]) 
         f"{headline['familiar_accuracy']}.",
         *(f"Model, {row['where']}: {_compared(row)}" for row in tables["States"]),
     ]
+    unable = inability(exchanged[Treatment.NONE]["answers right"], exchanged[Treatment.BLANK]["answers right"])
+    claims = [
+        Claim(
+            "The model binds colours to shapes: it tells two pictures apart when their colours are exchanged.",
+            "The share of trials with all four answers right, against a guess between the two colours",
+            headline["exchange_accuracy"],
+            above=1 / 16,
+            least=0.2,
+            figure=1,
+        ),
+        Claim(
+            "Its state before it lists the objects holds which colour is where, and not only a bag of features.",
+            f"The cosine of an exchange's predicted and true difference in layer {measured.layers[-1]}, less shuffled",
+            found[Measure(Layer(measured.layers[-1]), DIFFERENCE)],
+            least=_LEAST_COSINE,
+            figure=3,
+        ),
+    ]
     return Report(
         headline=headline | {"unfamiliar": measured.unfamiliar},
+        claims=[*(claim.unless(unable) for claim in claims), planted_claim],
+        about="two drawn shapes, and planted codes",
         findings=findings,
         tables=tables,
         arrays={**planted, **found},
@@ -227,9 +284,17 @@ def _report(planted: Estimates, measured: _Measured | None, omitted: list[str]) 
 
 
 def _compared(row: dict[str, Any]) -> str:
-    return f"R² is {row[BOUND]} with places, {row[BAG].mean:.2f} for a bag, and {row[SHUFFLED].mean:.2f} when shuffled."
+    return (
+        f"an exchange's difference is predicted with a lead of {row[DIFFERENCE]}. R² is {row[BOUND].mean:.2f} with "
+        f"places and {row[BAG].mean:.2f} for a bag."
+    )
 
 
 STUDY = register_study(
-    behaviour, title="Behavioural evidence of composition", figures=every_table_as_bars, suite=SUITE, place=9
+    behaviour,
+    title="Behavioural evidence of composition",
+    figures=every_table_as_bars,
+    paper=f"{PAPER}, section 6",
+    suite=SUITE,
+    place=9,
 )

@@ -9,13 +9,14 @@ import torch
 from torch import Generator, Tensor
 
 from vlmlens import plots
+from vlmlens.analysis import difference
 from vlmlens.composition import mechanisms
 from vlmlens.composition._measures import (
     Estimates,
 )
-from vlmlens.composition._replicates import SUITE, replicated
+from vlmlens.composition._replicates import PAPER, SUITE, replicated
 from vlmlens.composition._sampling import draw_seed, unit_vectors
-from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 
 FEATURES, LISTS = 128, 50
 KINDS = [getattr(mechanisms, name) for name in mechanisms.__all__ if name != "Mechanism"]
@@ -88,6 +89,16 @@ def _report(found: Estimates) -> Report:
     ]
     return Report(
         headline={f"accuracy_{row['mechanism']}": row["read back"] for row in table},
+        claims=[
+            Claim(
+                f"{kind.__name__} keeps each item in its place better than a plain sum does.",
+                "The share of features read back in their place, less that from a sum",
+                difference(*(found[Curve(each, DIMENSION)][centre] for each in (kind, mechanisms.Sum))),
+                least=0.05,
+            )
+            for kind in KINDS
+            if kind is not mechanisms.Sum
+        ],
         findings=[
             f"{row['mechanism']} reads back {row['read back']} from {row['numbers in the code']} numbers."
             for row in table
@@ -105,4 +116,11 @@ def _figures(result: Result) -> Iterator[go.Figure]:
         yield figure.update_xaxes(type="log", tickvals=values)
 
 
-STUDY = register_study(capacity, title="Read-back accuracy of each mechanism", figures=_figures, suite=SUITE, place=0)
+STUDY = register_study(
+    capacity,
+    title="Read-back accuracy of each mechanism",
+    figures=_figures,
+    paper=f"{PAPER}, sections 3 and 4; the measure is our own",
+    suite=SUITE,
+    place=0,
+)

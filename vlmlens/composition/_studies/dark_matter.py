@@ -13,13 +13,15 @@ from torch.fft import rfft
 from torch.nn.functional import normalize
 
 from vlmlens import plots
+from vlmlens._stimuli.rates import LEAST_RATE
+from vlmlens.analysis import difference
 from vlmlens.composition._measures import (
     Estimates,
     Measure,
     as_table,
     measures,
 )
-from vlmlens.composition._replicates import SUITE, replicated
+from vlmlens.composition._replicates import PAPER, SUITE, replicated
 from vlmlens.composition._sampling import draw_seed, unit_vectors
 from vlmlens.composition.detectors import (
     learn_dictionary,
@@ -29,7 +31,7 @@ from vlmlens.composition.detectors import (
 )
 from vlmlens.composition.mechanisms import Convolution, OuterProduct, SharedIds, Xor
 from vlmlens.composition.mechanisms._products import flat_spectrum
-from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 
 M, SIDE, ATOMS = 8, 10, 96
 D = SIDE**2
@@ -183,6 +185,15 @@ def _report(found: Estimates) -> Report:
         findings.append(finding)
     return Report(
         headline={f"recovered_{binding.lower()}": found[_BySize(binding)][-1] for binding in Binding},
+        claims=[
+            Claim(
+                f"A dictionary misses the rarer features that are bound by {binding} products.",
+                "The share of the commoner half that it finds, less the share of the rarer half",
+                difference(found[Measure(binding, COMMONER)], found[Measure(binding, RARER)]),
+                least=LEAST_RATE,
+            )
+            for binding in PRODUCTS
+        ],
         findings=findings,
         tables={
             f"Recovered from {SIZES[-1]} samples": as_table(found, "binding", Binding, (COMMONER, RARER, PRIMITIVES)),
@@ -199,4 +210,11 @@ def _figures(result: Result) -> Iterator[go.Figure]:
     yield figure.update_xaxes(type="log", tickvals=SIZES)
 
 
-STUDY = register_study(dark_matter, title="What dictionaries recover and miss", figures=_figures, suite=SUITE, place=2)
+STUDY = register_study(
+    dark_matter,
+    title="What dictionaries recover and miss",
+    figures=_figures,
+    paper=f"{PAPER}, sections 4.2 and 5.4",
+    suite=SUITE,
+    place=2,
+)

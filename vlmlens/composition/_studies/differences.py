@@ -11,7 +11,9 @@ from torch import Generator, Tensor
 from vlmlens import HookedVLM, Site, at, collect
 from vlmlens._stimuli.description import REQUEST
 from vlmlens._stimuli.layouts import balanced, cells, conjunctions, on_grid
-from vlmlens.analysis import Interval, bootstrap, share, student
+from vlmlens._stimuli.pictures import pair_source
+from vlmlens._stimuli.rates import LEAST_RATE
+from vlmlens.analysis import Interval, bootstrap, difference, share, student
 from vlmlens.composition import _geometry as geometry
 from vlmlens.composition._geometry import BY_ATOMS, BY_MEANS, DISTANCE, SIDE, rank_correlations
 from vlmlens.composition._measures import (
@@ -23,11 +25,11 @@ from vlmlens.composition._measures import (
     every_table_as_bars,
     measures,
 )
-from vlmlens.composition._replicates import SUITE, optional_lab, replicated, spread_layers
+from vlmlens.composition._replicates import PAPER, SUITE, inability_to_name, optional_lab, replicated, spread_layers
 from vlmlens.composition._sampling import draw_seed, orthogonal, seeded, unit_vectors
 from vlmlens.composition.detectors import learn_dictionary, recovered, structural_probe
 from vlmlens.composition.detectors._subspaces import squared_distances
-from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 from vlmlens.tasks import Lab
 
 D, RELATIONS, NODES, TREES, WORLDS = 48, 8, 9, 200, 5
@@ -82,7 +84,8 @@ def differences(model: HookedVLM | Lab | None = None, **options: Unpack[Options]
         )
         planted = replicated(run, "worlds", WORLDS, difference_world, shares=shares, given=_DESIGN)
         found = _in_the_model(run, lab, layers) if lab else {}
-        return run.finish(_report(planted, found, layers, omitted))
+        unable = inability_to_name(run, lab, pair_source(None, None, run.seed).trials("test", 16))
+        return run.finish(_report(planted, found, layers, omitted, unable))
 
 
 def difference_world(rng: Generator) -> dict[Measure, Tensor]:
@@ -173,7 +176,7 @@ def _shuffled(tokens: Tokens, rng: Generator) -> Tokens:
     return tokens.gather(1, order[..., None].expand_as(tokens))
 
 
-def _report(planted: Estimates, found: Estimates, layers: list[int], omitted: list[str]) -> Report:
+def _report(planted: Estimates, found: Estimates, layers: list[int], omitted: list[str], unable: str | None) -> Report:
     relations = planted[Measure(DIFFERENCES, RECOVERED)]
     tree_distance = planted[Measure(DIFFERENCES, TREE_DISTANCE)]
     table = as_table(found, "where", [Row(layer, data) for layer in layers for data in Data], ON_THE_GRID)
@@ -192,6 +195,26 @@ def _report(planted: Estimates, found: Estimates, layers: list[int], omitted: li
     ]
     return Report(
         headline={"relations_recovered": relations, "tree_distance": tree_distance},
+        claims=[
+            *(
+                Claim(
+                    "The difference between two objects' tokens tells their relation, even at places that no fit saw.",
+                    f"The share of relations that a dictionary names in layer {layer}, less that with cells scrambled",
+                    difference(*(found[Measure(Row(layer, data), BY_ATOMS)] for data in (Data.REAL, Data.SCRAMBLED))),
+                    least=LEAST_RATE,
+                    figure=2,
+                    obstacle=unable,
+                )
+                for layer in layers[-1:]
+            ),
+            Claim(
+                "A dictionary finds planted relations in the differences between tokens, and not in the tokens.",
+                "The share that it finds in differences, less that in tokens",
+                difference(relations, planted[Measure(TOKENS, RECOVERED)]),
+                least=LEAST_RATE,
+            ),
+        ],
+        about="sixteen drawn shapes, and planted codes" if layers else "planted codes",
         findings=findings + omitted,
         tables={
             SYNTHETIC: as_table(planted, "data", (DIFFERENCES, TOKENS, NULL), (RECOVERED, TREE_DISTANCE, TREE_EDGES)),
@@ -203,5 +226,10 @@ def _report(planted: Estimates, found: Estimates, layers: list[int], omitted: li
 
 
 STUDY = register_study(
-    differences, title="Relations in the differences between tokens", figures=every_table_as_bars, suite=SUITE, place=5
+    differences,
+    title="Relations in the differences between tokens",
+    figures=every_table_as_bars,
+    paper=f"{PAPER}, section 4.1",
+    suite=SUITE,
+    place=5,
 )

@@ -10,12 +10,14 @@ from jaxtyping import Float
 from torch import Generator, Tensor
 from torch.nn.functional import cosine_similarity
 
+from vlmlens._stimuli.rates import LEAST_RATE
+from vlmlens.analysis import difference
 from vlmlens.composition._measures import Estimates, Measure, as_table, measures, table_bars
-from vlmlens.composition._replicates import SUITE, replicated
+from vlmlens.composition._replicates import PAPER, SUITE, replicated
 from vlmlens.composition._sampling import draw_seed, orthogonal, sparse_mixtures, unit_vectors
 from vlmlens.composition.detectors import find_echoes, learn_dictionary, recovered
 from vlmlens.composition.detectors._dictionaries import Dictionary
-from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 
 D, M, SAMPLES = 24, 48, 8000
 PLANTED, NULL = "x + Ay", "null (2m unrelated features)"
@@ -83,6 +85,14 @@ def _report(found: Estimates) -> Report:
     null = found[Measure(NULL, Quantity.PAIRED)]
     return Report(
         headline={"features_recovered": features, "held_out_paired": paired, "null_held_out_paired": null},
+        claims=[
+            Claim(
+                "A dictionary holds each feature and its echo, and the map between them can be found from it alone.",
+                "The share of held-out atoms that the map pairs, less the share among unrelated features",
+                difference(paired, null),
+                least=LEAST_RATE,
+            )
+        ],
         findings=[
             f"The dictionary recovers {features} of the 2m features.",
             f"The map found from it pairs {paired} of held-out atoms; in the null control, {null}.",
@@ -97,4 +107,11 @@ def _figures(result: Result) -> Iterator[go.Figure]:
     yield table_bars(result.tables[MEANS], "Echoes, and their null control")
 
 
-STUDY = register_study(echo, title="Echo features and the map behind them", figures=_figures, suite=SUITE, place=1)
+STUDY = register_study(
+    echo,
+    title="Echo features and the map behind them",
+    figures=_figures,
+    paper=f"{PAPER}, section 3.3",
+    suite=SUITE,
+    place=1,
+)

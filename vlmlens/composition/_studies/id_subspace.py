@@ -12,7 +12,9 @@ from torch.nn.functional import cosine_similarity
 from vlmlens import HookedVLM, Site, at, collect, edit_grid, patch, swap_subspace
 from vlmlens._seeds import derived_seed
 from vlmlens._stimuli.asking import trial_inputs
-from vlmlens.analysis import bootstrap, proportion, share
+from vlmlens._stimuli.pictures import pair_source
+from vlmlens._stimuli.rates import LEAST_LOGITS, LEAST_RATE, groups_of
+from vlmlens.analysis import bootstrap, difference, proportion, share
 from vlmlens.composition._id_dimensions import (
     Context,
     Dimensions,
@@ -31,11 +33,11 @@ from vlmlens.composition._measures import (
     every_table_as_bars,
     measures,
 )
-from vlmlens.composition._replicates import SUITE, optional_lab, replicated, spread_layers
+from vlmlens.composition._replicates import PAPER, SUITE, inability_to_name, optional_lab, replicated, spread_layers
 from vlmlens.composition._sampling import draw_seed, seeded, unit_vectors
 from vlmlens.composition.detectors import agreement_map, match_rate, written_subspace
 from vlmlens.composition.mechanisms import SharedIds
-from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 from vlmlens.tasks import Lab
 
 D, ITEMS, CONTEXTS, WORLDS, RANK = 32, 4, 400, 10, 4
@@ -44,6 +46,7 @@ PARTNERS, OVERLAP = "partners matched", "overlap with the true subspace"
 MATCHED, MATCHED_IN_NULL = "matched", "matched, fitted on shuffled partners"
 ONE_DIRECTION, TWO_DIRECTIONS = "planted: one direction for the side", "planted: a direction each"
 COSINE, FLIPPED = "cosine of the two side directions", "answers changed by the written subspace"
+BEYOND_RANDOM = "the written subspace less a random one"
 SHUFFLES = 20
 _DESIGN = "written subspace"  # stored trials of any other design are made anew
 
@@ -106,7 +109,8 @@ def id_subspace(model: HookedVLM | Lab | None = None, *, learn: bool = True, **o
         planted = replicated(run, "worlds", WORLDS, id_world, shares=shares, ratios=ratios, given=_DESIGN)
         found = _in_the_model(run, lab, layers) if lab else {}
         learned = id_dimensions(run, lab, layers) if lab and learn else None
-        return run.finish(_report(planted, found, learned, layers, omitted))
+        unable = inability_to_name(run, lab, pair_source(None, None, run.seed).trials("test", 16))
+        return run.finish(_report(planted, found, learned, layers, omitted, unable))
 
 
 def id_world(rng: Generator) -> dict[Measure, Tensor]:
@@ -165,7 +169,7 @@ def _in_the_model(run: Run, lab: Lab, layers: list[int]) -> Estimates:
         return _recorded(lab, test, layers, chunk) | _swapped(lab, test, fits, run.seed, chunk)
 
     held = run.stage("test", count, tested, batch=4, given=[count, _DESIGN], prepare=lab.ahead(test))
-    groups = [index // 2 for index in range(count)]
+    groups = groups_of(frozenset(item[:2] for item in each.left.scene.items) for each in test)
     found = {}
     for place, (number, fitted) in enumerate(fits.items()):
         layer = Layer(number)
@@ -178,6 +182,9 @@ def _in_the_model(run: Run, lab: Lab, layers: list[int]) -> Estimates:
         effects = dict(zip(Swap, held["effects"][:, :, place].unbind(-1), strict=True))
         for swap, by_side in effects.items():
             found[Measure(layer, swap)] = bootstrap(by_side.mean(1), groups=groups)
+        found[Measure(layer, BEYOND_RANDOM)] = bootstrap(
+            (effects[Swap.WRITTEN] - effects[Swap.RANDOM]).mean(1), groups=groups
+        )
         is_flipped = (held["baseline"] < 0) & (held["baseline"] + effects[Swap.WRITTEN] > 0)
         found[Measure(layer, FLIPPED)] = share(is_flipped.float().mean(1), groups=groups)
     return found
@@ -229,11 +236,18 @@ def _swapped(lab: Lab, contexts: list[Context], fits: dict[int, Fit], seed: int,
 
 
 def _report(
-    planted: Estimates, found: Estimates, learned: Dimensions | None, layers: list[int], omitted: list[str]
+    planted: Estimates,
+    found: Estimates,
+    learned: Dimensions | None,
+    layers: list[int],
+    omitted: list[str],
+    unable: str | None,
 ) -> Report:
     matched = planted[Measure(PLANTED, PARTNERS)]
     null = planted[Measure(NULL, PARTNERS)]
-    table = as_table(found, "where", map(Layer, layers), (MATCHED, MATCHED_IN_NULL, COSINE, *Swap, FLIPPED))
+    table = as_table(
+        found, "where", map(Layer, layers), (MATCHED, MATCHED_IN_NULL, COSINE, *Swap, BEYOND_RANDOM, FLIPPED)
+    )
     sides = as_table(planted, "data", (ONE_DIRECTION, TWO_DIRECTIONS), (MATCHED, COSINE, Swap.WRITTEN, Swap.READ))
     findings = [
         f"Synthetic: {matched} of held-out partners are matched, in a subspace that overlaps the true one by "
@@ -252,6 +266,26 @@ def _report(
     ]
     return Report(
         headline={"planted_matched": matched, "null_matched": null},
+        claims=[
+            *(
+                Claim(
+                    f"In layer {layer}, a phrase's ID lies in {RANK} directions that the model uses.",
+                    "Logits that swapping them moves, less those that a random subspace moves",
+                    found[Measure(Layer(layer), BEYOND_RANDOM)],
+                    least=LEAST_LOGITS,
+                    figure=2,
+                    obstacle=unable,
+                )
+                for layer in layers
+            ),
+            Claim(
+                "The method finds a planted subspace in which bound tokens agree.",
+                "The share of held-out partners that it matches, less the share with no such subspace",
+                difference(matched, null),
+                least=LEAST_RATE,
+            ),
+        ],
+        about="two drawn shapes, and planted codes" if layers else "planted codes",
         findings=findings + (learned.findings() if learned else []) + omitted,
         tables={
             SYNTHETIC: as_table(planted, "data", (PLANTED, NULL), (PARTNERS, OVERLAP)),
@@ -264,5 +298,10 @@ def _report(
 
 
 STUDY = register_study(
-    id_subspace, title="A subspace in which bound tokens agree", figures=every_table_as_bars, suite=SUITE, place=6
+    id_subspace,
+    title="A subspace in which bound tokens agree",
+    figures=every_table_as_bars,
+    paper=f"{PAPER}, section 4.2",
+    suite=SUITE,
+    place=6,
 )

@@ -13,7 +13,8 @@ from torch import Generator, Tensor
 
 from vlmlens import HookedVLM, Site, at, collect, plots
 from vlmlens._stimuli.asking import trial_inputs
-from vlmlens.analysis import Interval, student
+from vlmlens.analysis import Interval, bootstrap, difference, student
+from vlmlens.composition._bound_terms import LEAST_LEAD, PAIRWISE, leads_over_shuffled
 from vlmlens.composition._conjunctions import (
     COLOUR,
     CONJUNCTIONS,
@@ -31,13 +32,14 @@ from vlmlens.composition._measures import (
     Estimates,
     Measure,
     as_table,
+    measures,
     table_bars,
 )
-from vlmlens.composition._replicates import SUITE, optional_lab, replicated, spread_layers
+from vlmlens.composition._replicates import PAPER, SUITE, inability_to_name, optional_lab, replicated, spread_layers
 from vlmlens.composition._sampling import draw_seed, seeded, unit_vectors
 from vlmlens.composition.detectors import design, held_out_r2, noise_ceiling, slot_similarity
 from vlmlens.composition.mechanisms import Convolution, Slots
-from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 from vlmlens.tasks import Lab
 
 MODELS = {
@@ -47,9 +49,12 @@ MODELS = {
     "all pairs": [[COLOUR, POSITION], [SHAPE, POSITION], [COLOUR, SHAPE]],
 }
 WITHIN, ACROSS, CEILING, SHUFFLED = "colour within a slot", "colour across slots", "noise ceiling", "shuffled labels"
-QUANTITIES = (*MODELS, SHUFFLED, CEILING, WITHIN, ACROSS)
+TERMS = ("colour⊗shape term", "colour⊗position term", "shape⊗position term")  # as in `PAIRINGS`
+QUANTITIES = (*MODELS, SHUFFLED, CEILING, PAIRWISE, *TERMS, WITHIN, ACROSS)
+_SMALL = 0.15  # a product of this length is 5% of what the sum leaves over
 SITES = ("object's tokens", "last token")
 D, WORLDS = 64, 10
+_JUDGED_DEPTH = 0.72
 _DESIGN = "pictures held out"  # stored trials of any other design are made anew
 
 
@@ -57,6 +62,7 @@ class Code(StrEnum):
     SUM = "planted sum"
     SLOTS = "planted slots"
     PRODUCT = "planted colour⊗shape"
+    SMALL = "planted sum and a small product"
     NULL = "null"
 
 
@@ -79,17 +85,25 @@ def mechanism(model: HookedVLM | Lab | None = None, **options: Unpack[Options]) 
     The three-way product would have a vector for each conjunction and predict no unseen one; the noise ceiling,
     from repeats, is the most that it could explain.
 
-    No score is from a conjunction or a picture that its fit saw.
+    No score is from a conjunction or a picture that its fit saw. A larger model loses by fitting noise, which hides a
+    small product. So each pairwise term is also fitted on half of the pictures, and scored on the others by its lead
+    over the same term in shuffled order.
 
     Echoes would show as a colour's effect being reliable within a slot and unlike itself across slots; those
     intervals are over the four colours. Planted codes and noise check the method.
     """
     lab, omitted = optional_lab(model, options, places=True)
     with Run(STUDY, lab.model if lab else None, options, trials=(256, 640)) as run:
-        planted = replicated(run, "worlds", WORLDS, mechanism_world, given=_DESIGN)
+        leads = measures(Code, [PAIRWISE, *TERMS])
+        planted = replicated(run, "worlds", WORLDS, mechanism_world, ratios=leads, given=[_DESIGN, PAIRWISE])
         factors = factors_of(run.seed, run.trials)
         curves = _in_the_model(run, lab, factors) if lab else {}
-        return run.finish(_report(planted, curves, factors, spread_layers(lab, (0.25, 0.5, 0.72, 0.95)), omitted))
+        layers = spread_layers(lab, (0.25, 0.5, _JUDGED_DEPTH, 0.95))
+        unable = inability_to_name(run, lab, trials_of(factors, run.seed))
+        claims = [
+            claim.unless(unable) for layer in spread_layers(lab, (_JUDGED_DEPTH,)) for claim in _claims(curves, layer)
+        ]
+        return run.finish(_report(planted, curves, factors, layers, omitted, claims))
 
 
 def compared(values: Float[Tensor, "trial d"], factors: Factors, seed: int) -> dict[str, Interval]:
@@ -101,6 +115,9 @@ def compared(values: Float[Tensor, "trial d"], factors: Factors, seed: int) -> d
     found[SHUFFLED] = score(design(shuffled, MODELS["sum"]), shuffled)
     undefined = torch.tensor(torch.nan)
     found[CEILING] = Interval(noise_ceiling(values, factors), undefined, undefined, len(values))
+    leads = leads_over_shuffled(values, factors, seed)
+    found[PAIRWISE] = bootstrap(leads.sum(1))
+    found |= {term: bootstrap(lead) for term, lead in zip(TERMS, leads.T, strict=True)}
     within, across = slot_similarity(values, factors[:, COLOUR], factors[:, POSITION], halves_of(factors))
     return found | {WITHIN: student(within).within(-1, 1), ACROSS: student(across).within(-1, 1)}
 
@@ -113,6 +130,7 @@ def mechanism_world(rng: Generator) -> dict[Measure, Tensor]:
         Code.SUM: color + shape + position,
         Code.SLOTS: (slots @ (color + shape)[..., None])[..., 0],
         Code.PRODUCT: Convolution(D, 1).pair(color, shape) + position,
+        Code.SMALL: color + shape + position + _SMALL * Convolution(D, 1).pair(color, shape),
         Code.NULL: torch.zeros_like(color),
     }
     found: dict[Measure, Tensor] = {}
@@ -144,7 +162,27 @@ def _in_the_model(run: Run, lab: Lab, factors: Factors) -> Estimates:
     return curves
 
 
-def _report(planted: Estimates, curves: Estimates, factors: Factors, layers: list[int], omitted: list[str]) -> Report:
+def _claims(curves: Estimates, layer: int) -> Iterator[Claim]:
+    found = {quantity: curves[Measure(SITES[0], quantity)][layer] for quantity in QUANTITIES}
+    yield Claim(
+        "An object's vector is mostly a sum of vectors for its colour, its shape and its place.",
+        f"The sum's held-out R² in layer {layer}, against half of the most that any fit could reach",
+        found["sum"],
+        above=max(0, float(found[CEILING].mean) / 2),
+        figure=1,
+    )
+    yield Claim(
+        "It also holds products of those three.",
+        "The share of the sum's error that pairwise terms remove, less that for shuffled ones",
+        found[PAIRWISE],
+        least=LEAST_LEAD,
+        figure=2,
+    )
+
+
+def _report(
+    planted: Estimates, curves: Estimates, factors: Factors, layers: list[int], omitted: list[str], claims: list[Claim]
+) -> Report:
     synthetic = as_table(planted, "code", Code, QUANTITIES)
     findings = []
     for row in synthetic:
@@ -162,6 +200,7 @@ def _report(planted: Estimates, curves: Estimates, factors: Factors, layers: lis
         rivals = ", ".join(f"{row[name].mean:.2f} for {name}" for name in MODELS if name != "sum")
         findings.append(
             f"Model, {row['where']}: R² is {row['sum']} for the sum, {rivals}; ceiling {row[CEILING].mean:.2f}. "
+            f"Pairwise terms lead shuffled ones by {row[PAIRWISE]}. "
             f"A colour's cosine is {row[WITHIN].mean:.2f} within a slot and {row[ACROSS].mean:.2f} across."
         )
 
@@ -169,6 +208,16 @@ def _report(planted: Estimates, curves: Estimates, factors: Factors, layers: lis
     parameters = [{"model": name, "free vectors, of d_model numbers each": size} for name, size in sizes.items()]
     return Report(
         headline={"vectors": sizes, "best_model": {site: _best(curves, site) for site in SITES if curves}},
+        claims=[
+            *claims,
+            Claim(
+                "The method finds a planted product that is 5% of the sum's error.",
+                "Its lead over shuffled terms, less the lead in a plain sum",
+                difference(planted[Measure(Code.SMALL, PAIRWISE)], planted[Measure(Code.SUM, PAIRWISE)]),
+                least=LEAST_LEAD,
+            ),
+        ],
+        about="four drawn shapes, and planted codes" if layers else "planted codes",
         findings=findings + omitted,
         tables={"Parameters": parameters, SYNTHETIC: synthetic, IN_THE_MODEL: in_the_model},
         arrays={**planted, **curves},
@@ -182,14 +231,20 @@ def _best(curves: Estimates, site: str) -> list[str]:
 
 
 def _figures(result: Result) -> Iterator[go.Figure]:
-    rows = [{name: row[name] for name in ("code", *MODELS, CEILING)} for row in result.tables[SYNTHETIC]]
-    yield table_bars(rows, "Planted codes: held-out R²")
-    for site in result.headline["best_model"]:
-        for y_title, quantities in {"held-out R²": (*MODELS, CEILING, SHUFFLED), "cosine": (WITHIN, ACROSS)}.items():
+    columns = [name for name in ("code", *MODELS, CEILING, PAIRWISE) if name in result.tables[SYNTHETIC][0]]
+    yield table_bars([{name: row[name] for name in columns} for row in result.tables[SYNTHETIC]], "Planted codes")
+    shown = {"held-out R²": (*MODELS, CEILING, SHUFFLED), "lead over shuffled terms": TERMS, "cosine": (WITHIN, ACROSS)}
+    for site, (y_title, quantities) in product(result.headline["best_model"], shown.items()):
+        if f"{Measure(site, quantities[0])}.mean" in result.arrays:
             series = {quantity: result.interval(Measure(site, quantity)) for quantity in quantities}
             yield plots.curves(series, y_title=y_title, title=f"At the {site}")
 
 
 STUDY = register_study(
-    mechanism, title="Sums, slots and products in a real model", figures=_figures, suite=SUITE, place=7
+    mechanism,
+    title="Sums, slots and products in a real model",
+    figures=_figures,
+    paper=f"{PAPER}, section 6",
+    suite=SUITE,
+    place=7,
 )

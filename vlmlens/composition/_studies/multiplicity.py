@@ -12,12 +12,13 @@ from torch import Generator, Tensor
 from torch.nn.functional import normalize, one_hot
 
 from vlmlens import HookedVLM, Site, at, collect
-from vlmlens.analysis import Interval, proportion
+from vlmlens._stimuli.rates import LEAST_RATE
+from vlmlens.analysis import Interval, difference, proportion
 from vlmlens.composition._measures import IN_THE_MODEL, Estimates, Measure, as_table, every_table_as_bars
-from vlmlens.composition._replicates import SUITE, spread_layers
+from vlmlens.composition._replicates import PAPER, SUITE, spread_layers
 from vlmlens.composition._sampling import orthogonal, seeded
 from vlmlens.composition.detectors import learn_dictionary
-from vlmlens.runs import NotApplicableError, Options, Report, Result, Run, register_study
+from vlmlens.runs import Claim, NotApplicableError, Options, Report, Result, Run, register_study
 from vlmlens.tasks import Lab, generator
 
 WORDS, LENGTH, STEPS = 128, 25, 200
@@ -175,6 +176,16 @@ def _report(found: Estimates, rows: list[Row], words: list[str]) -> Report:
             "redundant": [found[Measure(row, REDUNDANT)].mean for row in real],
             "paired": [found[Measure(row, MAPPED)].mean for row in real],
         },
+        claims=[
+            Claim(
+                f"In layer {row.layer}, a word's feature has an echo, which one linear map finds.",
+                "The share of held-out twins that the map pairs, less the share for a map of shuffled twins",
+                difference(found[Measure(row, MAPPED)], found[Measure(row, SHUFFLED)]),
+                least=LEAST_RATE,
+            )
+            for row in real
+        ],
+        about=f"random lists of {len(words)} words",
         findings=[f"{row['where']}: {row[REDUNDANT]} of words have twin atoms. {_pairing(row)}" for row in table],
         tables={IN_THE_MODEL: table},
         arrays=found,
@@ -192,5 +203,10 @@ def _pairing(row: dict[str, Interval]) -> str:
 
 
 STUDY = register_study(
-    multiplicity, title="Redundant features in a real dictionary", figures=every_table_as_bars, suite=SUITE, place=10
+    multiplicity,
+    title="Redundant features in a real dictionary",
+    figures=every_table_as_bars,
+    paper=f"{PAPER}, section 6",
+    suite=SUITE,
+    place=10,
 )

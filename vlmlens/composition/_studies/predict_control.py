@@ -14,8 +14,8 @@ from vlmlens import HookedVLM, Metric, Site, add, at, collect, edit_grid, logit_
 from vlmlens._stimuli.asking import trial_inputs
 from vlmlens._stimuli.description import Trial
 from vlmlens._stimuli.pictures import pair_source
-from vlmlens._stimuli.rates import picture_groups
-from vlmlens.analysis import bootstrap, probe, proportion
+from vlmlens._stimuli.rates import LEAST_LOGITS, picture_groups
+from vlmlens.analysis import bootstrap, difference, probe, proportion
 from vlmlens.composition._measures import (
     IN_THE_MODEL,
     SYNTHETIC,
@@ -26,9 +26,9 @@ from vlmlens.composition._measures import (
     measures,
 )
 from vlmlens.composition._reader import Reader
-from vlmlens.composition._replicates import SUITE, optional_lab, replicated, spread_layers
+from vlmlens.composition._replicates import PAPER, SUITE, inability_to_name, optional_lab, replicated, spread_layers
 from vlmlens.composition._sampling import draw_seed, orthogonal, seeded, unit_vectors
-from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 from vlmlens.tasks import Lab
 
 D, TEXTS, WORLDS = 32, 4000, 10
@@ -37,7 +37,7 @@ PROBE_ACCURACY, SHARE = "probe accuracy", "share of the best steering effect"
 RANDOM_SHARE = "the same for a random direction"
 _STEERED = 500  # tokens
 _DESIGN = "a network is steered"  # stored trials of any other design are made anew
-ACCURACY, EFFECT = "accuracy", "steering effect"
+ACCURACY, EFFECT, SHORTFALL = "accuracy", "steering effect", "the gradient's effect less its own"
 
 
 class Setting(StrEnum):
@@ -93,7 +93,8 @@ def predict_control(model: HookedVLM | Lab | None = None, **options: Unpack[Opti
             given=_DESIGN,
         )
         found = _in_the_model(run, lab, layers) if lab else {}
-        return run.finish(_report(planted, found, layers, omitted))
+        unable = inability_to_name(run, lab, pair_source(None, None, run.seed).trials("test", 16))
+        return run.finish(_report(planted, found, layers, omitted, unable))
 
 
 def control_world(rng: Generator) -> dict[Measure, Tensor]:
@@ -113,7 +114,7 @@ def control_world(rng: Generator) -> dict[Measure, Tensor]:
         behaviour = ordinary @ (FEATURE_WEIGHT * feature + ECHO_WEIGHT * echo @ feature)
         reader = Reader.trained(ordinary, behaviour.tanh(), seed=draw_seed(rng))
         probed = tokens(present * torch.tensor([0, 1]), echo) if setting == Setting.NEUTRAL_TOKEN else ordinary
-        fit = probe(probed, marked, folds=2)
+        fit = probe(probed, marked, folds=2, shuffles=0)
         fresh = tokens(torch.zeros_like(present), echo)[:_STEERED]
         best = reader.effect(fresh, reader.best_direction(fresh))
         found[Measure(setting, PROBE_ACCURACY)] = fit.accuracy.mean
@@ -144,6 +145,8 @@ def _in_the_model(run: Run, lab: Lab, layers: list[int]) -> Estimates:
         guessed_right = (held["values"][:, place] @ unit > along.mean()) == points_right
         found[Measure(direction, ACCURACY)] = proportion(guessed_right == is_right, groups=groups)
         found[Measure(direction, EFFECT)] = bootstrap(effects, groups=groups)
+        by_gradient = held["effects"][:, place, list(Method).index(Method.GRADIENT)]
+        found[Measure(direction, SHORTFALL)] = bootstrap(by_gradient - effects, groups=groups)
     return found
 
 
@@ -167,7 +170,7 @@ def _directions(
     """Each points towards the missing object's being on the right."""
     difference = values[sides == 1].mean(0) - values[sides == 0].mean(0)
     vectors = {
-        Method.PROBE: probe(values, sides, folds=2).directions[0],
+        Method.PROBE: probe(values, sides, folds=2, shuffles=0).directions[0],
         Method.MEAN_DIFFERENCE: difference,
         Method.GRADIENT: (gradients * (1 - 2 * sides[:, None])).mean(0),
         Method.RANDOM: unit_vectors(seeded(seed), values.shape[1]),
@@ -200,7 +203,7 @@ def _metric(trials: Sequence[Trial]) -> Metric:
     return logit_diff([trial.named[0].color for trial in trials], [trial.answer.color for trial in trials])
 
 
-def _report(planted: Estimates, found: Estimates, layers: list[int], omitted: list[str]) -> Report:
+def _report(planted: Estimates, found: Estimates, layers: list[int], omitted: list[str], unable: str | None) -> Report:
     shares = {setting: planted[Measure(setting, SHARE)] for setting in Setting}
     findings = [
         f"Synthetic, {setting}: steering along it gets {share} of the best effect." for setting, share in shares.items()
@@ -219,6 +222,26 @@ def _report(planted: Estimates, found: Estimates, layers: list[int], omitted: li
             "share_neutral_token": shares[Setting.NEUTRAL_TOKEN],
             "share_null": shares[Setting.NULL],
         },
+        claims=[
+            *(
+                Claim(
+                    f"In layer {layer}, the direction that predicts an object's side is not the best one to steer by.",
+                    "Logits moved along the gradient, less those moved along the probe",
+                    found[Measure(Direction(layer, Method.PROBE), SHORTFALL)],
+                    least=LEAST_LOGITS,
+                    figure=1,
+                    obstacle=unable,
+                )
+                for layer in layers
+            ),
+            Claim(
+                "Planted echoes make a probe a worse direction to steer by.",
+                "Its share of the best effect with no echo, less that with one",
+                difference(shares[Setting.NULL], shares[Setting.ANY_TOKEN]),
+                least=0.05,
+            ),
+        ],
+        about="two drawn shapes, and planted codes" if layers else "planted codes",
         findings=findings + omitted,
         tables={
             SYNTHETIC: as_table(planted, "setting", Setting, (PROBE_ACCURACY, SHARE, RANDOM_SHARE)),
@@ -232,6 +255,7 @@ STUDY = register_study(
     predict_control,
     title="Probe directions against steering directions",
     figures=every_table_as_bars,
+    paper=f"{PAPER}, section 3.3.1",
     suite=SUITE,
     place=3,
 )

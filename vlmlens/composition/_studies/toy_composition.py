@@ -17,11 +17,11 @@ from vlmlens.composition._measures import (
     measures,
     table_bars,
 )
-from vlmlens.composition._replicates import SUITE, replicated
+from vlmlens.composition._replicates import PAPER, SUITE, replicated
 from vlmlens.composition._sampling import draw_seed, unit_vectors
 from vlmlens.composition.detectors._regression import fitted
 from vlmlens.composition.mechanisms import Convolution, Mechanism, Slots, Sum, Tree
-from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 
 D, SYMBOLS, LISTS = 16, 40, 1600
 MODELS = ("sum", "tree", "slots", "products")  # simplest first
@@ -163,7 +163,18 @@ def _report(found: Estimates) -> Report:
     findings.append("Controls: " + "; ".join(f"{code} → {verdicts[code]}" for code in controls) + ".")
     rows = as_table(found, "code", verdicts, (DECODED, DECODED_UNTRAINED, *MODELS, UNTRAINED, GAIN))
     table = [row | {"verdict": name} for row, name in zip(rows, verdicts.values(), strict=True)]
-    return Report(headline={"verdicts": verdicts}, findings=findings, tables={SCORES: table}, arrays=found)
+    claims = [
+        Claim(
+            f"Training leads an autoencoder of {structure.name} to slots, even from far away.",
+            "The held-out R² of slots after training, less that before",
+            found[Measure(Code(structure, encoder=Encoder.ROUGH), GAIN)],
+            least=0.05,
+        )
+        for structure in STRUCTURES
+    ]
+    return Report(
+        headline={"verdicts": verdicts}, claims=claims, findings=findings, tables={SCORES: table}, arrays=found
+    )
 
 
 def _figures(result: Result) -> Iterator[go.Figure]:
@@ -172,5 +183,10 @@ def _figures(result: Result) -> Iterator[go.Figure]:
 
 
 STUDY = register_study(
-    toy_composition, title="The mechanism that small autoencoders learn", figures=_figures, suite=SUITE, place=4
+    toy_composition,
+    title="The mechanism that small autoencoders learn",
+    figures=_figures,
+    paper=f"{PAPER}, section 6",
+    suite=SUITE,
+    place=4,
 )

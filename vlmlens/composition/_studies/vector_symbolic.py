@@ -1,5 +1,6 @@
 """Section 6: vector-symbolic binding in a real network."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple, Unpack
 
@@ -12,8 +13,8 @@ from vlmlens import Edit, HookedVLM, Site, add, at, collect, edit_grid, logit_ma
 from vlmlens._seeds import derived_seed
 from vlmlens._stimuli.asking import trial_inputs
 from vlmlens._stimuli.description import Trial
-from vlmlens.analysis import bootstrap, proportion
-from vlmlens.composition._bound_terms import PAIRINGS, Binding, Terms
+from vlmlens.analysis import bootstrap, difference, proportion
+from vlmlens.composition._bound_terms import LEAST_LEAD, PAIRINGS, PAIRWISE, Binding, Terms, leads_over_shuffled
 from vlmlens.composition._conjunctions import (
     COLOUR,
     CONJUNCTIONS,
@@ -32,22 +33,27 @@ from vlmlens.composition._measures import (
     Measure,
     as_table,
     every_table_as_bars,
+    measures,
 )
-from vlmlens.composition._replicates import SUITE, optional_lab, replicated, spread_layers
+from vlmlens.composition._replicates import PAPER, SUITE, inability_to_name, optional_lab, replicated, spread_layers
 from vlmlens.composition._sampling import draw_seed, orthogonal, seeded, unit_vectors
 from vlmlens.composition.mechanisms import Convolution
-from vlmlens.runs import Options, Report, Result, Run, register_study
+from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 from vlmlens.tasks import Lab
 
 D, WORLDS = 64, 10
-NULL, LEAK = "null", "sum with leaks between places"
+NULL, LEAK, SMALL = "null", "sum with leaks between places", "sum and a small product"
+CODES = (*Binding, SMALL, LEAK, NULL)
 LEADS = {binding: f"{binding}, less the same in a random basis" for binding in (Binding.XOR, Binding.CONVOLUTION)}
-QUANTITIES = (*Binding, *LEADS.values())
+QUANTITIES = (PAIRWISE, *Binding, *LEADS.values())
+_SMALL = 0.09  # a product of this length is 5% of what the sum leaves over
+_DESIGN = "with shuffled terms"  # stored trials of any other design are made anew
 RANDOM, PLANTED = "random direction", "planted: another colour's vector"
 UNBOUND = {binding: f"{binding} term removed" for binding in Binding}
 AS_LONG = "planted: the same, as long as the tensor term"
 EDITS = (*UNBOUND.values(), RANDOM, PLANTED, AS_LONG)
 SHIFT, CHANGED = "change in the right name's margin", "right answers lost"
+BEYOND_RANDOM = "margin lost beyond a random direction's"
 
 
 class Edited(NamedTuple):
@@ -64,9 +70,10 @@ def vector_symbolic(model: HookedVLM | Lab | None = None, **options: Unpack[Opti
     The values are the residual stream at an object's own tokens, on a 2×2 grid. Each binding is fitted to the three
     pairings of those factors on half of the pictures, with free vectors. Its score is the share of the sum's error that
     it removes in each other picture. A tensor code can make any pairwise term, so it is the most that any could reach.
-    XOR and convolution can fit part of anything, so each is also fitted in a random basis, and only its lead over that
-    is evidence for it. Planted codes of each kind check the method, beside a plain sum and one with a leak
-    from neighbouring objects.
+    A fit also adds error of its own, so its score is negative where there is nothing to find. What counts is therefore
+    its lead over the same terms in shuffled order. XOR and convolution can fit part of anything, so each is also fitted
+    in a random basis, and only its lead over that is evidence for it. Planted codes of each kind check the method,
+    beside a plain sum, one with a leak from neighbouring objects, and one with a product that is 5% of its error.
 
     The causal test unbinds: it subtracts a binding's fitted term from one object's tokens in each held-out picture, and
     sees whether the model still names that object. A random direction is as long as the tensor term. The planted
@@ -76,9 +83,11 @@ def vector_symbolic(model: HookedVLM | Lab | None = None, **options: Unpack[Opti
     lab, omitted = optional_lab(model, options, places=True)
     layers = spread_layers(lab, (0.25, 0.625))
     with Run(STUDY, lab.model if lab else None, options, trials=(256, 640)) as run:
-        planted = replicated(run, "worlds", WORLDS, binding_world)
+        leads = measures(CODES, [PAIRWISE])
+        planted = replicated(run, "worlds", WORLDS, binding_world, ratios=leads, given=_DESIGN)
         found = _in_the_model(run, lab, layers) if lab else {}
-        return run.finish(_report(planted, found, layers, omitted))
+        unable = inability_to_name(run, lab, trials_of(factors_of(run.seed, 1), run.seed))
+        return run.finish(_report(planted, found, layers, omitted, unable))
 
 
 def explained(values: Float[Tensor, "trial d"], factors: Factors, seed: int) -> dict[str, Float[Tensor, " picture"]]:
@@ -94,6 +103,7 @@ def explained(values: Float[Tensor, "trial d"], factors: Factors, seed: int) -> 
         return 1 - after / before
 
     found: dict[str, Tensor] = {binding: removed(terms.bound(unseen, binding)) for binding in Binding}
+    found[PAIRWISE] = leads_over_shuffled(values, factors, seed).sum(1)
     return found | {lead: found[each] - removed(terms.bound(unseen, each, rotation)) for each, lead in LEADS.items()}
 
 
@@ -113,7 +123,7 @@ def binding_world(rng: Generator) -> dict[Measure, Tensor]:
     from_earlier_places = torch.ones(LEVELS, LEVELS).tril(-1)
     leaks = 0.5 * (from_earlier_places @ features).flatten(0, 1) @ orthogonal(rng, D)
     found: dict[Measure, Tensor] = {}
-    for code, bound in {**added, LEAK: leaks, NULL: 0}.items():
+    for code, bound in {**added, SMALL: 2 * _SMALL * added[Binding.TENSOR], LEAK: leaks, NULL: 0}.items():
         values = sum(vectors) + 0.5 * bound + 0.5 * unit_vectors(rng, len(factors), D)
         found |= {Measure(code, name): x.mean() for name, x in explained(values, factors, draw_seed(rng)).items()}
     return found
@@ -145,6 +155,7 @@ def _in_the_model(run: Run, lab: Lab, layers: list[int]) -> Estimates:
     was_right = held["baseline"] > 0
     for edited in (Edited(layer, edit) for layer in layers for edit in EDITS):
         found[Measure(edited, SHIFT)] = bootstrap(held[edited])
+        found[Measure(edited, BEYOND_RANDOM)] = bootstrap(held[Edited(edited.layer, RANDOM)] - held[edited])
         found[Measure(edited, CHANGED)] = proportion((held["baseline"] + held[edited])[was_right] <= 0)
     return found
 
@@ -171,12 +182,39 @@ def _unbound(
     return {"baseline": grid.baseline, **dict(zip(edits, grid.scores.T, strict=True))}
 
 
-def _report(planted: Estimates, found: Estimates, layers: list[int], omitted: list[str]) -> Report:
-    synthetic = as_table(planted, "where", (*Binding, LEAK, NULL), QUANTITIES)
+def _claims(found: Estimates, layer: int) -> Iterator[Claim]:
+    yield Claim(
+        "Beyond a sum, an object's vector holds terms for pairs of its colour, shape and place.",
+        f"The share of the sum's error that such terms remove in layer {layer}, less that for shuffled ones",
+        found[Measure(Layer(layer), PAIRWISE)],
+        least=LEAST_LEAD,
+        figure=1,
+    )
+    for binding, lead in LEADS.items():
+        yield Claim(
+            f"Those terms are bound by {binding}.",
+            "The share that it removes, less that for the same fit in a random basis",
+            found[Measure(Layer(layer), lead)],
+            least=LEAST_LEAD / 2,
+            figure=1,
+        )
+    yield Claim(
+        "The model needs those terms to name the object.",
+        "The right name's margin that is lost without them, less that lost to a random direction, in logits",
+        found[Measure(Edited(layer, UNBOUND[Binding.TENSOR]), BEYOND_RANDOM)],
+        least=0.1,
+        figure=2,
+    )
+
+
+def _report(planted: Estimates, found: Estimates, layers: list[int], omitted: list[str], unable: str | None) -> Report:
+    synthetic = as_table(planted, "where", CODES, QUANTITIES)
     in_the_model = as_table(found, "where", map(Layer, layers), QUANTITIES)
-    unbinding = as_table(found, "edit", [Edited(layer, edit) for layer in layers for edit in EDITS], (SHIFT, CHANGED))
+    unbinding = as_table(
+        found, "edit", [Edited(layer, edit) for layer in layers for edit in EDITS], (SHIFT, BEYOND_RANDOM, CHANGED)
+    )
     findings = [
-        f"{part}{row['where']}: a tensor code removes {row[Binding.TENSOR]} of the sum's error. "
+        f"{part}{row['where']}: pairwise terms lead shuffled ones by {row[PAIRWISE]} of the sum's error. "
         + " ".join(f"{each} removes {row[each].mean:.2f}, a lead of {row[lead]}." for each, lead in LEADS.items())
         for part, rows in {"Planted ": synthetic, "Model, ": in_the_model}.items()
         for row in rows
@@ -187,6 +225,16 @@ def _report(planted: Estimates, found: Estimates, layers: list[int], omitted: li
             "layers": layers,
             **{f"{each.lower()}_share": [row[each].mean for row in in_the_model] for each in Binding},
         },
+        claims=[
+            *(claim.unless(unable) for layer in layers[-1:] for claim in _claims(found, layer)),
+            Claim(
+                "The method finds a planted product that is 5% of the sum's error.",
+                "Its lead over shuffled terms, less the lead in a plain sum",
+                difference(planted[Measure(SMALL, PAIRWISE)], planted[Measure(NULL, PAIRWISE)]),
+                least=LEAST_LEAD,
+            ),
+        ],
+        about="four drawn shapes, and planted codes" if layers else "planted codes",
         findings=findings + omitted,
         tables={SYNTHETIC: synthetic, IN_THE_MODEL: in_the_model, "Unbinding": unbinding},
         arrays={**planted, **found},
@@ -194,5 +242,10 @@ def _report(planted: Estimates, found: Estimates, layers: list[int], omitted: li
 
 
 STUDY = register_study(
-    vector_symbolic, title="Vector-symbolic binding in a real model", figures=every_table_as_bars, suite=SUITE, place=8
+    vector_symbolic,
+    title="Vector-symbolic binding in a real model",
+    figures=every_table_as_bars,
+    paper=f"{PAPER}, section 6",
+    suite=SUITE,
+    place=8,
 )
