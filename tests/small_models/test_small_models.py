@@ -5,7 +5,8 @@ from transformers import AutoModelForImageTextToText
 
 from tests.plain import TEXT, Plain, close
 from vlmlens import HookedVLM, binding, check_parity
-from vlmlens._stimuli.layouts import side_by_side
+from vlmlens._stimuli.description import grid_trial
+from vlmlens._stimuli.layouts import distinct, side_by_side
 from vlmlens.binding._mirroring import mirrored
 from vlmlens.composition._studies.behaviour import exchange
 from vlmlens.runs import Result
@@ -24,11 +25,13 @@ def test_what_is_tested_is_never_taught():
     taught = {kinds(lesson(rng, 1).scene) for _ in range(5000)}
     tested = {kinds(arrangement(rng, count, 1, seen=False)) for count in (2, 4) for _ in range(200)}
     tested |= {kinds(scene) for n in range(64) for scene in (*exchange(1, n), mirrored(1, "test", n).scene)}
+    tested.add(kinds(grid_trial(distinct(4), 2, 1, 0).scene))  # the rsa study's
     assert not taught & tested and len(tested) > 200
     assert len(set().union(*taught)) == 33 and set(UNSEEN_KINDS).isdisjoint(set().union(*taught))
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "llava"])
+@pytest.mark.slow
 def test_training_is_seeded_and_gives_an_ordinary_checkpoint(family, tmp_path):
     train(Recipe(family, 0), {0: tmp_path / "before", 6: tmp_path / "after"})
     plain, before = Plain.load(tmp_path / "after"), Plain.load(tmp_path / "before")
@@ -74,8 +77,9 @@ def test_ids_appear_at_the_first_checkpoint_whose_interval_is_clear():
     def stored(*lows):
         return {"seconds": [1], "signs": [list(map(at_step, lows))], "studies": [{}]}
 
-    report = study._report({"a": stored(None, 0.05, 0.2, 0.4), "b": stored(0, 0.05, 0, 0)}, [0, 10, 20, 30])
-    assert report.headline["ids_appear_by_step"] == {"a": 20, "b": None}
+    first, second = training.Recipe("llava", 0), training.Recipe("llava", 1)
+    report = study._report({first: stored(None, 0.05, 0.2, 0.4), second: stored(0, 0.05, 0, 0)}, [0, 10, 20, 30])
+    assert report.headline["ids_appear_by_step"] == {first: 20, second: None}
 
 
 @pytest.mark.slow
