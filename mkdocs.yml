@@ -63,6 +63,7 @@ nav:
       - reference/limits.md
       - reference/api.md
   - Findings:
+      - findings/calibration.md
       - findings/own-tasks.md
       - findings/saliency.md
       - findings/learning.md

@@ -17,7 +17,7 @@ from vlmlens.runs import Result
 from vlmlens.runs._study import study_named
 
 DOCS = Path(__file__).parent.absolute()
-FROM_STUDIES = {"circuit": 0, "rsa": 0, "keys": 0, "mechanism": 1, "discover": 0}  # each study's figure, by its number
+FROM_STUDIES = {"circuit": 1, "rsa": 0, "keys": 0, "mechanism": 1, "discover": 4}  # each study's figure, by its number
 
 
 def save(figure, name):
