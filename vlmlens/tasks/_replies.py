@@ -1,17 +1,17 @@
-"""Finding a task's answer in what a model wrote, and the tokens in which the model spelt it."""
+"""A judged reply, with the tokens in which the model spelt its answer."""
 
 import re
-import unicodedata
-from collections.abc import Iterable, Mapping
+from bisect import bisect_right
 from dataclasses import dataclass
+from numbers import Real
 
-from vlmlens._inputs.phrases import whole_words
+import numpy as np
+
+from vlmlens._conversion import quoted
 from vlmlens._inputs.vocabulary import Vocabulary
 from vlmlens._storage.values import storable
-
-_OPENING = re.compile(r"\s*(?:(?:sure|certainly|well)[,!]|(?:in|on|from|based on|looking at) [^,.\n]*,)?\s*", re.I)
-_ENDS_A_LEAD_IN = re.compile(r"[.,;!?\n。，]|n['’]t\b|\b(?:no|not|cannot|neither|nor|whether|if|and|but|or)\b", re.I)
-_ALSO_WORDS = ("a", "i")  # as the letter of a choice, these stand before a mark or at the end
+from vlmlens.tasks._example import Example
+from vlmlens.tasks._judge import Judge, OwnJudge
 
 
 @storable
@@ -21,61 +21,45 @@ class Reply:
 
     text: str
     answer: str | None
-    """Which of the task's answers it gives, in lower case; None if it gives none of them."""
+    """The answer that it gives, in lower case; None if none can be read."""
     lead_in: list[int]
     """The tokens before the answer, such as those of "The circle is"."""
     tokens: list[int]
-    """The answer's tokens and the one after them, which tells "1" from "10". With no answer, all that it wrote."""
+    """The answer's tokens and the one after them, which tells "1" from "10". If it is not spelt, all that it wrote."""
+    credit: float | None = None
+    """From 0 for wrong to 1 for right; None if it could not be read."""
+    is_spelt: bool = True
+    """False if it only implies its answer, as "There is a dog" implies yes."""
+    is_cut: bool = False
+    """Whether the model was stopped before it had finished."""
 
 
-def answer_key(answer: str) -> str:
-    """Answers are the same whatever their letter case, and with or without a closing full stop."""
-    return unicodedata.normalize("NFC", answer.rstrip(".") or answer).lower()
-
-
+@dataclass(frozen=True)
 class ReplyReader:
-    """A reply gives the first of the task's answers that stands in its first clause as whole words.
+    judge: Judge
+    vocabulary: Vocabulary
+    endings: frozenset[int]
+    own_judge: OwnJudge | None = None
 
-    If its question has several answers in the task, only those count. A word that only repeats the question is passed
-    over, if another answer follows it.
-    """
-
-    def __init__(self, answers: Mapping[str, Iterable[str]], vocabulary: Vocabulary) -> None:
-        """`answers` has those of each question."""
-        self.vocabulary = vocabulary
-        self._by_question = {question: set(map(answer_key, given)) for question, given in answers.items()}
-        longest_first = sorted(set().union(*self._by_question.values()), key=lambda key: (-len(key), key))
-        forms = [whole_words(key) + (r"(?! (?!is\b)\w|')" if key in _ALSO_WORDS else "") for key in longest_first]
-        # "3" is not in "3.5", "3/4" or "-3", nor "red" in "red-brown".
-        self._answers = re.compile(rf"(?<!\d[.,:])(?<![-/])(?:{'|'.join(forms)})(?![.,:]\d|[-/]\w)", re.IGNORECASE)
-
-    def read(self, tokens: list[int], question: str) -> Reply:
+    def read(self, tokens: list[int], example: Example) -> Reply:
         text = self._text_of(tokens)
-        clause = len(text) - len(_OPENING.sub("", text, count=1))
-        offered = self._by_question.get(question, set())
-        found = [
-            match
-            for match in self._answers.finditer(text, clause)
-            if not _ENDS_A_LEAD_IN.search(text, clause, match.start())
-            and not text.startswith(" or ", match.end())
-            and (len(offered) < 2 or answer_key(match[0]) in offered)
-        ]
-        repeated = {answer_key(match[0]) for match in self._answers.finditer(question)}
-        match = next((match for match in found if answer_key(match[0]) not in repeated), found[0] if found else None)
-        if match is None:
-            return Reply(text, None, [], tokens)
-
-        lead_in = text[: match.start()].rstrip(" ")  # a space belongs to the answer, even where it is a token
-        so_far = [self._text_of(tokens[:count]) for count in range(len(tokens) + 1)]
-        first = max(count for count, start in enumerate(so_far) if lead_in.startswith(start))
-        last = min(count for count, start in enumerate(so_far) if start.startswith(text[: match.end()]))
-        if last == len(tokens):  # it was cut off, and might have gone on to another word
-            return Reply(text, None, [], tokens)
-        return Reply(text, answer_key(match[0]), tokens[:first], tokens[first : last + 1])
-
-    def mentions(self, reply: Reply, answer: str) -> bool:
-        """Whether the answer stands anywhere in the reply, even where it does not count."""
-        return any(answer_key(match[0]) == answer_key(answer) for match in self._answers.finditer(reply.text))
+        said, credit = self.judge(text, example)
+        is_cut = not self.endings.intersection(tokens[-1:])
+        if is_cut and said and said.span and said.span[1] == len(text):  # it might have gone on to another word
+            said = credit = None
+        if self.own_judge is not None:
+            credit = _checked(self.own_judge(text, example))
+        if not (said and said.span):
+            return Reply(text, said and said.answer, [], tokens, credit, is_spelt=False, is_cut=is_cut)
+        start, end = said.span
+        lead_in = text[:start].rstrip(" ")  # a space belongs to the answer, even where it is a token
+        counts = range(len(tokens) + 1)
+        # Prefixes only grow, so the two that enclose the answer are found by bisection.
+        first = bisect_right(counts, len(lead_in), key=lambda count: len(self._text_of(tokens[:count]))) - 1
+        while not lead_in.startswith(self._text_of(tokens[:first])):  # it ends inside a character
+            first -= 1
+        last = next(count for count in counts[first:] if self._text_of(tokens[:count]).startswith(text[:end]))
+        return Reply(text, said.answer, tokens[:first], tokens[first : last + 1], credit, is_cut=is_cut)
 
     def rival_tokens(self, base: Reply, source: Reply, source_answer: str | None) -> list[int]:
         """The source's answer as the model would have written it in the base's place."""
@@ -86,7 +70,7 @@ class ReplyReader:
         if source_answer is None:
             return source.tokens
         ours = self._text_of(base.tokens[:-1])
-        spelt = self._answers.search(ours)
+        spelt = re.search(r"\w+", ours)
         rival = source_answer.rstrip(".") or source_answer
         if spelt and spelt[0] != spelt[0].upper():
             rival = rival[0].upper() + rival[1:] if spelt[0][0].isupper() else rival.lower()
@@ -95,3 +79,9 @@ class ReplyReader:
 
     def _text_of(self, tokens: list[int]) -> str:
         return self.vocabulary.decode(tokens, skip_special=True)
+
+
+def _checked(credit: float | None) -> float | None:
+    if credit is not None and not (isinstance(credit, Real | np.bool_) and 0 <= credit <= 1):
+        raise ValueError(f"A judge returns true or false, a number from 0 to 1, or None; not {quoted(credit)}.")
+    return None if credit is None else float(credit)
