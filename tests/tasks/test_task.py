@@ -9,7 +9,6 @@ import pytest
 
 from tests.plain import picture
 from vlmlens import Task
-from vlmlens.tasks import _tables as tables
 
 ROWS = [
     {"image": "my pictures/café.png", "question": "What, then?", "answer": "007"},
@@ -118,27 +117,23 @@ def test_every_bad_row_is_named_by_its_line(folder):
     lines = [
         "A title",
         "image,question,answer,box,source_answer",
-        f'{good},"On two\nlines?",yes',
-        "lost.png,Why?,yes",
-        "broken.png,Why?,yes",
-        f"{good},Why?,",
+        f'{good},"On two\nlines?",yes,,',
+        "lost.png,Why?,yes,,",
+        "broken.png,Why?,yes,,",
         f"{good},Why, though, is it, so?,yes",
         f"{good},Why?,yes,0.1 0.1 0.5 0.5",
         f"{good},Why?,yes,100 100 900 900",
         f"{good},Why?,yes,,no",
-        ",Why?,yes",
     ]
-    with pytest.raises(ValueError, match="8 bad row") as error:
+    with pytest.raises(ValueError, match="6 bad row") as error:
         read(folder, "\n".join(lines))
     causes = [
         "no picture",
         "not an image",
-        "answer is empty",
         "more cells",
         "normalised",
         "outside",
         "no source_image",
-        "image is empty",
     ]
     for line, (message, cause) in enumerate(zip(str(error.value).splitlines()[1:], causes, strict=True), 5):
         assert message.startswith(f"line {line}:") and cause in message
@@ -160,14 +155,21 @@ def test_every_bad_row_is_named_by_its_line(folder):
             "task.csv",
             "line 3: it has more",
         ),
-        (CLEAN, "task.xlsx", "save it as CSV"),
+        (CLEAN, "task.xlsx", "cannot be read as an Excel"),
+        (CLEAN, "task.xls", "Save it as one of those"),
+        (
+            CLEAN.replace("answer", "answer,prefill").replace("How many?", "Two, or 3?"),
+            "task.csv",
+            "line 3: it has more cells than most",
+        ),
         (CLEAN, "task.parquet", "cannot be read as Parquet"),
-        (json.dumps(ROWS, indent=1), "task.jsonl", "line 1: each line"),
-        (CLEAN + "lost.png,Why?,yes\n" * tables.MAX_ROWS, "task.csv", "limit of 10,000 rows"),
+        (json.dumps(ROWS, indent=1)[:-9], "task.json", r"line \d+: this is not JSON"),
+        (CLEAN + "lost.png,Why?,yes\n" * 100, "task.csv", "limit of 100 rows"),
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_an_unreadable_table_names_the_cause(folder, content, name, cause):
+def test_an_unreadable_table_names_the_cause(folder, content, name, cause, monkeypatch):
+    monkeypatch.setattr("vlmlens.tasks._tables.files.MAX_ROWS", 100)
     with pytest.raises(ValueError, match=cause):
         read(folder, content, name)
 

@@ -21,7 +21,7 @@ _LARGEST_HELD = 2**20  # pixels. A larger picture from a file is read again when
 class Original:
     digest: str
     size: tuple[int, int]
-    source: Any = field(default=None, compare=False, repr=False)  # what `load_image` takes
+    source: Any = field(default=None, compare=False, repr=False)  # for `load_image`, or a function that gives that
     decoded: Image | None = field(default=None, compare=False, repr=False)
 
     @classmethod
@@ -45,7 +45,7 @@ class Original:
     def load(self) -> Image:
         if self.decoded is not None:
             return self.decoded
-        image = load_image(self.source)
+        image = load_image(self.source() if callable(self.source) else self.source)
         if pixels_digest(image) != self.digest:
             name = self.source if isinstance(self.source, Path) else "A picture"
             raise ValueError(f"{name} has changed since it was read. Read the task, or prepare the inputs, again.")
