@@ -38,11 +38,14 @@ def size(table, is_planted, small_table, large_table):
 def scored(table, said, **edited):
     rows = {"place": table.picture, "question": table.question, "answer": np.where(table.answers, "yes", "no")}
     replies = {
-        edit: [Reply("", "yes" if says_yes else "no", [], []) for says_yes in column.tolist()]
+        edit: [
+            Reply("", "yes" if says else "no", [], [], float(says == truth))
+            for says, truth in zip(column.tolist(), table.answers, strict=True)
+        ]
         for edit, column in {"none": said, **edited}.items()
     }
     columns = {name: list(map(str, values)) for name, values in rows.items()}
-    return TaskScore(table.groups, columns, replies, None, [], identity=None)
+    return TaskScore(table.groups, columns, replies, None, identity=None)
 
 
 def saying(table, noise, accuracy):

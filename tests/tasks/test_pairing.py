@@ -5,9 +5,10 @@ import pytest
 
 from tests.plain import picture
 from vlmlens._inputs.originals import Original
+from vlmlens.tasks._example import Example, TablePicture
 from vlmlens.tasks._halves import split_by_picture
+from vlmlens.tasks._judge import Judge
 from vlmlens.tasks._replies import ReplyReader
-from vlmlens.tasks._task import Example
 
 ANSWERS = ["red", "Blue", "circle", "1", "10", "007", "A", "no", "traffic light", "light", "红"]
 QUESTION = "What color is the circle?"
@@ -15,11 +16,13 @@ QUESTION = "What color is the circle?"
 
 @pytest.fixture
 def reader(model):
-    return ReplyReader({"Anything?": ANSWERS, "Shape?": ["circle", "star"]}, model._prompter.vocabulary)
+    offered = {"Anything?": ANSWERS, "Shape?": ["circle", "star"]}
+    rows = [Example("", (), question, (answer,)) for question, answers in offered.items() for answer in answers]
+    return ReplyReader(Judge(rows), model._prompter.vocabulary, frozenset([model.tokenizer.eos_token_id]))
 
 
 def read(reader, text, ending="</s>"):
-    return reader.read(reader.vocabulary.encode_after("a", text + ending), QUESTION)
+    return reader.read(reader.vocabulary.encode_after("a", text + ending), Example("", (), QUESTION, ("red",)))
 
 
 @pytest.mark.parametrize(
@@ -48,11 +51,17 @@ def read(reader, text, ending="</s>"):
 )
 def test_the_answer_in_a_reply(reader, text, answer, lead_in):
     reply = read(reader, text)
-    assert (reply.answer, reader.vocabulary.decode(reply.lead_in)) == (answer, lead_in)
+    if answer is None:  # a short reply is read as it stands
+        assert reply.answer not in map(str.lower, ANSWERS) and not reply.credit
+    else:
+        assert (reply.answer, reader.vocabulary.decode(reply.lead_in)) == (answer, lead_in)
 
 
 def test_only_a_questions_own_answers_count(reader):
-    assert reader.read(reader.vocabulary.encode_after("a", " A red circle."), "Shape?").answer == "circle"
+    assert (
+        reader.read(reader.vocabulary.encode_after("a", " A red circle."), Example("", (), "Shape?", ("star",))).answer
+        == "circle"
+    )
 
 
 def test_an_answer_that_was_cut_off_is_none(reader):
@@ -65,7 +74,7 @@ def test_an_answer_that_was_cut_off_is_none(reader):
         (" Red.", " Blue.", "blue", " Blue."),
         (" Red.", " It is blue.", "blue", " Blue."),
         (" It is red.", " Blue.", "Blue", " blue."),
-        (" It is red.", " It is teal.", None, " teal.</s>"),
+        (" It is red.", " It is very dark teal.", None, " very dark teal.</s>"),
         (" 1.", " 10.", "10", " 10."),
     ],
 )
@@ -74,8 +83,8 @@ def test_the_rival_is_spelt_as_it_would_be_in_the_base(reader, base, source, ans
 
 
 def example(pictures, source=None, question="?", answer="red"):
-    shown = tuple(Original.of(picture(int(number), (9, 9))) for number in pictures)
-    return Example("", shown, question, answer, source=source and example(source))
+    shown = tuple(TablePicture.of(Original.of(picture(int(number), (9, 9)))) for number in pictures)
+    return Example("", shown, question, (answer,), source=source and example(source))
 
 
 def pictures_of(rows, examples):

@@ -1,6 +1,6 @@
 """One run that keeps chosen columns of chosen hook points, and nothing else."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,6 +13,7 @@ from vlmlens._activations.packing import Pack, PackedBatch, packs_of
 from vlmlens._inputs.batch import Inputs
 from vlmlens._model.forward import Pass, Segment, Watcher
 from vlmlens._model.hooked import HookedVLM
+from vlmlens._model.hooks.board import Change
 from vlmlens._model.hooks.register import Activation, Stage
 from vlmlens._model.overflow import Trace
 
@@ -56,8 +57,22 @@ def record(
     return recording
 
 
+@torch.no_grad()
+def record_packed(
+    model: HookedVLM, packed: PackedBatch, changes: Iterable[Change], taps: Sequence[Tap], budget: Budget
+) -> Recording | None:
+    """The same under changes that were made for the packs. None after an overflow, which could pass between rows."""
+    recording, trace = _run(model, packed.inputs, taps, budget, packed, changes)
+    return None if trace.bad_entries().any() else recording
+
+
 def _run(
-    model: HookedVLM, inputs: Inputs, taps: Sequence[Tap], budget: Budget, packed: PackedBatch | None
+    model: HookedVLM,
+    inputs: Inputs,
+    taps: Sequence[Tap],
+    budget: Budget,
+    packed: PackedBatch | None,
+    changes: Iterable[Change] = (),
 ) -> tuple[Recording, Trace]:
     recording: Recording = {}
     index_on_device: dict[tuple[int, int, torch.device], tuple[Tensor, ...]] = {}  # layers share their columns
@@ -71,7 +86,7 @@ def _run(
 
     watchers = [Watcher(tap.activation.hook_name(tap.layer), partial(keep, tap), tap.before_edits) for tap in taps]
     last_layer = max((tap.layer for tap in taps if tap.activation.stage is Stage.BLOCK), default=-1)
-    with Pass(model, packed.inputs if packed else inputs, watchers=watchers) as run:
+    with Pass(model, packed.inputs if packed else inputs, changes=changes, watchers=watchers) as run:
         embedded = run.embed()
         if packed:
             visibilities = {sight: packed.visibility(sight).to(model.device) for sight in embedded.visibilities}

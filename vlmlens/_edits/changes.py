@@ -164,9 +164,14 @@ class Edit:
         return any(site.kind.in_tower for site in self.sites)
 
     @property
+    def _bare(self) -> list[EditPart]:
+        """Its parts, without the checks of which model they are for."""
+        return [_unwrapped(change) for change in self.changes]
+
+    @property
     def _sources(self) -> list[Inputs]:
         """The rows from which it patches."""
-        parts: list[Any] = [part for change in self.changes for part in (change, *getattr(change, "operands", ()))]
+        parts: list[Any] = [part for change in self._bare for part in (change, *getattr(change, "operands", ()))]
         return [part.source for part in parts if isinstance(getattr(part, "source", None), Inputs)]
 
     def _held_bytes(self, cfg: Config) -> int:
@@ -221,3 +226,7 @@ class _ForOneModel:
 def for_one_model(edit: Edit, identity: ModelIdentity, what: str) -> Edit:
     """The same edit, which any other model refuses."""
     return Edit(tuple(_ForOneModel(part, identity, what) for part in edit.changes))
+
+
+def _unwrapped(part: EditPart) -> EditPart:
+    return _unwrapped(part.part) if isinstance(part, _ForOneModel) else part

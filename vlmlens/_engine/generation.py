@@ -8,20 +8,23 @@ from typing import TypeVar
 import torch
 
 from vlmlens._activations.budget import Budget
-from vlmlens._activations.recording import can_pack, record
+from vlmlens._activations.packing import PackedBatch, packs_of
+from vlmlens._activations.recording import can_pack, record, record_packed
 from vlmlens._edits.changes import Edit
+from vlmlens._edits.packed import over_packs
 from vlmlens._engine.job import NO_METRIC, Job
 from vlmlens._engine.plan import resumable_column
 from vlmlens._engine.scoring import can_resume, first_changed_column
 from vlmlens._engine.trunk import SharedPast
 from vlmlens._inputs.batch import Inputs
-from vlmlens._model.decoder.span import Past
+from vlmlens._model.decoder.span import Embedded, Past
 from vlmlens._model.forward import Pass
 from vlmlens._model.generation import Ending, first_step, generate_tokens, greedy, with_room
 from vlmlens._model.hooked import HookedVLM
 
 Label = TypeVar("Label", bound=Hashable)
 Tokens = list[list[int]]  # by row
+_NEAR = 16  # tokens
 
 
 @torch.no_grad()
@@ -57,7 +60,7 @@ def _bytes_a_row(whole: Inputs, budget: Budget) -> int:
 
 
 def _write(edits: Sequence[Edit], ending: Ending, part: Job) -> list[Tokens]:
-    """Generate for as many edits at once as fit, each as one variant of the rows. They have room for new tokens."""
+    """The rows have room for new tokens. Each edit reruns them from the first token that it changes."""
     model, whole, budget = part.model, part.base, part.budget
     prompt_width = whole.shape[1] - whole.rows[0].n_appended
     if budget.held or not can_resume(edits[0]):
@@ -68,15 +71,46 @@ def _write(edits: Sequence[Edit], ending: Ending, part: Job) -> list[Tokens]:
             step = replace(first_step(embedded, prompt, pasts), block_entries=budget.block_entries)
             return [generate_tokens(run, embedded, step, ending, choose=greedy)]
 
-    first_changed = min(prompt_width - 1, *(first_changed_column(edit, whole) for edit in edits))
-    start = resumable_column(model, whole, first_changed)
     with Pass(model, whole) as run:
         embedded = run.embed()
-    past = SharedPast(model, torch.arange(start).expand(len(whole), -1))
+    last = resumable_column(model, whole, prompt_width - 1)
+    starts = [resumable_column(model, whole, min(last, first_changed_column(edit, whole))) for edit in edits]
     # An open edit's selector may need the room. Without one, the prompts alone are enough.
-    recorded = whole._with_rows([row.as_given() for row in whole.rows]) if can_pack(model, []) else whole
-    past.take(record(model, recorded, past.taps, budget), embedded)
+    is_packable = can_pack(model, [])
+    prompts = whole._with_rows([row.as_given() for row in whole.rows]) if is_packable else whole
+    packs = packs_of(prompts) if is_packable else []
+    packed = PackedBatch.of(packs) if 0 < len(packs) < len(whole) else None
+    written: dict[int, Tokens] = {}
 
+    def past_before(column: int) -> SharedPast:
+        return SharedPast(model, torch.arange(column).expand(len(whole), -1))
+
+    # An edit of early tokens is cheaper run once for each picture than once for each of its questions.
+    for place, edit in enumerate(edits):
+        is_cheaper = sum(len(pack.row) for pack in packs) < len(whole) * (last - starts[place])
+        if packed and is_cheaper and (laid := over_packs(edit, whole, packed)) is not None:
+            past = past_before(last)
+            if recording := record_packed(model, packed, laid._compile(model, packed.inputs), past.taps, budget):
+                past.take(recording, embedded)
+                (written[place],) = _resumed([edit], ending, part, embedded, past, last)
+    if rest := [place for place in range(len(edits)) if place not in written]:
+        past = past_before(max(starts[place] for place in rest))
+        past.take(record(model, prompts, past.taps, budget, packs), embedded)
+        while rest:  # edits that start within a few tokens of each other share their steps
+            start = min(starts[place] for place in rest)
+            places = [place for place in rest if starts[place] < start + _NEAR]
+            found = _resumed([edits[place] for place in places], ending, part, embedded, past, start)
+            written |= zip(places, found, strict=True)
+            rest = [place for place in rest if place not in written]
+    return [written[place] for place in range(len(edits))]
+
+
+def _resumed(
+    edits: Sequence[Edit], ending: Ending, part: Job, embedded: Embedded, past: SharedPast, start: int
+) -> list[Tokens]:
+    """Generate from the column `start`, for as many edits at once as fit, each as one variant of the rows."""
+    model, whole, budget = part.model, part.base, part.budget
+    prompt_width = whole.shape[1] - whole.rows[0].n_appended
     opening = (prompt_width - start) * budget.working + budget.attention(prompt_width - start, whole.shape[1])
     later_steps = 2 * (whole.shape[1] - start) * budget.past + budget.attention(1, whole.shape[1]) + budget.states
     size = budget.count(len(whole) * (opening + later_steps + 8 * budget.cfg.d_vocab), share=0.5)

@@ -3,7 +3,9 @@
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, cast, get_args
+
+import numpy as np
 
 from vlmlens._edits.changes import Edit
 from vlmlens._engine.generation import generate
@@ -18,10 +20,11 @@ from vlmlens._work.fingerprint import fingerprint
 from vlmlens._work.progress import progress
 from vlmlens._work.sharing import spread
 from vlmlens.tasks._asking import Asker
-from vlmlens.tasks._task import Example, Task
+from vlmlens.tasks._example import Example
+from vlmlens.tasks._task import Task
 
 PLAIN = "none"
-_ROWS_ON_A_CPU = 8  # at once
+_ROWS_ON_A_CPU = 24  # at once
 _ROWS_ON_AN_ACCELERATOR = 64
 
 
@@ -31,11 +34,22 @@ class Written(NamedTuple):
 
     by_edit: list[list[int]]  # the plain model's come first
     blank: list[int] | None
-    source: list[int] | None
 
 
-def write_replies(asker: Asker, task: Task, edits: Sequence[Edit], n_tokens: int, memory: int | None) -> list[Written]:
-    """Rows are prepared a few at a time, so the table need not fit in memory. They keep their numbers in the task."""
+def write_replies(
+    asker: Asker,
+    task: Task,
+    edits: Sequence[Edit],
+    n_tokens: int,
+    memory: int | None,
+    *,
+    blank: bool,
+    of_sources: bool = False,
+) -> list[Written]:
+    """Rows are prepared a few at a time, so the table need not fit in memory. They keep their numbers in the task.
+
+    The rows of one picture are taken together, so that it is encoded once and its tokens are run once.
+    """
     model = asker.lab.model
     at_once = _ROWS_ON_A_CPU if model.device.type == "cpu" else _ROWS_ON_AN_ACCELERATOR
     is_plain = not (edits or model.edits)
@@ -54,16 +68,19 @@ def write_replies(asker: Asker, task: Task, edits: Sequence[Edit], n_tokens: int
 
     def answer(examples: Mapping[int, Example]) -> dict[int, Written]:
         own = {row: asker.row(example) for row, example in examples.items()}
-        blanks = {row: asker.blank_row(each) for row, each in examples.items() if each.pictures}
-        sources = {row: asker.source_row(each.source, own[row]) for row, each in examples.items() if each.source}
-        by_edit, blank, source = written(own, fetched), written(blanks, fetched[:1]), written(sources, fetched[:1])
-        return {row: Written(by_edit[row], blank.get(row, [None])[0], source.get(row, [None])[0]) for row in examples}
+        for row, each in examples.items() if of_sources else ():
+            own[row] = asker.source_row(cast(Example, each.counterfactual), own[row])
+        blanks = {row: asker.blank_row(each) for row, each in examples.items() if blank and each.is_visual}
+        by_edit, blind = written(own, fetched), written(blanks, fetched[:1])
+        return {row: Written(by_edit[row], blind.get(row, [None])[0]) for row in examples}
 
     def answer_some(left: range) -> tuple[int, list[Written]]:
         """A plain reply is also kept under its own row's content, so it outlives a change to the rest of the table."""
+        settings = n_tokens, asker.longest_side, blank, of_sources, known_as
+        taken = [order[place] for place in left[: 2 * at_once]]
+        ends = [end for end in range(at_once, len(taken)) if shown[taken[end]] != shown[taken[end - 1]]]
         names = {
-            row: f"reply-{digest(task.examples[row].content, n_tokens, asker.longest_side, known_as)}"
-            for row in left[:at_once]
+            row: f"reply-{digest(task.examples[row].content(), settings)}" for row in taken[: min(ends, default=None)]
         }
         found: dict[int, Any] = {row: journal.recalled(name) if known_as else None for row, name in names.items()}
         for row, reply in answer({row: task.examples[row] for row in names if found[row] is None}).items():
@@ -73,7 +90,11 @@ def write_replies(asker: Asker, task: Task, edits: Sequence[Edit], n_tokens: int
         return len(names), list(found.values())
 
     known_as = fingerprint(model) if is_plain and journal.is_open() else None
-    return [reply for some in spread(len(task), answer_some, "Answering") for reply in some]
+    numbers: dict[tuple[str, ...], int] = {}
+    shown = [numbers.setdefault(tuple(each.name for each in example.shown), len(numbers)) for example in task.examples]
+    order = sorted(range(len(task)), key=shown.__getitem__)
+    replies = [reply for some in spread(len(task), answer_some, "Answering") for reply in some]
+    return [replies[place] for place in np.argsort(order)]
 
 
 def _checked_widths(asker: Asker, task: Task, edits: Sequence[Edit], n_tokens: int) -> dict[Axis, int]:

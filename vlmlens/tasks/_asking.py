@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -11,8 +12,9 @@ from vlmlens._inputs.alignment import partners
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.originals import Original
 from vlmlens._inputs.rows import Picture, Row
+from vlmlens.tasks._example import Example
 from vlmlens.tasks._lab import Lab
-from vlmlens.tasks._task import Example
+from vlmlens.tasks._task import Task
 
 _SMALLEST_SIDE = 16
 
@@ -44,7 +46,20 @@ class Asker:
 
     def blank_row(self, example: Example) -> Row:
         blanks = [Image.new("RGB", self._size(picture), "white") for picture in example.pictures]
-        return example.row(self.lab.model._prompter, self.lab._processed, blanks)
+        clip = example.video.clip if example.video else None
+        blank_clip = clip and replace(clip, frames=(Image.new("RGB", clip.frames[0].size, "white"),) * len(clip))
+        return example.row(self.lab.model._prompter, self.lab._processed, blanks, blank_clip)
+
+    def check(self, task: Task) -> None:
+        """A processor refuses a picture for its size or its shape, so the extremes of those are tried before a run."""
+        task._check_suits(self.lab.model._prompter)
+        sized = [(picture.size, example) for example in task._asked for picture in example.pictures]
+        sizes = np.array([size for size, _ in sized]).reshape(-1, 2)
+        measures = [sizes.min(1), sizes.prod(1), sizes[:, 0] / sizes[:, 1]] if sized else []
+        chosen = [sized[place][1] for each in measures for place in (each.argmin(), each.argmax())]
+        videos = [example for example in task.examples if example.video]
+        for example in {id(each): each for each in [*chosen, *videos[:1]]}.values():
+            self.row(example)
 
     def encoded(self, inputs: Inputs) -> Inputs:
         return inputs if any(edit._touches_tower for edit in self.lab.model.edits) else self.lab.encoded(inputs)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from enum import StrEnum
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from jaxtyping import Float
 from torch import Tensor
@@ -12,10 +12,11 @@ from vlmlens._conversion import integer
 from vlmlens._errors import ListedError
 from vlmlens._inputs.rows import shared_length
 from vlmlens._seeds import generator
+from vlmlens.tasks._example import Example
 from vlmlens.tasks._halves import split_by_picture
-from vlmlens.tasks._replies import Reply, answer_key
+from vlmlens.tasks._replies import Reply
 from vlmlens.tasks._scoring import Origin, TaskScore
-from vlmlens.tasks._task import Example
+from vlmlens.tasks._wording import answer_key
 
 FEWEST_PAIRS = 3
 _LUCK = 0.005  # the share of shuffles that may do as well. Shuffles are not exact, and luck may pass 1 time in 100
@@ -25,6 +26,7 @@ class SourceRule(StrEnum):
     """Where a source comes from. The first that applies is used."""
 
     GIVEN = "the table's source columns"
+    PERMUTED = "its own choices in another order"
     SAME_QUESTION = "another row with the same question and another answer"
     SAME_PICTURE = "another row with the same picture and another answer"
     ANY = "another row with another answer"
@@ -33,6 +35,7 @@ class SourceRule(StrEnum):
 class Reason(StrEnum):
     """Why a row is left out."""
 
+    NO_ANSWER = "it has no answer"
     WRONG = "the model does not give its answer"
     UNCLEAR = "the model's reply holds its answer, but not plainly as the first"
     SOURCE_CHANGES_NOTHING = "its source does not change the answer"
@@ -114,8 +117,9 @@ def propose(score: TaskScore, *, most: int, seed: int) -> Proposal:
         for row in rows:
             if len(chosen) == most:
                 left_out[row] = Reason.NOT_NEEDED
-            elif examples[row].source:
-                chosen.append(Counterfactual(row, None, SourceRule.GIVEN, is_held_out))
+            elif examples[row].counterfactual:
+                rule = SourceRule.GIVEN if examples[row].source else SourceRule.PERMUTED
+                chosen.append(Counterfactual(row, None, rule, is_held_out))
             elif (partner := _best_partner(score, row, rows, chosen)) is not None:
                 chosen.append(Counterfactual(row, partner, _rule(examples[row], examples[partner]), is_held_out))
             else:
@@ -129,35 +133,36 @@ def propose(score: TaskScore, *, most: int, seed: int) -> Proposal:
 def source_of(score: TaskScore, counterfactual: Counterfactual) -> tuple[Example, Reply]:
     if counterfactual.partner is not None:
         return examples_of(score)[counterfactual.partner], score.replies[counterfactual.partner]
-    source = examples_of(score)[counterfactual.row].source
+    source = examples_of(score)[counterfactual.row].counterfactual
     assert source is not None
-    return source, cast(Reply, score._source_replies[counterfactual.row])
+    return source, origin(score).source_replies[counterfactual.row]
 
 
 def source_lead_in(score: TaskScore, counterfactual: Counterfactual) -> list[int]:
     """The base's, since its own could give the answer away, as "an" does. Another question keeps its own words."""
     example = examples_of(score)[counterfactual.row]
     source, source_reply = source_of(score, counterfactual)
-    if source_reply.answer is None or (source.question, source.prefill) == (example.question, example.prefill):
+    if not source_reply.is_spelt or (source.question, source.prefill) == (example.question, example.prefill):
         return score.replies[counterfactual.row].lead_in
     return source_reply.lead_in
 
 
 def _why_unusable(score: TaskScore, row: int) -> Reason | None:
-    if not score.is_right[row]:
-        is_mentioned = origin(score).reader.mentions(score.replies[row], examples_of(score)[row].answer or "")
-        return Reason.UNCLEAR if is_mentioned else Reason.WRONG
-    source = examples_of(score)[row].source
+    example, reply, judge = examples_of(score)[row], score.replies[row], origin(score).reader.judge
+    if not example.answers:
+        return Reason.NO_ANSWER
+    if not (score.is_right[row] and reply.is_spelt):
+        return Reason.UNCLEAR if score.is_right[row] or judge.mentions(reply.text, example) else Reason.WRONG
+    source = example.counterfactual
     if source is None:
         return None
-    reply = score.replies[row]
-    source_reply = cast(Reply, score._source_replies[row])
-    says_the_same = source_reply.answer in (None, reply.answer) and origin(score).reader.mentions(
-        source_reply, reply.answer or ""
+    source_reply = origin(score).source_replies[row]
+    says_the_same = source_reply.answer == reply.answer or (
+        source_reply.answer is None and judge.mentions(source_reply.text, example)
     )
     if says_the_same or not _parts_from(score, reply, source_reply, source_reply.answer):
         return Reason.SOURCE_CHANGES_NOTHING
-    if source.answer is not None and source_reply.answer != answer_key(source.answer):
+    if source.answers and not (source_reply.credit or 0) > 0.5:
         return Reason.SOURCE_WRONG
     return None
 
@@ -188,20 +193,26 @@ def _best_partner(score: TaskScore, row: int, half: Sequence[int], chosen: Seque
 
     for other in sorted(half, key=distance):
         theirs = score.replies[other]
-        is_comparable = theirs.answer != reply.answer and len(examples[other].pictures) == len(example.pictures)
+        is_comparable = theirs.answer != reply.answer and _shows_as_much(examples[other], example)
         if is_comparable and _parts_from(score, reply, theirs, examples[other].answer):
             return other
     return None
 
 
 def is_like_luck(score: TaskScore) -> bool:
-    accuracy = sum(score.is_right) / len(score.replies)
+    accuracy = sum(score.is_right) / len(score._answered)
     return bool((score.shuffled_accuracies >= accuracy).mean() > _LUCK)
+
+
+def _shows_as_much(first: Example, second: Example) -> bool:
+    """Pictures are stretched to match, but a clip is not."""
+    clips = [each.video and (len(each.video.clip), each.video.clip.frames[0].size) for each in (first, second)]
+    return len(first.pictures) == len(second.pictures) and clips[0] == clips[1]
 
 
 def _check_better_than_luck(score: TaskScore) -> None:
     """Otherwise the rows that are right are a chance selection, and say nothing about the task."""
-    accuracy = sum(score.is_right) / len(score.replies)
+    accuracy = sum(score.is_right) / len(score._answered)
     has_one_answer = len({answer_key(example.answer or "") for example in examples_of(score)}) == 1
     # A very small table could not pass the test, so one without a single error is spared it.
     if accuracy < 1 and not has_one_answer and is_like_luck(score):

@@ -8,8 +8,8 @@ import numpy as np
 
 from vlmlens._inputs.groups import Groups
 from vlmlens._inputs.splits import cut
-from vlmlens.tasks._replies import answer_key
-from vlmlens.tasks._task import Example
+from vlmlens.tasks._example import Example
+from vlmlens.tasks._wording import answer_key
 
 
 class Halves(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
+from string import ascii_lowercase
 from typing import Any
 
 import pandas as pd
@@ -29,8 +30,9 @@ from vlmlens.tasks._counterfactuals import (
     source_lead_in,
     source_of,
 )
-from vlmlens.tasks._scoring import TaskScore, score_task
+from vlmlens.tasks._scoring import TaskScore, score_task, with_source_replies
 from vlmlens.tasks._task import Task
+from vlmlens.tasks._wording import answer_key
 
 _FEW_PICTURES = 10
 
@@ -84,6 +86,7 @@ def pair_rows(score: TaskScore, *, pairs: int = 64, seed: int = 0, memory: int |
     Each half gets at most `pairs` pairs. With too few, the error shows what the model answered.
     """
     asker = origin(score).asker
+    score = with_source_replies(score, origin(score), memory)
     proposal = propose(score, most=pairs, seed=seed)
     made = reduce(add, (_pair(score, each) for each in progress("Pairing", proposal.counterfactuals, unit="pair")))
     both = asker.encoded(made.base + made.source)
@@ -113,7 +116,7 @@ def as_pairs(model: HookedVLM, given: PairsLike, *, held_out: bool = False, memo
 
 def _pair(score: TaskScore, counterfactual: Counterfactual) -> Pairs:
     """Each prompt goes on with the model's own words, up to the token at which the two answers part."""
-    task, asker, reader = origin(score)
+    task, asker, reader, *_ = origin(score)
     reply = score.replies[counterfactual.row]
     source, source_reply = source_of(score, counterfactual)
     rival = reader.rival_tokens(reply, source_reply, source.answer or source_reply.answer)
@@ -151,14 +154,16 @@ def _fates(score: TaskScore, proposal: Proposal) -> list[dict[str, Any]]:
 def _cautions(score: TaskScore, proposal: Proposal, held_out: Pairs) -> Iterator[str]:
     pairs = proposal.counterfactuals
     examples = origin(score).task.examples
-    has_pictures = bool(examples[0].pictures)
+    has_pictures = any(example.is_visual for example in examples)
+    known = {answer_key(answer) for example in origin(score).task._asked for answer in example.answers}
+    known |= {letter for example in examples for letter in ascii_lowercase[: len(example.choices)]}
     if (n_pictures := proposal.n_groups(score, held_out=True)) < _FEW_PICTURES:
         yield f"Only {n_pictures} different {'pictures' if has_pictures else 'prompts'} were held out, which is few."
     if len(held_out) > 1 and len(set(held_out.source.groups)) == 1 and has_pictures:
         yield "Every held-out pair has the same source picture, so the findings hold for that source alone."
     if has_pictures and (count := sum(each.rule == SourceRule.ANY for each in pairs)):
         yield f"In {count} pair(s) both the picture and the question differ. Source columns would give closer pairs."
-    if count := sum(source_of(score, each)[1].answer is None for each in pairs):
+    if count := sum(source_of(score, each)[1].answer not in known for each in pairs):
         yield f"{count} source(s) gave no answer from the table, and may only be worded otherwise. Add source_answer."
     if count := sum(source_lead_in(score, each)[-1:] != score.replies[each.row].lead_in[-1:] for each in pairs):
         yield f"In {count} pair(s) the model leads up to the two answers with different words. A prefill prevents that."
