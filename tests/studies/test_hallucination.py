@@ -2,12 +2,12 @@ import json
 from importlib import import_module
 
 import pytest
-import torch
 
 from tests.binding.data import write_coco
 from tests.plain import close, picture
 from vlmlens import studies
 from vlmlens._stimuli.annotations import read_annotations
+from vlmlens.studies._tallies import yes_no_tallies
 
 study = import_module("vlmlens.studies._hallucination")
 
@@ -46,8 +46,8 @@ def test_a_planted_cure_is_found_at_its_strength_and_silence_is_no_cure(model, c
 
 
 def test_pope_is_counted_over_questions():
-    answers = study.Answers.of([2, 1], [[True, False, True, False], [True, False]])
-    rates = {score: float(tally.rate(torch.ones(2).double())) for score, tally in answers.tallies().items()}
+    tallies = yes_no_tallies([[True, True, False, False], [True, False]], [["yes", "no", "yes", "no"], ["yes", "no"]])
+    rates = {score: float(tally.level().mean) for score, tally in tallies.items()}
     assert rates == pytest.approx({"POPE accuracy": 4 / 6, "POPE F1": 2 / 3, "says yes": 0.5})
 
 

@@ -18,6 +18,7 @@ from vlmlens._inputs.copies import Sketch, common_names
 from vlmlens._stimuli.picture_files import picture_paths
 from vlmlens._work.progress import progress
 from vlmlens.tasks import Item
+from vlmlens.tasks._tables.documents import reference_captions
 
 _OVERHANG = 0.02  # tools let a box pass the edge by this share of the picture's side, or by two pixels
 _STRAY = 0.001  # COCO itself has a few empty boxes; below this share they are left out, and not refused
@@ -85,6 +86,11 @@ def read_annotations(path: str | os.PathLike[str]) -> list[Photograph]:
         warnings.warn(f"{len(faults)} of {len(entries):,} boxes are left out. {faults[0]}", stacklevel=2)
     photographs = [Photograph(paths[key], sizes[key], tuple(by_image[key])) for key in images]
     return sorted(photographs, key=lambda photograph: photograph.path)
+
+
+def read_captions(path: str | os.PathLike[str]) -> dict[str, list[str]]:
+    """COCO's own captions, by each picture's file name, if their file lies beside the annotations."""
+    return reference_captions(_annotation_file(Path(path).expanduser()))
 
 
 def read_categories(path: str | os.PathLike[str]) -> list[str]:

@@ -1,17 +1,16 @@
-"""Reading what a model wrote: which object it names, and what it counts. None means that the text went unread."""
+"""What the papers' studies ask of the judge: which object a text names, and what it counts. None means unread."""
 
 import re
 from collections.abc import Iterable, Sequence
-from itertools import count
 from typing import NamedTuple
 
 from vlmlens.tasks import Item
+from vlmlens.tasks._reading import number_in, phrase_in, without_thought
 from vlmlens.tasks._scenes import COLORS, SHAPES
+from vlmlens.tasks._wording import answer_key, singular
 
 _SYNONYMS = {"plus": "cross", "grey": "gray", "rectangle": "square"}
 _OTHER_COLORS = ("white", "gold", "silver", "cyan", "teal", "violet", "magenta")
-_NUMBER_WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
-_NUMBER = rf"\b(\d+|{'|'.join(_NUMBER_WORDS)})\b"
 _AFTER_THE_NOUN = (
     r"and|or|in|on|with|at|of|by|to|for|from|near|next|under|behind|beside|inside|is|are|has|that|which|who"
 )
@@ -23,10 +22,6 @@ _MODIFIERS = "|".join(
     [*COLORS, *_OTHER_COLORS, "grey", "tan", "large", "small", "big", "little", "tall", "long", "old", "young", "round"]
 )
 _JOINED_MODIFIER = rf"[a-z]+(?:,? and|,| &) (?=(?:{_MODIFIERS})\b)"
-_LANDMARK = re.compile(
-    r"\b(?:above|below|beneath|under|beside|(?:left|right|top) (?:side )?of|next to) the(?: (?!is\b|has\b)\w+){1,2}"
-)
-_PLURALS = {"men": "man", "women": "woman", "people": "person", "children": "child"}
 _AMOUNTS = r"(?:pair|group|couple|bunch|set|herd|flock|piece|slice|pile|stack|row|lot|picture|photo|close[ -]up) of"
 
 
@@ -39,14 +34,10 @@ def read_answer(text: str, present: Sequence[Item]) -> Named:
     """The colour and the shape of the first object that `text` names, other than as a landmark for another."""
     colors = [*COLORS, *_OTHER_COLORS, *(item.color for item in present)]
     shapes = [*SHAPES, *(item.shape for item in present)]
-    sentence = re.split(r"[.;\n]", re.sub(r"^\W*(?:answer\W+)?", "", text.lower()), maxsplit=1)[0]
-    sentence = _LANDMARK.sub("", sentence)
-    clauses = re.split(r",|\band\b", sentence)
-    # An opening such as "In this image" names nothing.
-    clause = next((each for each in clauses if _first_of([*colors, *shapes], each)), "")
-    clause = re.split(r"\b(?:not|no|cannot)\b|n't\b", clause, maxsplit=1)[0]
-    color = _first_of(colors, clause)
-    return Named(color, _first_of(shapes, clause) if color or clause in clauses else None)
+    text = without_thought(text)
+    color, shape = (_first_of(known, text) for known in (colors, shapes))
+    is_denied = color is None and re.search(r"\bnot\b|n't\b", re.split(r"[.,;\n]", text, maxsplit=1)[0])
+    return Named(color, None if is_denied else shape)
 
 
 def names(text: str, item: Item, *, shape: bool = True) -> bool:
@@ -57,16 +48,8 @@ def names(text: str, item: Item, *, shape: bool = True) -> bool:
 
 def read_count(text: str) -> int | None:
     """The number that `text` last calls the answer or the total; failing that, the only one that it gives."""
-    prose = _without_list_numbers(text.lower())
-    given = (
-        re.findall(rf"\banswer(?: is)?\W*{_NUMBER}", prose)[-1:]
-        or re.findall(rf"= *{_NUMBER}", prose)[-1:]
-        or re.findall(rf"\b(?:total|count)\b[^.:\n\d]*?(?:\W*:)?\W*{_NUMBER}", prose)[-1:]
-        or re.findall(rf"there (?:are|is) {_NUMBER}", prose)
-        or ([] if prose != text.lower() else re.findall(_NUMBER, prose))  # in a list, a bare number may be anything
-    )
-    counts = {int(number) if number.isdigit() else _NUMBER_WORDS.index(number) for number in given}
-    return counts.pop() if len(counts) == 1 else None
+    said = number_in(without_thought(text))
+    return int(said.answer) if said and said.answer.isdigit() else None
 
 
 def first_object(text: str) -> str | None:
@@ -81,35 +64,13 @@ def first_object(text: str) -> str | None:
 
 def same_object(first: str | None, second: str | None) -> bool:
     """Whether the objects that two texts open with have the same noun."""
-    nouns = [_singular(name.split()[-1]) for text in (first, second) if text and (name := first_object(text))]
+    nouns = [singular(name.split()[-1]) for text in (first, second) if text and (name := first_object(text))]
     return len(nouns) == 2 and nouns[0] == nouns[1]
 
 
-def _without_list_numbers(text: str) -> str:
-    """A list's own numbers are no count. They run from 1, and each stands before its item."""
-    start = 0
-    for number in count(1):
-        found = re.compile(rf"(?<![\w.]){number}[.)](?= +[a-z*])").search(text, start)
-        if found is None:
-            break
-        text = text[: found.start()] + "\n" + text[found.end() :]
-        start = found.start()
-    return text
-
-
-def _first_of(known: Iterable[str], phrase: str) -> str | None:
-    by_spelling = {_plain_words(name): name for name in known}
-    longest_first = sorted(by_spelling, key=len, reverse=True)
-    found = re.search(rf"\b({'|'.join(longest_first)})\b", _plain_words(phrase))
-    return by_spelling[found[1]] if found else None
-
-
-def _plain_words(text: str) -> str:
-    words = map(_singular, re.findall(r"\w+", text.lower()))
-    return " ".join(_SYNONYMS.get(word, word) for word in words)
-
-
-def _singular(word: str) -> str:
-    """A form that a noun shares with its plural."""
-    word = re.sub(r"(?<=\w\w)ies$", "y", _PLURALS.get(word, word))
-    return re.sub(r"(?<=ss|ch|sh)es$|(?<=bus|lus)es$|(?<=x)es$|(?<=[^su])s$", "", word)
+def _first_of(known: Iterable[str], text: str) -> str | None:
+    names = {answer_key(name): name for name in known}
+    names |= {other: names[name] for other, name in _SYNONYMS.items() if name in names and other not in names}
+    names = {f"{word}{ending}": name for word, name in names.items() for ending in ("s", "es")} | names
+    said = phrase_in(text, names)
+    return said and names[said.answer]

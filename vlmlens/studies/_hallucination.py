@@ -24,12 +24,13 @@ from vlmlens import (
 )
 from vlmlens._conversion import integer
 from vlmlens._seeds import derived_seed
-from vlmlens._stimuli.annotations import Photograph, fingerprints, read_annotations, read_categories
+from vlmlens._stimuli.annotations import Photograph, fingerprints, read_annotations, read_captions, read_categories
 from vlmlens._stimuli.description import REQUEST
 from vlmlens._stimuli.mentions import Mentions, words_for
 from vlmlens._stimuli.objects import halves, with_article
 from vlmlens.runs import Options, Result, Run, register_study
-from vlmlens.studies._hallucination_report import Answers, Arm, Captions, figures, report
+from vlmlens.studies._hallucination_report import Arm, figures, report
+from vlmlens.studies._tallies import Captions, yes_no_tallies
 from vlmlens.tasks import Lab, generator
 
 STRENGTHS = (0.01, 0.03, 0.1, 0.3)
@@ -47,7 +48,12 @@ class Trial:
 
 
 def hallucination(
-    model: HookedVLM | Lab, *, coco: str | os.PathLike[str], max_new_tokens: int = 96, **options: Unpack[Options]
+    model: HookedVLM | Lab,
+    *,
+    coco: str | os.PathLike[str],
+    max_new_tokens: int = 96,
+    synonyms: str | os.PathLike[str] | None = None,
+    **options: Unpack[Options],
 ) -> Result:
     """Score captions by CHAIR and yes-or-no questions by POPE: unsteered, steered, and with a random vector.
 
@@ -56,9 +62,10 @@ def hallucination(
     The random vector has the same length in each layer. The photographs are split in two. The strength is the one whose
     captions have the best F1 on the tuning half, and every figure that is reported comes from the other half.
 
-    CHAIR counts the objects that a caption names and the annotations lack. It is given as a share of the objects named,
-    and as the share of captions with any. Saying less lowers both, so recall and length stand beside them. An object is
-    named by its category or a common word for it. Objects that the annotators missed count as hallucinated.
+    CHAIR counts a caption's mentions of objects that the annotations and COCO's own captions lack. It is given as a
+    share of all mentions, and as the share of captions with any. Saying less lowers both, so recall and length stand
+    beside them. An object is named by its category or a common word for it. Objects that the annotators missed count as
+    hallucinated.
 
     POPE asks "Is there a ... in the image?" about up to three objects that are there, and as many that are not. Those
     are the one that most often goes with the objects there, the commonest, and a random one. The answer is whichever of
@@ -71,6 +78,7 @@ def hallucination(
         model: The model, or a `Lab`.
         coco: A folder or an annotation file in COCO's format.
         max_new_tokens: The longest caption.
+        synonyms: A list of words for each category, as in `evaluate`.
         **options: `trials` is the most photographs in each half.
     """
     lab = Lab.of(model, options)
@@ -82,7 +90,7 @@ def hallucination(
         tuning, test = (
             trials_of(half, categories, run.seed)[: run.trials] for half in halves(photographs, run.seed, run.trials)
         )
-        scored = partial(Captions.of, Mentions(categories))
+        scored = partial(_scored, Mentions(categories, synonyms), read_captions(coco))
         tuned = run.stage("tuning", len(tuning), partial(_tuning, lab, tuning, limit), batch=4, given=STRENGTHS)
         by_strength = {x: scored([trial.scene for trial in tuning], tuned[str(x)]) for x in (0, *STRENGTHS)}
         strength = max(STRENGTHS, key=lambda x: by_strength[x].f1)
@@ -92,8 +100,17 @@ def hallucination(
         asked = run.stage("questions", len(test), partial(_answers, lab, test, strength), batch=4, given=strength)
         scenes = [trial.scene for trial in test]
         captions = {arm: scored(scenes, written[arm]) for arm in Arm}
-        answers = {arm: Answers.of([len(trial.there) for trial in test], asked[arm]) for arm in Arm}
+        is_true = [[True] * len(trial.there) + [False] * len(trial.not_there) for trial in test]
+        says = {arm: [["yes" if each else "no" for each in own] for own in asked[arm]] for arm in Arm}
+        answers = {arm: yes_no_tallies(is_true, says[arm]) for arm in Arm}
         return run.finish(report(strength, by_strength, captions, answers, scenes))
+
+
+def _scored(
+    mentions: Mentions, references: dict[str, list[str]], photographs: list[Photograph], texts: list[str]
+) -> Captions:
+    objects = [{annotation.category for annotation in each.annotations} for each in photographs]
+    return Captions.of(mentions, objects, [references.get(each.path.name, []) for each in photographs], texts)
 
 
 def trials_of(photographs: list[Photograph], categories: list[str], seed: int) -> list[Trial]:
