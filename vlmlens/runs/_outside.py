@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -37,7 +37,7 @@ def add_flags(parser: argparse.ArgumentParser, parameters: Mapping[str, inspect.
     Returns their names.
     """
     own = parser.add_argument_group("this study's own options")
-    names = [name for name, parameter in parameters.items() if name != "model" and not _takes_a_result(parameter)]
+    names = [name for name, parameter in parameters.items() if name != "model" and _can_be_typed(parameter)]
     for name in names:
         is_needed = parameters[name].default is inspect.Parameter.empty
         own.add_argument(
@@ -49,9 +49,12 @@ def add_flags(parser: argparse.ArgumentParser, parameters: Mapping[str, inspect.
     return names
 
 
-def _takes_a_result(parameter: inspect.Parameter) -> bool:
-    """Such a study reads the other's result from its folder."""
-    return any(inspect.isclass(kind) and issubclass(kind, Result) for kind in get_args(parameter.annotation))
+def _can_be_typed(parameter: inspect.Parameter) -> bool:
+    """A function cannot, and a study reads another's result from its folder."""
+    kinds = get_args(parameter.annotation)
+    return not any(
+        get_origin(kind) is Callable or (inspect.isclass(kind) and issubclass(kind, Result)) for kind in kinds
+    )
 
 
 def _existing_path(text: str) -> Path:

@@ -2,8 +2,9 @@
 
 from vlmlens.studies._discover import discover
 from vlmlens.studies._discovery import Discovery
+from vlmlens.studies._evaluate import evaluate
 from vlmlens.studies._hallucination import hallucination
 from vlmlens.studies._lenses import lenses
 from vlmlens.studies._saliency import saliency
 
-__all__ = ["Discovery", "discover", "hallucination", "lenses", "saliency"]
+__all__ = ["Discovery", "discover", "evaluate", "hallucination", "lenses", "saliency"]

@@ -1,11 +1,12 @@
 """From a table to a verified circuit."""
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, Unpack
 
-from vlmlens import Circuit, HookedVLM, Task, pair_rows, score_task
+from vlmlens import Circuit, HookedVLM, pair_rows, score_task
 from vlmlens._conversion import integer
 from vlmlens.circuits import (
     check_estimates,
@@ -19,7 +20,8 @@ from vlmlens.studies._discovery import PAIRS, SMALL, Discovery, Measured, chosen
 from vlmlens.studies._discovery_examples import illustrations
 from vlmlens.studies._discovery_figures import figures
 from vlmlens.studies._discovery_report import report
-from vlmlens.tasks import Lab, Pairing, TaskScore, generator
+from vlmlens.studies._table_options import sampled, with_the_table_read
+from vlmlens.tasks import Lab, Pairing, TaskScore
 
 _PAIRS_CHECKED = 8  # against real patches
 _PAIRS_TRACED = 12
@@ -30,6 +32,9 @@ def discover(
     *,
     task: Any,
     columns: Sequence[str] | Mapping[str, str] | None = None,
+    folder: str | os.PathLike[str] | None = None,
+    instruction: str | None = None,
+    only: Sequence[str] | Mapping[str, Any] | None = None,
     pairs: int = 64,
     longest_side: int | None = None,
     memory: float | None = None,
@@ -58,20 +63,23 @@ def discover(
         model: The model, or a `Lab`.
         task: A `Task`, or a table that `Task.of` reads. `trials` takes that many of its rows at random.
         columns: Your names for our columns, as for `Task.of`.
+        folder: As for `Task.of`.
+        instruction: As for `Task.of`.
+        only: Keep the rows with these values, such as `["split=test"]`.
         pairs: The most pairs in each half.
         longest_side: Shrink any picture that is longer than this many pixels.
         memory: Bytes to spend on activations.
     """
-    task = Task.of(task, columns=columns)
+    given = {"task": task, "folder": folder, "columns": columns, "instruction": instruction, "only": only}
+    task = with_the_table_read(given)["task"]
     lab = Lab.of(model, options)
     if options.get("trials") is not None:
         options["trials"] = min(len(task), integer(options["trials"], "The number of trials", minimum=1))
     settings = {"task": task.checksum, "pairs": integer(pairs, "`pairs`", minimum=3), "longest_side": longest_side}
     budget = None if memory is None else integer(memory, "`memory`, in bytes,", minimum=1)
     with Run(STUDY, lab.model, options, trials=(len(task), len(task)), **settings) as run:
-        rows = generator(run.seed, "rows", 0).permutation(len(task))[: run.trials]  # so more trials go on from fewer
         with run.resumable():
-            score = score_task(lab, task[sorted(rows)], longest_side=longest_side, memory=budget)
+            score = score_task(lab, sampled(task, run), longest_side=longest_side, memory=budget)
             pairing = pair_rows(score, pairs=pairs, seed=run.seed, memory=budget)
             measured = _measure(lab.model, score, pairing, run.seed, budget)
         examples = list(illustrations(lab.model, measured))
@@ -107,13 +115,9 @@ def _measure(model: HookedVLM, score: TaskScore, pairing: Pairing, seed: int, me
     )
 
 
-def _with_the_table_read(arguments: dict[str, Any]) -> dict[str, Any]:
-    return arguments | {"task": Task.of(arguments["task"], columns=arguments.get("columns")), "columns": None}
-
-
 STUDY = register_study(
     discover,
     title="The circuit of your own task",
     figures=figures,
-    before_loading=_with_the_table_read,
+    before_loading=with_the_table_read,
 )

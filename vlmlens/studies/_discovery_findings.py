@@ -25,7 +25,7 @@ def claims(measured: Measured) -> Iterator[Claim]:
         yield Claim(
             "The model needs the pictures to answer.",
             "Accuracy with them, less that with blank ones",
-            paired_change(score.is_right, score._are_right(score._blank_replies), groups=score.groups),
+            paired_change(*map(score._credits, (score.replies, score._blank_replies)), groups=score._scored_groups),
             least=0.1,
             figure=len(measured.curves),
         )
