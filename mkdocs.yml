@@ -27,6 +27,7 @@ nav:
   - concepts.md
   - Tutorials:
       - tutorials/your-own-task.md
+      - tutorials/score-a-benchmark.md
       - tutorials/first-look.md
       - tutorials/why-that-word.md
       - tutorials/find-the-circuit.md

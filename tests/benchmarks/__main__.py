@@ -20,6 +20,8 @@ PARTS = {
     "scaling": "sweep",
     "rsa": "studies",
     "attribution": "studies",
+    "evaluation": "tables",
+    "reading": "tables",
     "explorer": "pages",
     "autoencoder": "pages",
     "sweep_7b": "sweep",

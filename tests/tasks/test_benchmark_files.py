@@ -211,3 +211,11 @@ def test_a_large_tables_pictures_are_read_only_when_they_are_needed(folder, mode
     assert len(model.prepare(task[::2])) == 5 and len(loads) == 1
     with pytest.raises(ValueError, match=r"5 bad row(?s:.*)row 1: .*not an image"):
         model.prepare(task)
+
+
+def test_a_tsv_whose_rows_leave_out_their_empty_cells_and_paths_that_begin_with_a_slash(tmp_path):
+    for name in "ab":
+        picture(ord(name)).save(tmp_path / f"{name}.png")
+    lines = ["question\tanswer\timage_1\timage_2", "Which?\tx\ta.png\tb.png", "What?\ty\t/a.png", "Who?\tz\tb.png"]
+    (tmp_path / "task.tsv").write_text("\n".join(lines))
+    assert [len(example.pictures) for example in Task.of(tmp_path / "task.tsv").examples] == [2, 1, 1]

@@ -58,7 +58,7 @@ def _matched(model: HookedVLM, part: Any, row: Inputs, rng: np.random.Generator)
         return None if vector is part.operands[0] else (replace(part, operands=(vector, *rest)), "a random direction")
     if part.verb not in _THE_SAME_ANYWHERE:
         return None
-    if isinstance(part, KnockOut) and (keys := _other_tokens(Site("z", where=part.keys), row, seed)):
+    if isinstance(part, KnockOut) and (keys := _other_tokens(Site("z", where=part.keys), row, seed)) is not None:
         return replace(part, keys=keys), "as many other keys"
     return _elsewhere(model, part, row, rng, seed)
 
@@ -77,7 +77,7 @@ def _elsewhere(
             return None
         drawn = [(layer, each) for layer, own in by_layer.items() for each in _others(own, sizes[layer], rng)]
         moved, kind = {unit: drawn}, f"as many other {unit} of the same layers"
-    elif isinstance(part, Rewrite) and (tokens := _other_tokens(site, row, seed)):
+    elif isinstance(part, Rewrite) and (tokens := _other_tokens(site, row, seed)) is not None:
         return replace(part, site=replace(site, where=tokens)), "as many other tokens"
     elif len(by_layer) < len(layers) and not any(isinstance(each, Recorded) for each in getattr(part, "operands", ())):
         places = _others(list(map(layers.index, by_layer)), len(layers), rng)

@@ -97,7 +97,7 @@ def report(found: Evaluated) -> Report:
         ]
     plain = scores[PLAIN]
     return Report(
-        headline={"rows": len(found.task), **plain, "conditions": scores},
+        headline={"rows": len(found.task), "rows_correct": sum(found.score.is_right), **plain, "conditions": scores},
         claims=list(_claims(found)),
         cautions=list(_cautions(found)),
         about=f"{len(found.task):,} rows of {found.task.name}",

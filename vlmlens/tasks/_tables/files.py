@@ -107,7 +107,7 @@ def _from_csv(path: Path, is_header: IsHeader) -> Iterator[Line]:
         problem = None
         if len(cells) > max(usual, len(headings)) or any(cell.strip() for cell in cells[n_columns:]):
             problem = f"it has more cells than the header. Put quotes around a cell that holds {separator!r}"
-        elif any(cell.strip() for cell in cells[usual:]):
+        elif separator != "\t" and any(cell.strip() for cell in cells[usual:]):  # no one types a tab into a question
             problem = (
                 f"it has more cells than most rows. Put quotes around a cell that holds {separator!r}, or give every "
                 "row all the header's columns"

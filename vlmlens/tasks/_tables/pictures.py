@@ -76,7 +76,9 @@ class PictureFinder:
 
     def file(self, written: str) -> Path:
         name = written.strip('"').removeprefix("file://").replace("\\", "/")  # Windows copies a path with quotes
-        path = len(name) < _LONGEST_NAME and (self._existing(name) or self._moved(name))
+        path = len(name) < _LONGEST_NAME and (
+            self._existing(name) or self._moved(name) or self._existing(name.lstrip("/"))
+        )
         if not path:
             hint = "Addresses are not fetched; download it first" if "://" in name else "Is --folder right?"
             raise FileNotFoundError(f"there is no picture {written[:200]!r} in {self.folder}. {hint}")
