@@ -57,6 +57,7 @@ nav:
       - reference/tasks.md
       - reference/circuits.md
       - reference/models.md
+      - reference/model-types.md
       - reference/video.md
       - reference/large-models.md
       - reference/command-line.md

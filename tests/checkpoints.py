@@ -377,8 +377,11 @@ def config_and_processor(family):
 
 
 def build(family, folder, *, seed=0):
-    config, processor = config_and_processor(family)
-    hf = tf.AutoModelForImageTextToText.from_config(config)
+    return save(*config_and_processor(family), folder, seed=seed)
+
+
+def save(config, processor, folder, *, seed=0, kind=tf.AutoModelForImageTextToText):
+    hf, family = kind.from_config(config), config.model_type
     generator = torch.Generator().manual_seed(seed)
     for name, weight in hf.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)

@@ -25,9 +25,11 @@ from vlmlens._inputs.selectors import (
     generated_tokens,
     known_by_name,
 )
+from vlmlens._inputs.thoughts import answer_tokens, thought_tokens
 
 __all__ = [
     "all",
+    "answer",
     "box",
     "each",
     "end",
@@ -42,6 +44,7 @@ __all__ = [
     "question",
     "random",
     "text",
+    "thought",
     "video",
 ]
 
@@ -102,6 +105,11 @@ It differs from `at.last` only in rows that hold generated tokens, such as a gen
 generated = Selector("at.generated", generated_tokens)
 """The tokens after the prompt."""
 
+thought = Selector("at.thought", thought_tokens)
+"""In rows that hold a reasoning model's generated tokens: its thought, up to the mark that closes it."""
+
+answer = Selector("at.answer", answer_tokens)
+"""In such rows: the generated tokens after any thought."""
 
 question = Selector("at.question", question_tokens)
 """The text of the user's last turn, without the chat template's own tokens."""
@@ -193,4 +201,4 @@ def _share(min_overlap: float) -> float:
     return share
 
 
-known_by_name(all, prompt, last, end, question, object, image(), ~image(), last | generated)
+known_by_name(all, prompt, last, end, question, object, thought, answer, image(), ~image(), last | generated)

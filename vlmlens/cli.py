@@ -264,8 +264,4 @@ def _one_study(name: str) -> "Study":
 def _load(given: Namespace) -> "HookedVLM":
     from vlmlens_adapters import DEFAULT_MODEL
 
-    from vlmlens._model.devices import default_device
-
-    return vlmlens.HookedVLM.from_pretrained(
-        given.model or DEFAULT_MODEL, dtype=given.dtype, device=given.device or default_device()
-    )
+    return vlmlens.HookedVLM.from_pretrained(given.model or DEFAULT_MODEL, dtype=given.dtype, device=given.device)

@@ -14,9 +14,7 @@ from vlmlens_adapters.paligemma import PaliGemma
 from vlmlens_adapters.pixtral import Pixtral
 from vlmlens_adapters.qwen2_5_vl import Qwen25VL
 from vlmlens_adapters.qwen2_vl import Qwen2VL
-from vlmlens_adapters.qwen3_5 import Qwen35
 from vlmlens_adapters.qwen3_vl import Qwen3VL
-from vlmlens_adapters.qwen3_vl_moe import Qwen3VLMoe
 from vlmlens_adapters.smolvlm import SmolVLM
 
 __all__ = ["ADAPTERS", "DEFAULT_MODEL", "BaseAdapter"]
@@ -36,9 +34,9 @@ ADAPTERS: dict[str, type[BaseAdapter]] = {
     "qwen2_vl": Qwen2VL,
     "qwen2_5_vl": Qwen25VL,
     "qwen3_vl": Qwen3VL,
-    "qwen3_vl_moe": Qwen3VLMoe,
-    "qwen3_5": Qwen35,
-    "qwen3_5_moe": Qwen35,
+    "qwen3_vl_moe": Qwen3VL,
+    "qwen3_5": Qwen2VL,
+    "qwen3_5_moe": Qwen2VL,
     "smolvlm": SmolVLM,
 }
 

@@ -1,16 +1,18 @@
 """What most families share. `vlmlens.Adapter` says what each member means."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 import torch
 from jaxtyping import Bool, Float, Int
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from vlmlens_adapters.geometry import Boxes, ClipStep, Size
-from vlmlens_adapters.parts import Ends, Layer, plain_layer
+from vlmlens_adapters.decoders import derived_ends, derived_layer
+from vlmlens_adapters.geometry import Boxes, ClipLayout, ClipStep, Size, nowhere
+from vlmlens_adapters.parts import Ends, Layer
 
 Pixels = dict[str, Tensor]
 
@@ -31,6 +33,10 @@ class BaseAdapter(ABC):
     placeless: str | None = None
     extra: tuple[str, str] | None = None
     n_deepstack = 0
+    takes_pictures = True
+    unverified: frozenset[str] = frozenset()
+    encodes_in_groups = True
+    prompt_keys: tuple[str, ...] = ()
 
     def __init__(self, hf: Any, processor: Any) -> None:
         self.hf = hf
@@ -40,11 +46,23 @@ class BaseAdapter(ABC):
     def for_config(cls, config: Any) -> type["BaseAdapter"]:
         return cls
 
+    def with_processor(self, processor: Any) -> Self:
+        other = type(self)(self.hf, processor)
+        other.unverified = self.unverified
+        return other
+
+    def image_arguments(self, images: Sequence[Image]) -> dict[str, Any]:
+        return {"images": [list(images)] if images else None}
+
+    def placeholder_ids(self) -> tuple[int, ...]:
+        names = ("image_token_id", "video_token_id") if self.takes_video else ("image_token_id",)
+        return tuple(token for name in names if (token := getattr(self.hf.config, name, None)) is not None)
+
     def decoder_layer(self, index: int) -> Layer:
-        return plain_layer(self.hf, index)
+        return derived_layer(self.hf.get_decoder(), index)
 
     def decoder_ends(self) -> Ends:
-        return Ends()
+        return derived_ends(self.hf)
 
     @abstractmethod
     def tower_blocks(self) -> list[tuple[nn.Module, nn.Module]]: ...
@@ -72,6 +90,20 @@ class BaseAdapter(ABC):
 
     def clip_step(self, pixels: Pixels, size: Size) -> ClipStep:
         return ClipStep(self.token_boxes(pixels, size), self.patch_boxes(pixels, size))
+
+    def clip_layout(
+        self, pixels: Pixels, size: Size, n_frames: int, process: Callable[[list[Image]], Pixels]
+    ) -> ClipLayout:
+        step = self.clip_step({key: values[:1] for key, values in pixels.items()}, size)
+        steps = torch.arange(math.ceil(n_frames / step.n_frames))
+        closing = step.n_closing_tokens
+        return ClipLayout(
+            torch.cat([step.token_boxes.repeat(len(steps), 1), nowhere(closing)]),
+            step.patch_boxes.repeat(len(steps), 1),
+            torch.cat([steps.repeat_interleave(len(step.token_boxes)), torch.full((closing,), -1)]),
+            steps.repeat_interleave(len(step.patch_boxes)),
+            step.n_frames,
+        )
 
     def collate(self, images: Sequence[Pixels]) -> Pixels:
         return {key: torch.cat([pixels[key] for pixels in images]) for key in images[0]}

@@ -1,7 +1,6 @@
 """Gemma 3: the picture is stretched to a square and pooled, and its tokens all see one another."""
 
 import math
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -10,21 +9,15 @@ from torch import Tensor, nn
 
 from vlmlens_adapters.base import BaseAdapter, Pixels, encoder_blocks, runs_of
 from vlmlens_adapters.geometry import Boxes, Frame, Size, patch_grid, whole
-from vlmlens_adapters.parts import Ends, Layer, with_attention
+from vlmlens_adapters.parts import Layer, with_attention
 
 
 class Gemma3(BaseAdapter):
     decoder_types: tuple[str, ...] = ("gemma3_text",)
-    # transformers' multimodal class applies neither cap.
-    config_features: tuple[str, ...] = ("attn_logit_softcapping", "final_logit_softcapping")
     one_tile_settings: ClassVar[dict[str, Any]] = {"do_pan_and_scan": False}
 
-    def decoder_ends(self) -> Ends:
-        return Ends(gain_offset=1, read_as_padding=ids_past_the_vocabulary(self.hf.config))
-
     def decoder_layer(self, index: int) -> Layer:
-        layer = with_four_norms(super().decoder_layer(index))
-        return with_attention(layer, rotary_kind=self.hf.config.text_config.layer_types[index], sees_ahead=True)
+        return with_attention(super().decoder_layer(index), sees_ahead=True)
 
     def attention_groups(self, ids: Int[Tensor, " pos"]) -> Int[Tensor, " pos"]:
         return runs_of(ids == self.hf.config.image_token_id)
@@ -44,21 +37,6 @@ class Gemma3(BaseAdapter):
         square = tower.image_size, tower.image_size
         frames = [whole(size), *_crops(size, len(pixels["pixel_values"]) - 1)]
         return torch.cat([patch_grid(frame, square, tower.patch_size * merged).flatten(0, 1) for frame in frames])
-
-
-def with_four_norms(layer: Layer) -> Layer:
-    """In Gemma 2 and later, `post_attention_layernorm` norms what attention writes, and not what the MLP reads."""
-    module = layer.module
-    return replace(
-        layer,
-        ln1_post=module.post_attention_layernorm,
-        ln2=module.pre_feedforward_layernorm,
-        ln2_post=module.post_feedforward_layernorm,
-    )
-
-
-def ids_past_the_vocabulary(config: Any) -> tuple[int, ...]:
-    return (config.image_token_id,) if config.image_token_id >= config.text_config.vocab_size else ()
 
 
 def _crops(size: Size, count: int) -> list[Frame]:

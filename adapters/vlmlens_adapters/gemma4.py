@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from vlmlens_adapters.base import BaseAdapter, Pixels, runs_of
-from vlmlens_adapters.gemma3 import with_four_norms
+from vlmlens_adapters.decoders import activation_of
 from vlmlens_adapters.geometry import Boxes, Size, grid, whole
-from vlmlens_adapters.parts import Ends, ExpertsPart, Layer, PerLayerInputPart, with_attention
+from vlmlens_adapters.parts import AttentionPart, Ends, ExpertsPart, Layer, PerLayerInputPart, Sight, with_attention
 
 _PADDING = {"pixel_values": 0, "image_position_ids": -1}
 
@@ -21,7 +21,6 @@ _PADDING = {"pixel_values": 0, "image_position_ids": -1}
 class Gemma4(BaseAdapter):
     decoder_types: tuple[str, ...] = ("gemma4_text",)
     tower_types: tuple[str, ...] = ("gemma4_vision",)
-    config_features = ("partial_rotary_factor", "final_logit_softcapping")
     pixel_keys = ("pixel_values", "image_position_ids")
     takes_video = True
     stacks_clips = False
@@ -38,8 +37,18 @@ class Gemma4(BaseAdapter):
     def decoder_layer(self, index: int) -> Layer:
         text = self.hf.config.text_config
         kind = text.layer_types[index]
-        layer = replace(with_four_norms(super().decoder_layer(index)), stream_scale="layer_scalar")
-        module = layer.module
+        module = self.hf.get_decoder().layers[index]
+        layer = Layer(
+            module,
+            ln1=module.input_layernorm,
+            mixer=AttentionPart(module.self_attn, sight=Sight(window=module.self_attn.sliding_window)),
+            ln1_post=module.post_attention_layernorm,
+            ln2=module.pre_feedforward_layernorm,
+            mlp=module.mlp,
+            activation=activation_of(text),
+            ln2_post=module.post_feedforward_layernorm,
+            stream_scale="layer_scalar",
+        )
         if hasattr(module, "per_layer_input_gate"):
             parts = module.per_layer_input_gate, module.per_layer_projection, module.post_per_layer_input_norm
             layer = replace(layer, per_layer_input=PerLayerInputPart(*parts))

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 Size = tuple[int, int]  # width, height
@@ -20,6 +20,16 @@ class ClipStep(NamedTuple):
     """How many frames each token shows together."""
     n_closing_tokens: int = 0
     """How many tokens follow the clip's last step."""
+
+
+class ClipLayout(NamedTuple):
+    """The tokens and patches of a whole clip, with the step in time that each shows, or -1."""
+
+    token_boxes: Boxes
+    patch_boxes: Boxes
+    token_steps: Int[Tensor, " token"]
+    patch_steps: Int[Tensor, " patch"]
+    frames_a_step: int
 
 
 def whole(size: Size) -> Frame:

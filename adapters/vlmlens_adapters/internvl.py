@@ -19,6 +19,15 @@ class InternVL(BaseAdapter):
         layers = read_layers(self.hf.model.vision_tower.encoder.layer, self.hf.config)
         return [(layer, layer.attention.projection_layer) for layer in layers]
 
+    def clip_pixels(self, output: Pixels) -> Pixels:
+        height, width = self.hf.config.vision_config.image_size
+        if output["pixel_values"].shape[-2:] != (height, width):
+            raise ValueError(
+                "This checkpoint's video settings do not fit its tower. Set "
+                f"model.processor.video_processor.size = {{'height': {height}, 'width': {width}}}."
+            )
+        return super().clip_pixels(output)
+
     def token_boxes(self, pixels: Pixels, size: Size) -> Boxes:
         return torch.cat(self._cells(pixels, size, merged=round(1 / self.hf.config.downsample_ratio)))
 

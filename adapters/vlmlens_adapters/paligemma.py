@@ -1,6 +1,7 @@
 """PaliGemma 1 and 2: there are no chat turns. The pictures and the question form a prefix that sees all of itself."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,27 +11,22 @@ from torch import Tensor, nn
 from transformers import BatchFeature
 
 from vlmlens_adapters.base import BaseAdapter, Pixels, encoder_blocks
-from vlmlens_adapters.gemma3 import ids_past_the_vocabulary, with_four_norms
 from vlmlens_adapters.geometry import Boxes, Size, patch_grid, whole
 from vlmlens_adapters.parts import Ends, Layer, with_attention
 
 
 class PaliGemma(BaseAdapter):
     decoder_types = ("gemma", "gemma2")
-    config_features = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+    config_features = ("use_bidirectional_attention",)
     has_chat_turns = False
 
     def decoder_ends(self) -> Ends:
-        cap = getattr(self.hf.config.text_config, "final_logit_softcapping", None)
-        return Ends(gain_offset=1, logit_cap=cap, read_as_padding=ids_past_the_vocabulary(self.hf.config))
+        return replace(
+            super().decoder_ends(), logit_cap=getattr(self.hf.config.text_config, "final_logit_softcapping", None)
+        )
 
     def decoder_layer(self, index: int) -> Layer:
-        text = self.hf.config.text_config
-        layer = super().decoder_layer(index)
-        if text.model_type == "gemma":
-            return with_attention(layer, window=None, sees_ahead=True)
-        cap = text.attn_logit_softcapping
-        return with_attention(with_four_norms(layer), score_cap=cap, sees_ahead=True, whole_group=True)
+        return with_attention(super().decoder_layer(index), sees_ahead=True, whole_group=True)
 
     def prefix(self, processor: Any, question: str, images: Sequence[Image]) -> BatchFeature:
         if images:

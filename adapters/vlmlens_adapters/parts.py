@@ -5,12 +5,11 @@ Every `module` is transformers' own, and is called as it is.
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, fields, replace
-from functools import partial
+from enum import Enum, auto
 from typing import Any
 
 from jaxtyping import Float, Int
 from torch import Tensor
-from torch.nn.functional import gelu, silu
 
 __all__ = [
     "AttentionPart",
@@ -19,15 +18,27 @@ __all__ = [
     "Layer",
     "LinearAttentionPart",
     "PerLayerInputPart",
+    "Rotation",
     "Sight",
     "with_attention",
 ]
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": silu,
-    "swish": silu,
-    "gelu_pytorch_tanh": partial(gelu, approximate="tanh"),
-}
+
+class UnsupportedModelError(ValueError):
+    """The checkpoint needs something that vlmlens does not implement."""
+
+
+class Rotation(Enum):
+    """Which of a head's dimensions RoPE turns together."""
+
+    HALVES = auto()
+    """Each of the first half with one of the second."""
+    NEIGHBORS = auto()
+    """Each with the next, which is called interleaved."""
+    NEIGHBORS_BY_HALF = auto()
+    """The same, by the angles in the first half of what the rotary embedding gives."""
+    NONE = auto()
+    """The layer is told no positions."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,7 @@ class AttentionPart:
     module: Any
     _: KW_ONLY
     sight: Sight = Sight()
+    rotation: Rotation = Rotation.HALVES
     rotary_kind: str | None = None
     """What the rotary embedding is asked for, in a model that has several."""
     score_cap: float | None = None
@@ -106,7 +118,7 @@ class Layer:
     mixer: AttentionPart | LinearAttentionPart
     ln2: Any
     mlp: Any
-    """A module with `gate_proj`, `up_proj` and `down_proj`. Beside experts it is the shared one, or None."""
+    """A module with `up_proj`, `down_proj` and perhaps `gate_proj`. Beside experts it is the shared one, or None."""
     activation: Callable[[Tensor], Tensor]
     experts: ExpertsPart | None = None
     ln1_post: Any = None
@@ -114,6 +126,10 @@ class Layer:
     per_layer_input: PerLayerInputPart | None = None
     stream_scale: str | None = None
     """The module's buffer that multiplies the whole stream at the layer's end."""
+    is_parallel: bool = False
+    """The MLP reads the stream that enters the layer, as the mixer does."""
+    post_norm_multiplier: float = 1
+    """What the outputs of the `_post` norms are multiplied by."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +139,10 @@ class Ends:
     _: KW_ONLY
     gain_offset: float = 0
     """A norm multiplies by its weight plus this."""
+    centers: bool = False
+    """A norm first takes the mean away, as LayerNorm does."""
+    embedding_multiplier: float = 1
+    logit_multiplier: float = 1
     logit_cap: float | None = None
     read_as_padding: tuple[int, ...] = ()
     """Token ids that get the padding token's embedding."""
@@ -132,29 +152,8 @@ class Ends:
     """A function of transformers' decoder, the token ids and their embeddings."""
 
 
-def plain_layer(hf: Any, index: int) -> Layer:
-    """A layer that is built like Llama's, with the sliding window that its config gives it."""
-    config = hf.config.get_text_config()
-    module = hf.get_decoder().layers[index]
-    kinds = getattr(config, "layer_types", None)
-    is_sliding = kinds[index] == "sliding_attention" if kinds else config.model_type != "llama"
-    window = getattr(config, "sliding_window", None) if is_sliding else None
-    return Layer(
-        module,
-        ln1=module.input_layernorm,
-        mixer=AttentionPart(getattr(module, "self_attn", None), sight=Sight(window=window)),
-        ln2=module.post_attention_layernorm,
-        mlp=module.mlp,
-        activation=ACTIVATIONS[activation_name(config)],
-    )
-
-
 def with_attention(layer: Layer, **options: Any) -> Layer:
     """The layer with other options for its `AttentionPart`, or for that part's `Sight`."""
     assert isinstance(layer.mixer, AttentionPart)
     of_sight = {field.name: options.pop(field.name) for field in fields(Sight) if field.name in options}
     return replace(layer, mixer=replace(layer.mixer, sight=replace(layer.mixer.sight, **of_sight), **options))
-
-
-def activation_name(config: Any) -> str:
-    return getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", "")

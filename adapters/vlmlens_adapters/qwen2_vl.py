@@ -1,4 +1,4 @@
-"""Qwen2-VL: the image is stretched to whole tokens, and positions have three axes (M-RoPE)."""
+"""Qwen2-VL and Qwen3.5: the image is stretched to whole tokens, and positions have three axes (M-RoPE)."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from vlmlens_adapters.geometry import Boxes, ClipStep, Size, grid, whole
 
 
 class Qwen2VL(BaseAdapter):
-    decoder_types: tuple[str, ...] = ("qwen2_vl_text",)
+    decoder_types: tuple[str, ...] = ("qwen2_vl_text", "qwen3_5_text", "qwen3_5_moe_text")
     pixel_keys = ("pixel_values", "image_grid_thw")
     takes_video = True
     stacks_clips = False

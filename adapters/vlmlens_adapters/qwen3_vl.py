@@ -11,7 +11,7 @@ from vlmlens_adapters.qwen2_vl import Qwen2VL
 
 
 class Qwen3VL(Qwen2VL):
-    decoder_types: tuple[str, ...] = ("qwen3_vl_text",)
+    decoder_types: tuple[str, ...] = ("qwen3_vl_text", "qwen3_vl_moe_text")
 
     def __init__(self, hf: Any, processor: Any) -> None:
         super().__init__(hf, processor)

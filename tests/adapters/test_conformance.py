@@ -194,4 +194,4 @@ def test_no_call_changes_a_later_one(model, plain):
 
 def test_the_parity_check_passes(model):
     comparisons = check_parity(model)
-    assert len(comparisons) == 3 * (model.cfg.n_layers + 3) and all(c.passed for c in comparisons)
+    assert len(comparisons) == 3 * (model.cfg.n_layers + 4) and all(c.passed for c in comparisons)

@@ -63,3 +63,10 @@ def test_bad_prompts_are_refused(model):
     for words_typed in (40_000, 4_000_000):
         with pytest.raises(ValueError, match="limit of 32,768"):
             model.prepare("a " * words_typed)
+
+
+def test_a_template_is_told_the_same_date_every_day(model, monkeypatch):
+    monkeypatch.setattr(
+        model.processor, "chat_template", "{{ strftime_now('%Y-%m-%d') }} " + model.processor.chat_template
+    )
+    assert model.prepare(TEXT).rows[0].text.startswith("2025-01-01 ")

@@ -188,3 +188,48 @@ def test_a_playlist_is_not_followed(tmp_path):
 def test_mistakes_are_named(source, options, message):
     with pytest.raises((ValueError, TypeError, FileNotFoundError), match=message):
         load_video(source, **options)
+
+
+@pytest.mark.parametrize("transfer", [16, 18], ids=["pq", "hlg"])
+def test_bright_greys_of_high_dynamic_range_stay_apart(tmp_path, transfer):
+    def mark(stream):
+        stream.codec_context.color_trc, stream.codec_context.color_primaries = transfer, 9
+
+    def greys(number):
+        return np.uint8([0, 128, 191, 217, 255]).repeat(16)[None, :, None].repeat(48, 0).repeat(3, 2)
+
+    (frame,) = load_video(write(tmp_path / "a.mp4", EVEN[:3], prepare=mark, draw=greys), n_frames=1).frames
+    black, middle, *bright = np.asarray(frame)[24, 8::16, 1].astype(int)
+    assert black < 4 and np.diff([middle, *bright]).min() > 8 and bright[-1] > 250
+    assert transfer == 16 or abs(middle - 137) < 4  # half of HLG's signal is 50.7 nits, a quarter of reference white
+
+
+def test_vp9s_hidden_frames_are_not_counted(tmp_path):
+    scene = np.asarray(picture(0, (192, 48)))
+
+    def draw(number):
+        pixels = scene[:, number : number + 64].copy()
+        pixels[16:32, 16:32] = 10 + 6 * number
+        return pixels
+
+    def looking_ahead(stream):
+        stream.gop_size, stream.options = (
+            100,
+            {"b": "200k", "auto-alt-ref": "1", "lag-in-frames": "25", "deadline": "realtime", "cpu-used": "5"},
+        )
+
+    with (
+        av.open(write(tmp_path / "a.webm", EVEN, "libvpx-vp9", looking_ahead, draw)) as source,
+        av.open(tmp_path / "b.mkv", "w") as target,
+    ):
+        stream = target.add_stream_from_template(source.streams.video[0])
+        splitter, count = av.bitstream.BitStreamFilterContext("vp9_superframe_split", source.streams.video[0]), 0
+        tick = 0
+        for whole in source.demux():
+            for packet in splitter.filter(whole) if whole.size else ():
+                if packet.pts is None:  # a hidden frame gets a time of its own, as some encoders give it
+                    packet.pts = packet.dts = tick + 1
+                tick, packet.stream, count = packet.pts, stream, count + 1
+                target.mux(packet)
+    clip = load_video(tmp_path / "b.mkv", fps=10)
+    assert count > 40 and list(clip.indices) == numbers_shown(clip) == list(range(40))

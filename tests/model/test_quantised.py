@@ -23,6 +23,9 @@ def compressed(source, folder, scheme):
     for module in plain.hf.modules():
         if hasattr(module, "weight_scale"):
             module.weight_scale.data = module.weight.abs().amax(1, keepdim=True) / (448 if "FP8" in scheme else 127)
+            if scheme == "FP8":  # one scale for the weights, and a fixed one for the inputs
+                module.weight_scale.data = module.weight_scale.max()[None]
+                module.input_scale.data = torch.tensor([0.013])
             for name, zero_point in module.named_parameters():
                 if name.endswith("zero_point"):
                     zero_point.data = torch.zeros_like(zero_point)
@@ -35,11 +38,22 @@ def compressed(source, folder, scheme):
     return folder
 
 
-@pytest.mark.parametrize("scheme", ["FP8_DYNAMIC", "W8A8"])
+@pytest.mark.parametrize("scheme", ["FP8_DYNAMIC", "W8A8", "FP8"])
 def test_compressed_tensors(checkpoint, load, tmp_path, scheme):
     folder = compressed(checkpoint("qwen2_vl"), tmp_path, scheme)
     model = HookedVLM.from_pretrained(folder)
     close(model.blocks[1].attn.W_O, load("qwen2_vl").blocks[1].attn.W_O, 0.03)
+    weights, exact = (each.blocks[1].attn.W_O for each in (model, load("qwen2_vl")))
+    assert abs((weights * exact).sum() / exact.square().sum() - 1) < 0.01
+    maps = [
+        vl.saliency(
+            each, each.prepare(TEXT, picture(0)), metric=vl.logit_diff("red", "blue"), method="gradient_x_input"
+        )
+        .scores.flatten()
+        .nan_to_num()
+        for each in (model, load("qwen2_vl"))
+    ]
+    assert torch.cosine_similarity(*maps, dim=0) > 0.9
     plain = Plain.load(folder)
     # Activations are rounded too, so a last bit can tip one to the next level.
     close(model(model.prepare(TEXT, picture(0), prefill=STEM)), plain.logits(plain.encode([picture(0)])), 0.15)

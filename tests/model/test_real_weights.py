@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from transformers import video_utils
+from transformers import AutoModelForCausalLM, AutoTokenizer, video_utils
 
 from tests.inputs.test_videos import write
 from tests.plain import STEM, TEXT, Plain, close
@@ -56,3 +56,21 @@ def test_smolvlm2_reads_a_clip_as_transformers_does(tmp_path):
     inputs = model.prepare(TEXT, videos=load_video(path, n_frames=2))
     assert inputs.tokens.equal(encoding["input_ids"]) and inputs.clips[0][0].times == (0, 2)
     close(model(inputs), plain.logits(encoding), 1e-3)
+
+
+@pytest.mark.slow
+def test_a_language_model():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        hf, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype="float32"), AutoTokenizer.from_pretrained(name)
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+    model, question = HookedVLM.from_pretrained(name, device="cpu"), "What is the capital of France?"
+    encoding = tokenizer.apply_chat_template(
+        [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
+    )
+    inputs = model.prepare(question)
+    close(model(inputs), hf(**encoding).logits, 1e-3)
+    written = hf.generate(**encoding, max_new_tokens=12, do_sample=False)[0, inputs.shape[1] :]
+    assert model.generate(inputs, max_new_tokens=12) == [tokenizer.decode(written, skip_special_tokens=True)]
+    assert "Paris" in tokenizer.decode(written)

@@ -115,6 +115,7 @@ class Wiring:
     key_value_heads_by_layer: list[int] | None = None
     neurons_by_layer: list[int] | None = None
     linear_layers: list[int] | None = None
+    is_parallel: bool = False  # an MLP does not read its own layer's heads
 
     @classmethod
     def of(cls, cfg: Config) -> Self:
@@ -130,6 +131,7 @@ class Wiring:
             key_value_heads_by_layer=if_uneven([sizes.n_key_value_heads for sizes in cfg.layers]),
             neurons_by_layer=if_uneven([sizes.d_mlp for sizes in cfg.layers]),
             linear_layers=[layer for layer, sizes in enumerate(cfg.layers) if sizes.d_linear_key] or None,
+            is_parallel=cfg.parallel_attn_mlp,
         )
 
     @cached_property
@@ -177,7 +179,7 @@ class Wiring:
                 add(Role.QUERY, query, layer, self.heads[layer], earlier)
                 add(Role.KEY, key, layer, self.key_value_heads[layer], earlier)
                 add(Role.VALUE, value, layer, self.key_value_heads[layer], earlier)
-            add(Role.MLP, MLP_INPUT, layer, 1, earlier + self.heads[layer])
+            add(Role.MLP, MLP_INPUT, layer, 1, earlier if self.is_parallel else earlier + self.heads[layer])
         add(Role.LOGITS, RESID_POST, self.n_layers - 1, 1, self.n_senders)
         return ports
 

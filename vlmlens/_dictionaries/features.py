@@ -170,7 +170,7 @@ def _in_context(vocabulary: Vocabulary, ids: list[int], place: int) -> tuple[str
 
 
 def _unembedded(model: HookedVLM, directions: Float[Tensor, "direction d_model"]) -> Float[Tensor, "direction vocab"]:
-    scaled = pad(directions * model.ln_final.weight.float().cpu(), (0, 0, 0, 1))
+    scaled = pad(model.ln_final.centered(directions) * model.ln_final.weight.float().cpu(), (0, 0, 0, 1))
     logits = model.decoder.precise_logits(scaled.to(model.dtype)).cpu()
     changes = logits[:-1] - logits[-1]
     return changes - changes.mean(1, keepdim=True)

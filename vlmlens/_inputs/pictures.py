@@ -2,13 +2,13 @@
 
 import copy
 import hashlib
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from PIL.Image import Image
 from torch import Tensor
 
@@ -16,6 +16,8 @@ from vlmlens._inputs.clips import Clip
 from vlmlens._inputs.layout import ImageLayout, Pixels
 from vlmlens._inputs.originals import Original
 from vlmlens._inputs.rows import Footage, Picture, Preprocessing
+
+_SMALL_CLIP = 10_000_000  # pixels
 
 
 class Processed(NamedTuple):
@@ -41,32 +43,49 @@ def processed_image(layout: ImageLayout, image: Image, original: Original, *, al
 
 
 def processed_clip(layout: ImageLayout, clip: Clip) -> Processed:
-    """A clip's tokens come in steps of one frame or more, each with the same boxes. Some may follow the last step."""
     processor = copy.copy(layout.processor)
     if not layout.takes_video:
-        raise ValueError(f"{type(processor).__name__} takes no video. Pass some of the frames as images.")
+        raise ValueError(f"This model's {type(processor).__name__} takes no video here. Pass some frames as images.")
+
+    def process(frames: Sequence[Image], processor: Any = layout.processor) -> Pixels:
+        arguments = video_arguments([replace(clip, frames=tuple(frames))])
+        return layout.clip_pixels(processor(text=processor.video_token, **arguments))
+
     processor.video_processor = _Remembering(processor.video_processor)
-    pixels = layout.clip_pixels(processor(text=processor.video_token, **video_arguments([clip])))
-    first = clip.frames[0]
-    step = layout.clip_step({key: values[:1] for key, values in pixels.items()}, first.size)
-    n_steps = math.ceil(len(clip) / step.n_frames)
-    token_boxes = _cut_to_image(step.token_boxes, first).repeat(n_steps, 1)
-    patch_boxes = _cut_to_image(step.patch_boxes, first).repeat(n_steps, 1)
-    footage = Footage(
-        clip,
-        step.n_frames,
-        token_steps=_steps(n_steps, len(step.token_boxes), step.n_closing_tokens),
-        patch_steps=_steps(n_steps, len(step.patch_boxes), 0),
-    )
-    token_boxes = torch.cat([token_boxes, torch.full((step.n_closing_tokens, 4), torch.nan)])
+    try:
+        pixels, first = process(clip.frames, processor), clip.frames[0]
+    except ValueError as error:
+        if len(clip) > 1:
+            raise
+        raise ValueError("This model takes no video of one frame. Pass that frame as an image.") from error
+    laid = layout.clip_layout(pixels, first.size, len(clip), process)
+    boxes = _cut_to_image(laid.token_boxes, first), _cut_to_image(laid.patch_boxes, first)
+    footage = Footage(clip, laid.frames_a_step, laid.token_steps, laid.patch_steps)
     return Processed(
-        Picture(Original.of(first), _digest(pixels), pixels, token_boxes, patch_boxes, footage=footage),
-        first,
-        processor,
+        Picture(Original.of(first), _digest(pixels), pixels, boxes[0], boxes[1], footage=footage), first, processor
     )
 
 
-def video_arguments(clips: Sequence[Clip]) -> dict[str, Any]:
+def tokens_foreseen(layout: ImageLayout, clip: Clip) -> int:
+    """How many tokens a large clip would take, from a run of the processor on no data; or 0 if it cannot run so."""
+    width, height = clip.frames[0].size
+    if not layout.takes_video or len(clip) * width * height < _SMALL_CLIP:
+        return 0
+    empty = torch.empty(len(clip), 3, height, width, dtype=torch.uint8, device="meta")
+    try:
+        output = layout.processor(text=layout.processor.video_token, **video_arguments([clip], [empty]))
+    except (RuntimeError, TypeError, ValueError):
+        return 0
+    return output["input_ids"].numel()
+
+
+def with_the_question(picture: Picture, tensors: Mapping[str, Any]) -> Picture:
+    """For a tower that also reads the text, as InstructBLIP's does. Each question makes another picture of it."""
+    pixels = (picture.pixels or {}) | {name: torch.as_tensor(x) for name, x in tensors.items()}
+    return replace(picture, key=_digest(pixels), pixels=pixels, preprocessing=None)
+
+
+def video_arguments(clips: Sequence[Clip], videos: list[Any] | None = None) -> dict[str, Any]:
     """What a processor needs to take these clips as they are.
 
     It finds a frame's time as its index over the frame rate. With a rate of 1, uneven times can serve as the indices.
@@ -80,12 +99,8 @@ def video_arguments(clips: Sequence[Clip]) -> dict[str, Any]:
         }
         for clip in clips
     ]
-    videos = [np.stack([np.asarray(frame) for frame in clip.frames]).transpose(0, 3, 1, 2) for clip in clips]
+    videos = videos or [np.stack([np.asarray(frame) for frame in clip.frames]).transpose(0, 3, 1, 2) for clip in clips]
     return {"videos": videos, "video_metadata": metadata, "do_sample_frames": False, "return_tensors": "pt"}
-
-
-def _steps(n_steps: int, size: int, n_closing: int) -> Int[Tensor, " token"]:
-    return torch.cat([torch.arange(n_steps).repeat_interleave(size), torch.full((n_closing,), -1)])
 
 
 class _Remembering:

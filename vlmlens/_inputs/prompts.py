@@ -1,20 +1,28 @@
 """From conversations to rows, through the model's own chat template and processor."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.images import load_image
-from vlmlens._inputs.layout import ImageLayout
+from vlmlens._inputs.layout import TEXT, ImageLayout, kind_of_prompt
 from vlmlens._inputs.messages import Conversation, Video
 from vlmlens._inputs.originals import Original
-from vlmlens._inputs.pictures import Processed, preprocessing_of, processed_clip, processed_image, video_arguments
+from vlmlens._inputs.pictures import (
+    Processed,
+    preprocessing_of,
+    processed_clip,
+    processed_image,
+    tokens_foreseen,
+    video_arguments,
+    with_the_question,
+)
 from vlmlens._inputs.rows import Picture, Row
 from vlmlens._inputs.template import last_question, question_of, rendered
 from vlmlens._inputs.videos import load_video
@@ -29,6 +37,7 @@ class _Tokenised(NamedTuple):
     text: str
     ids: Int[Tensor, " pos"]
     groups: Int[Tensor, " pos"] | None
+    for_the_tower: dict[str, Any]
 
 
 class KnownPictures(Protocol):
@@ -46,8 +55,7 @@ class Prompter:
     layout: ImageLayout
     vocabulary: Vocabulary
     signature: str  # see `Row.prepared_for`
-    image_token_id: int
-    video_token_id: int | None  # None if a clip's frames take the image token
+    template_options: Mapping[str, Any]
 
     def prepare(self, conversations: Sequence[Conversation], *, known: KnownPictures | None = None) -> Inputs:
         """Each distinct image is read and preprocessed once, however many rows show it, and not at all if `known`."""
@@ -55,7 +63,13 @@ class Prompter:
         known = {} if known is None else known
         rows = []
         for conversation in progress("Preparing", conversations):
-            alone = sum(not isinstance(source, Video) for source in conversation.images) == 1
+            n_images = sum(not isinstance(source, Video) for source in conversation.images)
+            if (kind := kind_of_prompt(n_images, len(conversation.images) - n_images)) in self.layout.unverified:
+                raise ValueError(
+                    f"This model could not be verified against transformers on a prompt with {kind}"
+                    f"{' alone' if kind == TEXT else ''}, so it takes none such."
+                )
+            alone = n_images == 1
             images: list[Processed] = []
             for source in conversation.images:
                 key = (id(source.source), str(source.sampling)) if isinstance(source, Video) else (id(source), alone)
@@ -78,7 +92,9 @@ class Prompter:
 
     def _looked_up(self, source: Any, *, alone: bool, known: KnownPictures) -> Processed:
         if isinstance(source, Video):
-            return processed_clip(self.layout, load_video(source.source, **source.sampling))
+            clip = load_video(source.source, **source.sampling)
+            self.check_length(tokens_foreseen(self.layout, clip))
+            return processed_clip(self.layout, clip)
         image = None if isinstance(source, Original) else load_image(source)
         original = source if image is None else Original.of(image, source)
         key = self.content_key(original, alone=alone)
@@ -91,14 +107,14 @@ class Prompter:
         processor = images[0].processor if len(images) == 1 else self.layout.processor
         self._check_text(conversation)
         tokenise = self._as_chat if self.layout.has_chat_turns else self._as_prefix_and_answer
-        text, ids, groups = tokenise(processor, conversation, images)
-        if any(picture.footage for picture in pictures):
+        text, ids, groups, for_the_tower = tokenise(processor, conversation, images)
+        if for_the_tower:
+            pictures = [with_the_question(picture, for_the_tower) for picture in pictures]
+        if len({picture.footage is None for picture in pictures}) > 1:
             pictures = _as_the_template_put_them(pictures, text, processor)
         self.check_length(len(ids))
 
-        is_image = ids == self.image_token_id
-        if self.video_token_id is not None:
-            is_image |= ids == self.video_token_id
+        is_image = self._is_placeholder(ids)
         counts = torch.tensor([len(picture.token_boxes) for picture in pictures], dtype=torch.long)
         if is_image.sum() != counts.sum():
             raise ValueError(
@@ -124,7 +140,7 @@ class Prompter:
         )
 
     def _as_chat(self, processor: Any, conversation: Conversation, shown: list[Processed]) -> _Tokenised:
-        text = rendered(self.layout.processor, conversation)
+        text = rendered(self.layout.processor, conversation, self.template_options)
         images = [each.image for each in shown if each.picture.footage is None]
         clips = [each.picture.footage.clip for each in shown if each.picture.footage]
         if len(set(map(len, clips))) > 1 and self.layout.stacks_clips:
@@ -134,28 +150,34 @@ class Prompter:
         start_token = processor.tokenizer.bos_token
         encoding = processor(
             text=[text],
-            images=[images] if images else None,
             add_special_tokens=not (start_token and text.startswith(start_token)),
-            **video_arguments(clips) if clips else {},
+            **self.layout.image_arguments(images) | (video_arguments(clips) if clips else {}),
         )
         ids = torch.as_tensor(encoding["input_ids"][0])
-        return _Tokenised(text, ids, self.layout.attention_groups(ids))
+        return _Tokenised(
+            text, ids, self.layout.attention_groups(ids), {key: encoding[key] for key in self.layout.prompt_keys}
+        )
+
+    def _is_placeholder(self, ids: Int[Tensor, " pos"]) -> Bool[Tensor, " pos"]:
+        return torch.isin(ids, ids.new_tensor(self.layout.placeholder_ids()))
 
     def _as_prefix_and_answer(self, processor: Any, conversation: Conversation, shown: list[Processed]) -> _Tokenised:
+        if self.template_options:
+            raise ValueError("This model has no chat template, so it takes no options for one.")
         images = [each.image for each in shown]
         prefix = self.layout.prefix(processor, question_of(conversation), images)["input_ids"][0]
         opening = processor.image_token * len(images)
-        opening += self.vocabulary.decode(prefix[prefix != self.image_token_id].tolist())
+        opening += self.vocabulary.decode(prefix[~self._is_placeholder(prefix)].tolist())
         prefill = conversation.prefill.rstrip(" ")
         ids = torch.cat([prefix, prefix.new_tensor(self.vocabulary.encode_after(opening, prefill))])
-        return _Tokenised(opening + prefill, ids, torch.where(torch.arange(len(ids)) < len(prefix), 0, -1))
+        return _Tokenised(opening + prefill, ids, torch.where(torch.arange(len(ids)) < len(prefix), 0, -1), {})
 
     def _check_text(self, conversation: Conversation) -> None:
         processor = self.layout.processor
         typed = "".join(part.get("text", "") for message in conversation.messages for part in message["content"])
         if len(typed) > _MAX_CHARACTERS:
             raise ValueError(f"A prompt of {len(typed):,} characters is over the limit of {MAX_TOKENS:,} tokens.")
-        for placeholder in (processor.image_token, getattr(processor, "video_token", None)):
+        for placeholder in (getattr(processor, "image_token", None), getattr(processor, "video_token", None)):
             if placeholder and str(placeholder) in typed:
                 raise ValueError(
                     f"The text holds the placeholder {placeholder} with no image behind it. "

@@ -9,10 +9,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 import av
 import numpy as np
-from av.video.reformatter import ColorPrimaries, ColorTrc
 from PIL import Image
 
 from vlmlens._inputs.clips import Clip, Sampling, check_size
+from vlmlens._inputs.tone_mapping import from_hlg, from_pq
 from vlmlens._work.progress import progress
 
 MAX_SECONDS = 2 * 3600
@@ -22,7 +22,7 @@ MAX_FRAME_PIXELS = 8192 * 4320
 # Playlists are left out, since they would make the decoder open other files and addresses.
 _OPENING = {"format_whitelist": "mov,matroska,avi,gif,mpegts,mpeg,mpegvideo,ogg,flv,asf"}
 _WITHOUT_TIMES = ("avi", "asf")  # these stamp frames in the order of decoding
-_HIGH_DYNAMIC_RANGE = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
+_HIGH_DYNAMIC_RANGE = {16: from_pq, 18: from_hlg}  # by the transfer function's number in ITU-T H.273
 
 
 class _Timeline(NamedTuple):
@@ -100,7 +100,7 @@ def _timeline(container: Any, stream: Any, name: str) -> _Timeline:
             raise ValueError(f"{name} does not say when its frames are shown. Convert it to MP4.")
         if packet.is_keyframe:
             key_frames.append(packet.pts)
-        if not packet.is_discard:  # a trimmed clip keeps frames that are only decoded
+        if not (packet.is_discard or _is_hidden(packet, stream)):  # a trimmed clip keeps frames that are only decoded
             lasting[packet.pts] = packet.duration or 0
     if (
         container.format.name in _WITHOUT_TIMES
@@ -116,6 +116,19 @@ def _timeline(container: Any, stream: Any, name: str) -> _Timeline:
     end = frames[-1] + (lasting[frames[-1]] or max(1, (frames[-1] - frames[0]) // max(1, len(frames) - 1)))
     _check_is_whole(container, stream, n_packets, float(end * stream.time_base), name)
     return _Timeline(frames, sorted(key_frames), end)
+
+
+def _is_hidden(packet: Any, stream: Any) -> bool:
+    """VP8 and VP9 may keep a frame that only others refer to in a packet of its own. Its first byte says so."""
+    codec = stream.codec_context.codec.canonical_name
+    if codec not in ("vp8", "vp9"):
+        return False
+    first, last = memoryview(packet)[0], memoryview(packet)[-1]
+    if codec == "vp8":
+        return not first & 0b1_0000
+    flags = first << 1 if first & 0b11_0000 == 0b11_0000 else first  # profile 3 has a spare bit
+    is_several_frames = last & 0b1110_0000 == 0b1100_0000
+    return not (is_several_frames or flags & 0b1010)  # it neither shows an earlier frame nor itself
 
 
 def _check_is_whole(container: Any, stream: Any, n_packets: int, seconds: float, name: str) -> None:
@@ -156,12 +169,12 @@ def _from_key_frame(container: Any, stream: Any, timeline: _Timeline, key_frame:
 
 def _as_shown(frame: Any, stream: Any) -> Image.Image:
     """In ordinary colours, with square pixels, and turned and mirrored as the file asks."""
-    colours = {}
-    if frame.color_trc in _HIGH_DYNAMIC_RANGE:
-        colours = {"dst_color_trc": ColorTrc.BT709, "dst_color_primaries": ColorPrimaries.BT709}
     width = round(frame.width * (stream.sample_aspect_ratio or 1))
     check_size(1, (width, frame.height))
-    pixels = frame.reformat(width=width, format="rgb24", **colours).to_ndarray()
+    if tone_mapped := _HIGH_DYNAMIC_RANGE.get(frame.color_trc):
+        pixels = tone_mapped(frame.reformat(width=width, format="rgb48le").to_ndarray() / np.float32(65535))
+    else:
+        pixels = frame.reformat(width=width, format="rgb24").to_ndarray()
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
         (x_to_x, x_to_y, _), (y_to_x, y_to_y, _), _ = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)
         if abs(x_to_y) > abs(x_to_x):

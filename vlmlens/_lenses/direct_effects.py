@@ -182,8 +182,9 @@ def _readout(
 ) -> tuple[Float[Tensor, "row d_model"], Float[Tensor, " row"]]:
     """The direction and the bias that turn each row's final stream into its logit."""
     gain = model.ln_final.weight.float().cpu()
-    directions = model.W_U.T[ids].float().cpu() * gain / model.ln_final.scale_of(final)[:, None]
-    biases = model.b_U.float().cpu()[ids]
+    columns = model.W_U.T[ids].float().cpu()
+    directions = model.ln_final.centered(columns * gain) / model.ln_final.scale_of(final)[:, None]
+    biases = model.b_U.float().cpu()[ids] + columns @ model.ln_final.b.float().cpu()
     uncapped = (directions * final[:, None]).sum(-1) + biases
     weights = signs * torch.where(uncapped == 0, 1, model.decoder.capped(uncapped) / uncapped)
     return einsum(directions, weights, "row token m, row token -> row m"), (biases * weights).sum(-1)

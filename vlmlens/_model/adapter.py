@@ -1,19 +1,23 @@
 """What the model needs to know of a family, and the register of families."""
 
 import copy
-from collections.abc import Sequence
-from typing import Any, ClassVar, Protocol
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, Protocol, Self
 
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 from vlmlens_adapters import ADAPTERS, BaseAdapter
-from vlmlens_adapters.parts import Ends, Layer
+from vlmlens_adapters.derived import Derived
+from vlmlens_adapters.parts import Ends, Layer, UnsupportedModelError
+from vlmlens_adapters.text import TextOnly
 
 from vlmlens._inputs.layout import ImageLayout, Pixels
-
-
-class UnsupportedModelError(ValueError):
-    """The checkpoint needs something that vlmlens does not implement."""
+from vlmlens._model.memory import is_out_of_memory
 
 
 class Adapter(ImageLayout, Protocol):
@@ -22,7 +26,7 @@ class Adapter(ImageLayout, Protocol):
     hf: Any
     """The transformers model."""
     decoder_types: tuple[str, ...]
-    """The `text_config.model_type`s that `decoder_layer` and `decoder_ends` describe rightly."""
+    """The `text_config.model_type`s that the tests cover. Any other is compared with transformers as it loads."""
     tower_types: tuple[str, ...]
     """The `vision_config.model_type`s that it knows, or none if there is only one kind."""
     config_features: tuple[str, ...]
@@ -34,7 +38,13 @@ class Adapter(ImageLayout, Protocol):
     n_deepstack: int
     """How many of the first decoder layers have further image features added after them."""
 
+    encodes_in_groups: bool
+    """False if the tower is to take one picture at a time."""
+
     def __init__(self, hf: Any, processor: Any) -> None: ...
+
+    def with_processor(self, processor: Any) -> Self:
+        """The same adapter under other settings of the processor."""
 
     @classmethod
     def for_config(cls, config: Any) -> type[Any]:
@@ -76,7 +86,7 @@ def register_adapter(model_type: str, adapter: type[Adapter]) -> None:
 
 
 def one_tile_adapter(adapter: Adapter) -> Adapter:
-    return type(adapter)(adapter.hf, _one_tile_processor(adapter))
+    return adapter.with_processor(_one_tile_processor(adapter))
 
 
 def _one_tile_processor(adapter: Adapter) -> Any:
@@ -97,15 +107,44 @@ def _one_tile_processor(adapter: Adapter) -> Any:
 
 
 def adapter_of(config: Any) -> type[Adapter]:
-    return adapter_for(config.model_type).for_config(config)
+    adapter = adapter_for(config.model_type).for_config(config)
+    if adapter is Derived and not config.sub_configs and config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return TextOnly
+    tower = getattr(getattr(config, "vision_config", None), "model_type", None)
+    return Derived if adapter.tower_types and tower not in adapter.tower_types else adapter
 
 
 def adapter_for(model_type: str | None) -> type[Adapter]:
-    known: dict[str, type[Adapter]] = {**ADAPTERS, **_registered}
+    known: dict[str, type[Adapter]] = {
+        **dict.fromkeys(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, TextOnly),
+        **dict.fromkeys(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, Derived),
+        **ADAPTERS,
+        **_registered,
+    }
     if model_type not in known:
         raise UnsupportedModelError(
-            f"The model type {model_type!r} is not supported. vlmlens needs a decoder that reads images as "
-            f"tokens, not through cross-attention, and has adapters for: {', '.join(sorted(known))}. "
-            "`register_adapter` adds another."
+            f"transformers has no model of the type {model_type!r} that writes text, and vlmlens runs no code from a "
+            "checkpoint. If the checkpoint has a version that was converted for transformers, load that: its name "
+            "often ends in -hf, as OpenGVLab/InternVL3-2B-hf does."
         )
     return known[model_type]
+
+
+def is_tested(config: Any) -> bool:
+    """Whether the tests cover this wrapper with this decoder."""
+    adapter = adapter_of(config)
+    return adapter in ADAPTERS.values() and config.get_text_config().model_type in adapter.decoder_types
+
+
+@contextmanager
+def refusing(config: Any) -> Iterator[None]:
+    """Whatever goes wrong while an untested model is examined means that it is not built as we expect."""
+    try:
+        yield
+    except (ValueError, TypeError, AttributeError, LookupError, RuntimeError) as error:
+        if is_out_of_memory(error) or (is_tested(config) and not isinstance(error, UnsupportedModelError)):
+            raise
+        reason = str(error).rstrip(".")
+        if not isinstance(error, UnsupportedModelError):
+            reason = f"examining it raised {type(error).__name__}: {reason}"
+        raise UnsupportedModelError(f"This {config.model_type} model is not supported: {reason}.") from error

@@ -1,13 +1,16 @@
 """The decoder's shape, and the config features that it refuses."""
 
+import copy
 from dataclasses import astuple, dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from vlmlens_adapters.parts import ACTIVATIONS, activation_name
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from vlmlens_adapters.decoders import derived_ends, derived_layer
+from vlmlens_adapters.parts import UnsupportedModelError
 
 from vlmlens._inputs.prompts import MAX_TOKENS
-from vlmlens._model.adapter import UnsupportedModelError, adapter_of
+from vlmlens._model.adapter import adapter_of, is_tested, refusing
 
 # The other kinds rescale with the sequence's length, so a row would depend on its batch.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
@@ -60,6 +63,7 @@ class Config:
     normalization_type: str = "RMS"
     layers: tuple[Sizes, ...] = field(default=(), repr=False, kw_only=True)
     d_vision_mlp: int = field(default=0, kw_only=True)
+    parallel_attn_mlp: bool = field(default=False, kw_only=True)
 
 
 class _Feature(NamedTuple):
@@ -77,22 +81,39 @@ def check_supported(config: Any) -> None:
     never_rescales = getattr(text, "max_position_embeddings", 0) >= MAX_TOKENS  # as "dynamic" does only past that
     rope_types = (*_ROPE_TYPES, "dynamic") if never_rescales else _ROPE_TYPES
     features = [
-        _Feature("text_config.model_type", text.model_type, adapter.decoder_types),
-        _Feature("hidden_act", activation_name(text), tuple(ACTIVATIONS)),
         *(_Feature("rope_type", kind.get("rope_type", "default"), rope_types) for kind in ropes),
-        *(_Feature("partial_rotary_factor", kind.get("partial_rotary_factor", 1), (1,)) for kind in ropes),
-        _Feature("attn_logit_softcapping", getattr(text, "attn_logit_softcapping", None), (None,)),
-        _Feature("final_logit_softcapping", getattr(text, "final_logit_softcapping", None), (None,)),
+        _Feature("deepstack_layer_map", getattr(config, "deepstack_layer_map", None) or None, (None,)),
+        _Feature("clip_qkv", getattr(text, "clip_qkv", None), (None,)),
+        _Feature("is_encoder_decoder", getattr(text, "is_encoder_decoder", False), (False,)),
         _Feature("use_bidirectional_attention", getattr(text, "use_bidirectional_attention", None), _SEEING_AHEAD),
         _Feature("is_causal", getattr(text, "is_causal", True), (True,)),
         *(_Feature("layer_types", kind, _LAYER_TYPES) for kind in getattr(text, "layer_types", None) or ()),
     ]
-    if adapter.tower_types:
-        tower = config.vision_config and config.vision_config.model_type
-        features.append(_Feature("vision_config.model_type", tower, adapter.tower_types))
     for name, value, supported in features:
         if value not in supported and name not in adapter.config_features:
             raise UnsupportedModelError(
                 f"This {config.model_type} checkpoint has {name}={value!r}, which vlmlens does not "
                 f"implement. Supported: {', '.join(map(repr, supported))}."
             )
+
+
+def auto_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if adapter_of(config).takes_pictures else AutoModelForCausalLM
+
+
+def check_parts(config: Any) -> None:
+    """Refuse a decoder with parts that vlmlens lacks, from a model without weights."""
+    if is_tested(config) or adapter_of(config).__module__.partition(".")[0] != "vlmlens_adapters":
+        return
+    with refusing(config):
+        if any("Classification" in name for name in config.architectures or ()):
+            raise UnsupportedModelError("it is a classifier, and writes no text")
+        if type(config) not in auto_class(config)._model_mapping:
+            raise UnsupportedModelError("transformers does not build it as a model that writes text")
+        with torch.device("meta"):
+            hf = auto_class(config).from_config(copy.deepcopy(config)).eval()
+        if hasattr(config, "vq_config") and not hasattr(config, "vision_config"):
+            raise UnsupportedModelError("it turns a picture into discrete codes, which vlmlens does not implement")
+        derived_ends(hf)
+        for index in range(len(hf.get_decoder().layers)):
+            derived_layer(hf.get_decoder(), index)

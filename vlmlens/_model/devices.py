@@ -20,6 +20,8 @@ class Placement:
             raise ValueError("Give `device` or `device_map`, not both.")
         if len({str(given).removeprefix("torch.") for given in (dtype, torch_dtype) if given is not None}) > 1:
             raise ValueError(f"dtype={dtype} and torch_dtype={torch_dtype} differ; give one.")
+        if device is None and device_map is None and torch.get_default_device().type == "cpu":
+            device = default_device()
         return cls(device_map if device is None else _checked(device), torch_dtype if dtype is None else dtype)
 
     @property

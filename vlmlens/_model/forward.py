@@ -19,12 +19,12 @@ from typing import Any, NamedTuple, Protocol, Self
 import torch
 from jaxtyping import Int
 from torch import Tensor
+from vlmlens_adapters.parts import Rotation
 
 from vlmlens._inputs.batch import Inputs
 from vlmlens._model.decoder.decoder import Decoder
 from vlmlens._model.decoder.span import DEFAULT_BLOCK_ENTRIES, Embedded, Outlook, Past, Residual, Span
 from vlmlens._model.decoder.visibility import Cut
-from vlmlens._model.decoder.weights import device_of
 from vlmlens._model.hooks.board import Change, HookBoard, Rewriter
 from vlmlens._model.hooks.points import Cursor, Step
 from vlmlens._model.hooks.tower import Tower
@@ -132,7 +132,7 @@ class Pass:
         lent: dict[int, Past] = {}
         for layer in range(len(decoder.blocks))[segment.first_layer : segment.stop_layer]:
             block = decoder.blocks[layer]
-            device = device_of(block.ln1.hf)
+            device = block.device
             span = spans[block.attn.outlook]
             if span.cos.device != device:
                 span = spans[block.attn.outlook] = span.to(device)
@@ -179,7 +179,7 @@ class Pass:
 
     def _span(self, embedded: Embedded, segment: Segment, outlook: Outlook, per_layer_inputs: Tensor | None) -> Span:
         columns = self.model.board.cursor.columns
-        cos, sin = embedded.rotations[outlook.rotary_kind]
+        cos, sin = embedded.rotations[outlook]
         watched = segment.watched_queries
         return Span(
             columns=columns,
@@ -189,6 +189,7 @@ class Pass:
             deepstack=embedded.deepstack[:, :, columns],
             visibility=embedded.visibilities[outlook.sight],
             per_layer_inputs=per_layer_inputs,
+            is_interleaved=outlook.rotation is not Rotation.HALVES,
             cuts=self.cuts,
             watched_queries=None if watched is None else watched.to(cos.device),
             block_entries=segment.block_entries,

@@ -11,6 +11,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from vlmlens._conversion import integer, listed, number
 from vlmlens._inputs.batch import Inputs, left_padded
+from vlmlens._inputs.template import end_of_turn
 from vlmlens._inputs.vocabulary import Vocabulary
 from vlmlens._model.decoder.span import Embedded, Past
 from vlmlens._model.forward import Pass, Segment
@@ -62,7 +63,11 @@ class Ending:
     def of(cls, model: Any, stop: str | Sequence[str]) -> "Ending":
         tokens = model.original_model.generation_config.eos_token_id
         tokens = model.tokenizer.eos_token_id if tokens is None else tokens
-        return cls(model._prompter.vocabulary, set(listed(tokens)), [] if stop is None else listed(stop))
+        vocabulary = model._prompter.vocabulary
+        # A checkpoint may not list the token that ends its own turn, and would then write the user's next one.
+        closing = vocabulary.encode_after("a", end_of_turn(model.processor))[:1] if model.adapter.has_chat_turns else []
+        tokens = set(listed(tokens)) | vocabulary.special_ids.intersection(closing)
+        return cls(vocabulary, tokens, [] if stop is None else listed(stop))
 
     def is_reached(self, tokens: list[int]) -> bool:
         if tokens[-1] in self.tokens:

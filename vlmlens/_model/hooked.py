@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, Self, runtime_checkable
 
@@ -19,9 +20,10 @@ from vlmlens._inputs.messages import Prompt, conversations
 from vlmlens._inputs.pictures import preprocessing_of
 from vlmlens._inputs.prompts import Prompter
 from vlmlens._inputs.selectors import Where
+from vlmlens._inputs.template import THINKING
 from vlmlens._inputs.videos import VideoLike
 from vlmlens._inputs.vocabulary import Vocabulary
-from vlmlens._model.adapter import adapter_of, one_tile_adapter
+from vlmlens._model.adapter import adapter_of, is_tested, one_tile_adapter, refusing
 from vlmlens._model.checksums import adapter_states, config_settings, digest, users_hooks, weights_digest
 from vlmlens._model.config import Config, check_supported
 from vlmlens._model.decoder.decoder import Decoder
@@ -33,7 +35,9 @@ from vlmlens._model.hooks.board import HookBoard, OpenEdit, attached
 from vlmlens._model.hooks.cache import Cache
 from vlmlens._model.hooks.points import Hook, Names, matching
 from vlmlens._model.hooks.tower import Tower
-from vlmlens._model.loading import decompress, drop_capturing_hooks, load, unwrapped
+from vlmlens._model.loading import drop_capturing_hooks, load, unwrapped
+from vlmlens._model.parity import prove
+from vlmlens._model.quantized import make_usable
 from vlmlens._model.running import Backward, cached_generation, cached_run, generated_tokens, plain_run
 from vlmlens._work.fingerprint import UnknownContentError
 from vlmlens._work.sharing import shareable
@@ -55,10 +59,11 @@ class HookedVLM(HookedRootModule):
     def __init__(self, hf: Any, processor: Any) -> None:
         super().__init__()
         check_supported(hf.config)
-        decompress(hf)
-        self.adapter = adapter_of(hf.config)(hf, processor)
-        self.vision = Tower(self.adapter)
-        self.decoder = Decoder(self.adapter)
+        make_usable(hf)
+        with refusing(hf.config):
+            self.adapter = adapter_of(hf.config)(hf.eval(), processor)
+            self.vision = Tower(self.adapter)
+            self.decoder = Decoder(self.adapter)
         # Registered here too, so that hooks and weights have TransformerLens's names.
         self.embed = self.decoder.embed
         self.hook_embed = self.decoder.hook_embed
@@ -71,8 +76,12 @@ class HookedVLM(HookedRootModule):
         name = hf.config.name_or_path
         self._name = Path(name).resolve().name if name and (os.path.isabs(name) or os.path.isdir(name)) else name
         self._vocabularies: dict[int, Vocabulary] = {}
+        self._template_options: dict[str, Any] = {}
         self.setup()
         self.eval()
+        if not is_tested(hf.config):
+            with refusing(hf.config):
+                prove(self)
 
     @classmethod
     def from_pretrained(
@@ -94,7 +103,7 @@ class HookedVLM(HookedRootModule):
             dtype: By default float32 on a CPU, and the checkpoint's own elsewhere.
             device_map: Where each layer goes, as transformers takes it.
             processor_kwargs: Options for the processor, such as `max_pixels`.
-            device: "cuda", "cuda:N", "mps", "cpu", or "auto" to spread the model. By default the CPU.
+            device: "cuda", "cuda:N", "mps", "cpu", or "auto" to spread the model. By default a GPU, if there is one.
             **model_kwargs: Passed to transformers, such as `revision` or `quantization_config`.
         """
         placement = Placement.of(device, device_map, dtype, model_kwargs.pop("torch_dtype", None))
@@ -134,6 +143,8 @@ class HookedVLM(HookedRootModule):
             dtype=self.decoder.dtype,
             layers=self.decoder.sizes,
             d_vision_mlp=self.vision.d_mlp,
+            normalization_type="LN" if self.decoder.ends.centers else "RMS",
+            parallel_attn_mlp=self.blocks[0].layer.is_parallel,
         )
 
     @property
@@ -164,8 +175,13 @@ class HookedVLM(HookedRootModule):
         vocabulary = self._vocabularies[size]
         config = self.original_model.config
         signature = digest(config.model_type, self._layout_settings, vocabulary.digest)
-        video_token_id = getattr(config, "video_token_id", None) if self.adapter.takes_video else None
-        return Prompter(self.adapter, vocabulary, signature, config.image_token_id, video_token_id)
+        return Prompter(self.adapter, vocabulary, signature, self._template_options)
+
+    def thinking(self) -> Self:
+        """The same model, hooks and weights, with prompts that let it think before it answers."""
+        view = copy.copy(self)
+        view._template_options = {THINKING: True}
+        return view
 
     def without_splitting(self) -> Self:
         """The same model, hooks and weights, preparing each image as one tile where the processor can."""
@@ -181,6 +197,7 @@ class HookedVLM(HookedRootModule):
         *,
         prefill: str | Sequence[str | None] | None = None,
         videos: VideoLike | Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Inputs:
         """Put images, videos and text into the model's own chat template.
 
@@ -193,12 +210,15 @@ class HookedVLM(HookedRootModule):
                 answer's first token.
             videos: Anything that `load_video` reads or returns, or a list of such, placed after the images. For
                 a batch: one such entry a row, or a single video for all rows.
+            chat_template_kwargs: Options for the chat template. A reasoning model answers at once, unless these have
+                `"enable_thinking": True`.
         """
+        prompter = replace(self._prompter, template_options={**self._template_options, **(chat_template_kwargs or {})})
         if isinstance(text, Table):
             if not (images is None and prefill is None and videos is None):
                 raise ValueError("A task has its own pictures and prefills, so `prepare` takes it alone.")
-            return text._prepared(self._prompter)
-        return self._prompter.prepare(conversations(text, images, prefill, videos))
+            return text._prepared(prompter)
+        return prompter.prepare(conversations(text, images, prefill, videos))
 
     @default_device_set_aside
     @shareable
@@ -394,7 +414,7 @@ class HookedVLM(HookedRootModule):
         """Unembedding directions with the final norm's gain folded in, so that attributions sum."""
         ids = tensor(self.to_single_token(tokens) if isinstance(tokens, str) else plain(tokens))
         directions = self.W_U.T[ids.squeeze() if ids.numel() == 1 else ids]
-        return directions * self.ln_final.w.to(directions.device)
+        return self.ln_final.centered(directions * self.ln_final.w.to(directions.device))
 
     def accumulated_bias(
         self, layer: int, mlp_input: bool = False, include_mlp_biases: bool = True
@@ -423,7 +443,15 @@ class HookedVLM(HookedRootModule):
         settings = digest(config_settings(self.original_model.config, with_text=True), autocast_dtype(self.device))
         stop_tokens = self.original_model.generation_config.eos_token_id
         prompts = preprocessing_of(self.adapter, alone=True), self.processor.chat_template, self._prompter.signature
-        return [weights_digest(modules), adapter_states(modules), settings, stop_tokens, prompts, self.edits]
+        return [
+            weights_digest(modules),
+            adapter_states(modules),
+            settings,
+            stop_tokens,
+            prompts,
+            self._template_options,
+            self.edits,
+        ]
 
     def __getstate__(self) -> dict[str, Any]:
         drop_capturing_hooks(self.original_model)

@@ -71,7 +71,7 @@ def digests(model: HookedVLM) -> dict[str, str]:
     `weights` is the same in every dtype, and `weights_checksum` covers every bit.
     """
     processor = model.processor
-    settings = f"{processor.image_processor.to_json_string()} {processor.chat_template}"
+    settings = f"{processor.image_processor.to_json_string()} {processor.chat_template}{model._template_options or ''}"
     return {
         "weights": _sampled_weights(model),
         "processor": hashlib.sha256(settings.encode()).hexdigest()[:12],

@@ -6,13 +6,15 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedConfig
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig
 from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import find_adapter_config_file
+from vlmlens_adapters.derived import Derived
+from vlmlens_adapters.parts import UnsupportedModelError
 
 from vlmlens._extras import require
-from vlmlens._model.adapter import UnsupportedModelError, adapter_for, adapter_of
-from vlmlens._model.config import check_supported
+from vlmlens._model.adapter import adapter_for, adapter_of
+from vlmlens._model.config import auto_class, check_parts, check_supported
 from vlmlens._model.devices import Placement
 
 _HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "subfolder")
@@ -36,8 +38,9 @@ def load(
     if find_adapter_config_file(name, **hub):
         return _load_with_adapter(name, placement, processor_kwargs, model_kwargs)
     with torch.device("cpu"):
-        processor = _load_processor(name, _checked_config(name, hub), hub, processor_kwargs)
-    return Checkpoint(_load_weights(name, placement, model_kwargs), processor)
+        config = _checked_config(name, hub)
+        processor = _load_processor(name, config, hub, processor_kwargs)
+    return Checkpoint(_load_weights(name, config, placement, model_kwargs), processor)
 
 
 def unwrapped(hf_model: Any) -> Any:
@@ -49,12 +52,6 @@ def unwrapped(hf_model: Any) -> Any:
     if peft.is_prompt_learning or peft.is_adaption_prompt or getattr(peft, "alora_invocation_tokens", None):
         raise UnsupportedModelError(f"{peft.peft_type} changes more than linear layers, as LoRA does.")
     return hf_model.get_base_model()
-
-
-def decompress(hf: Any) -> None:
-    """compressed-tensors unpacks its weights when the whole model is first called, which vlmlens never does."""
-    if hook := getattr(hf, "ct_decompress_hook", None):
-        hf._forward_pre_hooks[hook.id](hf, ())
 
 
 def drop_capturing_hooks(hf: Any) -> None:
@@ -77,8 +74,9 @@ def _checked_config(name: str, hub: Mapping[str, Any]) -> Any:
             f"{name} is quantised by {quantised.get('quant_method')!r}, which transformers cannot read. It would take "
             "the stored numbers for plain weights."
         )
-    config = AutoConfig.from_pretrained(name, **hub)
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False, **hub)
     check_supported(config)
+    check_parts(config)
     return config
 
 
@@ -86,10 +84,16 @@ def _load_processor(name: str, config: Any, hub: Mapping[str, Any], options: Map
     advice = "Save the processor beside the weights, with processor.save_pretrained(folder)."
     if os.path.isdir(name) and not _has_files(name, hub, "tokenizer.json", "tokenizer.model", "vocab.json"):
         raise FileNotFoundError(f"{name} has no tokenizer files, such as tokenizer.json. {advice}")
+    if not adapter_of(config).takes_pictures:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False, **hub, **options)
     if os.path.isdir(name) and not _has_files(name, hub, "processor_config.json", "preprocessor_config.json"):
         raise FileNotFoundError(f"{name} has no processor_config.json or preprocessor_config.json. {advice}")
-    processor = AutoProcessor.from_pretrained(name, **hub, **options)
+    processor = AutoProcessor.from_pretrained(name, **{"trust_remote_code": False, **hub, **options})
+    if not hasattr(processor, "image_processor"):
+        raise UnsupportedModelError(f"The processor of {name}, a {type(processor).__name__}, takes no picture.")
     _check_options(processor, options)
+    if adapter_of(config) is Derived:
+        return processor
     if adapter_of(config).has_chat_turns and not getattr(processor, "chat_template", None):
         raise ValueError(f"{name} has no chat template. Pass one as processor_kwargs={{'chat_template': ...}}.")
     if getattr(processor, "patch_size", 0) is None:
@@ -109,14 +113,14 @@ def _has_files(folder: str, hub: Mapping[str, Any], *names: str) -> bool:
 def _check_options(processor: Any, options: Mapping[str, Any]) -> None:
     """transformers swallows a misspelt option, and the model would see other pixels than the user meant."""
     images = processor.image_processor
-    known = {*images.valid_kwargs.__annotations__, "use_fast", "backend"}
+    known = {*images.valid_kwargs.__annotations__, "use_fast", "backend", "fix_mistral_regex", "trust_remote_code"}
     for key in options:
         if key not in known and not any(hasattr(part, key) for part in (processor, images, processor.tokenizer)):
             raise TypeError(f"{type(processor).__name__} has no option {key!r}. It has: {', '.join(sorted(known))}.")
 
 
-def _load_weights(name: str, placement: Placement, model_kwargs: Mapping[str, Any]) -> Any:
-    hf, report = AutoModelForImageTextToText.from_pretrained(
+def _load_weights(name: str, config: Any, placement: Placement, model_kwargs: Mapping[str, Any]) -> Any:
+    hf, report = auto_class(config).from_pretrained(
         name,
         dtype=placement.chosen_dtype,
         device_map=placement.device_map,
@@ -131,7 +135,7 @@ def _load_weights(name: str, placement: Placement, model_kwargs: Mapping[str, An
     if placement.is_left_to_chance and (size := hf.num_parameters()) > _LARGE_MODEL:
         warnings.warn(
             f"{name} has {size / 1e9:.1f} billion weights and is on the CPU in float32, where it takes "
-            f"{4 * size / 1e9:.0f} GB and runs slowly. Pass device='cuda', 'mps' or 'auto', or dtype=torch.bfloat16.",
+            f"{4 * size / 1e9:.0f} GB and runs slowly. Pass dtype=torch.bfloat16, or use a machine with a GPU.",
             stacklevel=4,
         )
     return hf.requires_grad_(False)
@@ -169,7 +173,7 @@ def _load_with_adapter(
     else:
         processor = _load_processor(base, config, base_hub, processor_kwargs)
     adapter_config.inference_mode = True
-    tuned = peft.PeftModel(_load_weights(base, placement, base_kwargs), adapter_config)
+    tuned = peft.PeftModel(_load_weights(base, config, placement, base_kwargs), adapter_config)
     report = tuned.load_adapter(folder, "default")
     _refuse_missing(name, report.missing_keys, report.unexpected_keys)
     hf = unwrapped(tuned).requires_grad_(False)

@@ -12,7 +12,6 @@ from torch import Tensor
 from vlmlens._activations.wiring import Port, Role
 from vlmlens._edits.rewiring import Compared, SenderChanges
 from vlmlens._engine.gradients import Gradients, Place
-from vlmlens._model.decoder.weights import device_of
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.register import (
     ATTENTION_SCALE,
@@ -79,7 +78,7 @@ class PathGradients:
 
     def at_port(self, model: HookedVLM, port: Port) -> Float[Tensor, "receiver pos d_model"]:
         block = model.blocks[port.layer]
-        device = device_of(block.ln1.hf)
+        device = block.device
         if port.activation not in HEAD_INPUTS:
             return self.mean[Place(port.activation, port.layer)][None].to(device)
         which = HEAD_INPUTS.index(port.activation)
@@ -101,7 +100,7 @@ def edge_effects(model: HookedVLM, changes: Differences, gradients: PathGradient
     effects = []
 
     def send(layer: int, *kinds: Activation) -> None:
-        device = device_of(model.blocks[layer].ln1.hf)
+        device = model.blocks[layer].device
         for kind in kinds:
             if compared := changes.get(Place(kind, layer)):
                 senders.note(kind, layer, Compared(*(x.to(device) for x in compared)))

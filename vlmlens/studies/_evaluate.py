@@ -1,5 +1,6 @@
 """A benchmark's score, by itself and under edits."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -34,6 +35,7 @@ def evaluate(
     judge: OwnJudge | None = None,
     by: Sequence[str] | None = None,
     synonyms: str | os.PathLike[str] | None = None,
+    think: bool = False,
     max_new_tokens: int | None = None,
     longest_side: int | None = None,
     memory: float | None = None,
@@ -59,6 +61,7 @@ def evaluate(
         judge: As for `score_task`. The file of edits may define it too.
         by: The columns by which to break the scores down. By default, each that has 2 to 12 values.
         synonyms: For CHAIR, a file whose lines each have a category and then its other words, with commas between.
+        think: Let a reasoning model think before it answers.
         max_new_tokens: As for `score_task`.
         longest_side: Shrink any picture that is longer than this many pixels.
         memory: Bytes to spend on activations.
@@ -66,6 +69,9 @@ def evaluate(
     given = {"task": task, "folder": folder, "columns": columns, "instruction": instruction, "only": only, "by": by}
     task = _before_loading(given)["task"].rotated(rotate)
     lab = Lab.of(model, options)
+    if think:
+        lab = copy.copy(lab)
+        lab.model = lab.model.thinking()
     if isinstance(edits, str | os.PathLike):
         named, known_as = read_edits(Path(edits).expanduser(), lab.model), digest(Path(edits).expanduser().read_bytes())
     else:

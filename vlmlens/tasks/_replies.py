@@ -8,6 +8,7 @@ from numbers import Real
 import numpy as np
 
 from vlmlens._conversion import quoted
+from vlmlens._inputs.thoughts import thought_length
 from vlmlens._inputs.vocabulary import Vocabulary
 from vlmlens._storage.values import storable
 from vlmlens.tasks._example import Example
@@ -40,10 +41,14 @@ class ReplyReader:
     vocabulary: Vocabulary
     endings: frozenset[int]
     own_judge: OwnJudge | None = None
+    starts_in_a_thought: bool = False
 
     def read(self, tokens: list[int], example: Example) -> Reply:
         text = self._text_of(tokens)
-        said, credit = self.judge(text, example)
+        thought = len(
+            self._text_of(tokens[: thought_length(self.vocabulary, tokens, is_open=self.starts_in_a_thought)])
+        )
+        said, credit = self.judge(" " * thought + text[thought:], example)
         is_cut = not self.endings.intersection(tokens[-1:])
         if is_cut and said and said.span and said.span[1] == len(text):  # it might have gone on to another word
             said = credit = None

@@ -13,6 +13,7 @@ import pandas as pd
 from vlmlens._conversion import default_device_set_aside, doubles, integer, labels, quoted
 from vlmlens._edits.changes import Edit
 from vlmlens._inputs.groups import Groups, shuffled
+from vlmlens._inputs.thoughts import last_turn, left_open
 from vlmlens._measurement import Measurement
 from vlmlens._model.generation import Ending
 from vlmlens._model.hooked import HookedVLM
@@ -31,6 +32,7 @@ from vlmlens.tasks._wording import answer_key
 
 _ROOM_FOR_A_LEAD_IN = 14  # tokens
 _ROOM_FOR_A_DESCRIPTION = 96
+_ROOM_FOR_A_THOUGHT = 1024
 _SHUFFLES = 1000
 
 
@@ -223,6 +225,7 @@ def score_task(
             it cannot read. The row has the `question`, `answers`, `choices` and other `columns`.
         blank: Also ask with white pictures.
         max_new_tokens: The longest reply. By default 14 tokens more than the longest answer, or 96 for a description.
+            `model.thinking()` gets 1,024 more.
         longest_side: Shrink any picture that is longer than this many pixels.
         memory: Bytes to spend on activations.
     """
@@ -259,7 +262,13 @@ def _judged(
     asker: Asker, task: Task, edits: dict[Any, Edit], written: list[Written], n_tokens: int, judge: OwnJudge | None
 ) -> TaskScore:
     model = asker.lab.model
-    reader = ReplyReader(Judge(task._asked), model._prompter.vocabulary, frozenset(Ending.of(model, ()).tokens), judge)
+    reader = ReplyReader(
+        Judge(task._asked),
+        model._prompter.vocabulary,
+        frozenset(Ending.of(model, ()).tokens),
+        judge,
+        bool(left_open(last_turn(asker.row(task.examples[0])))),
+    )
     rows = list(zip(task.examples, written, strict=True))
     patched = [source for edit in edits.values() for source in edit._sources]
     sources = [source._shown for source in patched if len(source) == len(task)]
@@ -296,4 +305,5 @@ def _room_for(task: Task, asker: Asker) -> int:
     encode = asker.lab.model._prompter.vocabulary.encode_after
     longest = max((len(encode("a", f" {text}")) for text in heapq.nlargest(100, sorted(texts), key=len)), default=0)
     is_open = any(not (example.answers or example.choices) for example in task.examples)
-    return max(_ROOM_FOR_A_LEAD_IN + longest, _ROOM_FOR_A_DESCRIPTION if is_open else 0)
+    thought = _ROOM_FOR_A_THOUGHT if asker.lab.model._template_options else 0
+    return thought + max(_ROOM_FOR_A_LEAD_IN + longest, _ROOM_FOR_A_DESCRIPTION if is_open else 0)

@@ -90,7 +90,10 @@ class Task:
     def _check_suits(self, prompter: Prompter) -> None:
         """Find now what would otherwise stop a run at some late row."""
         check_rows(self.examples, self.name, {})
-        marks = {"<image>", str(prompter.layout.processor.image_token)}  # data sets for training often keep one
+        marks = {
+            "<image>",
+            str(getattr(prompter.layout.processor, "image_token", None) or "<image>"),
+        }  # data sets for training often keep one
         places = {
             each.place: None for each in self._asked if any(mark in each.question + each.prefill for mark in marks)
         }

@@ -42,7 +42,7 @@ class Attention(Mixer):
         assert isinstance(part, AttentionPart)
         hf = part.module
         self.index = index
-        self.outlook = Outlook(part.sight, part.rotary_kind)
+        self.outlook = Outlook(part.sight, part.rotary_kind, part.rotation)
         self.keys_from = part.keys_from
         self.remembered = (ROTATED_KEYS, VALUES) if part.keys_from is None else ()
         self.q_proj = hf.q_proj
@@ -56,7 +56,7 @@ class Attention(Mixer):
         self.n_heads = hf.o_proj.in_features // self.d_head
         self.n_kv_heads: int = self.k_proj.out_features // self.d_head if self.k_proj else 0
         self.scoring = Scoring(getattr(hf, "scaling", self.d_head**-0.5), part.score_cap)
-        self._compute_type = ComputeType(layer.ln1)
+        self._compute_type = ComputeType(layer)
         self.hook_q = HookPoint()
         if part.keys_from is None:
             self.hook_k = HookPoint()
@@ -193,6 +193,8 @@ class Attention(Mixer):
 
 def _rotate(x: Heads, span: Span) -> Heads:
     n_rotated = span.cos.shape[-1]
+    if not n_rotated:
+        return x.clone()  # so that a hook which writes in place leaves the unrotated one alone
     if n_rotated < x.shape[-1]:
         return torch.cat([_rotate(x[..., :n_rotated], span), x[..., n_rotated:]], dim=-1)
     if span.rows not in (1, len(x)):  # several variants of several rows
@@ -201,8 +203,8 @@ def _rotate(x: Heads, span: Span) -> Heads:
 
 
 def _rotate_rows(x: Tensor, span: Span) -> Tensor:
-    halves_swapped = x.roll(x.shape[-1] // 2, dims=-1)
-    return (x * span.cos).add_(halves_swapped * span.signed_sin)
+    partners = x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) if span.is_interleaved else x.roll(x.shape[-1] // 2, -1)
+    return (x * span.cos).add_(partners * span.signed_sin)
 
 
 def _scaled(q: Heads, span: Span) -> Heads:

@@ -2,22 +2,23 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from vlmlens_adapters.parts import AttentionPart, Layer
+from vlmlens_adapters.parts import AttentionPart, Ends, Layer
 
 from vlmlens._model.config import Sizes
 from vlmlens._model.decoder.attention import Attention, Shift
 from vlmlens._model.decoder.experts import Experts
 from vlmlens._model.decoder.linear_attention import LinearAttention
 from vlmlens._model.decoder.mlp import MLP
-from vlmlens._model.decoder.norm import Norm
+from vlmlens._model.decoder.norm import NoNorm, Norm
 from vlmlens._model.decoder.span import Past, Residual, Span
-from vlmlens._model.decoder.weights import parameter
+from vlmlens._model.decoder.weights import device_of, parameter
 from vlmlens._model.hooks.points import HookPoint, unless_changed
 
 
 class Block(nn.Module):
-    def __init__(self, layer: Layer, index: int, *, gain_offset: float, has_deepstack: bool) -> None:
+    def __init__(self, layer: Layer, index: int, ends: Ends, *, has_deepstack: bool) -> None:
         super().__init__()
         self.layer = layer
         self.index = index
@@ -33,16 +34,16 @@ class Block(nn.Module):
         if not self.is_linear and self.keys_from is None:
             self.hook_k_input = HookPoint()
             self.hook_v_input = HookPoint()
-        self.ln1 = Norm(layer.ln1, gain_offset)
+        self.ln1 = Norm(layer.ln1, ends) if layer.ln1 else NoNorm()
         self.attn: Any = LinearAttention(layer) if self.is_linear else Attention(layer, index)
-        self.ln1_post = layer.ln1_post and Norm(layer.ln1_post, gain_offset)
+        self.ln1_post = layer.ln1_post and Norm(layer.ln1_post, ends, layer.post_norm_multiplier)
         self.hook_attn_out = HookPoint()
         self.hook_resid_mid = HookPoint()
 
         self.hook_mlp_in = HookPoint()
-        self.ln2 = Norm(layer.ln2, gain_offset)
+        self.ln2 = Norm(layer.ln2, ends) if layer.ln2 else NoNorm()
         self.mlp: Any = Experts(layer) if layer.experts else MLP(layer)
-        self.ln2_post = layer.ln2_post and Norm(layer.ln2_post, gain_offset)
+        self.ln2_post = layer.ln2_post and Norm(layer.ln2_post, ends, layer.post_norm_multiplier)
         self.hook_mlp_out = HookPoint()
         if layer.per_layer_input:
             self.per_layer = nn.ModuleDict(vars(layer.per_layer_input))
@@ -53,9 +54,9 @@ class Block(nn.Module):
             self.hook_deepstack = HookPoint()
 
     def forward(self, x: Residual, span: Span, past: Past) -> Residual:
-        x = self.hook_resid_pre(x)
-        x = self.hook_resid_mid(x + self.hook_attn_out(self._attention_output(x, span, past)))
-        mlp_input = _own_copy(x, self.hook_mlp_in)
+        entering = self.hook_resid_pre(x)
+        x = self.hook_resid_mid(entering + self.hook_attn_out(self._attention_output(entering, span, past)))
+        mlp_input = _own_copy(entering if self.layer.is_parallel else x, self.hook_mlp_in)
         mlp_output = self.hook_mlp_out(self._mlp_output(mlp_input))
         x = x + mlp_output
         if self.layer.per_layer_input:  # it counts with the MLP, so it reads the MLP's copy of the stream
@@ -68,11 +69,15 @@ class Block(nn.Module):
         return x
 
     @property
+    def device(self) -> torch.device:
+        return device_of(self.layer.ln1 or self.layer.ln1_post)
+
+    @property
     def bypassed(self) -> list[nn.Module]:
         """transformers' modules whose work this block does itself."""
         layer = self.layer
         mixer = layer.mixer.module
-        modules = [layer.module, mixer, layer.module.mlp, layer.mlp]
+        modules = [layer.module, getattr(layer.module, "self_attn", mixer), layer.module.mlp, layer.mlp]
         modules += [layer.experts.router] if layer.experts else []
         modules += [mixer.conv1d, mixer.norm] if self.is_linear else []
         return [module for module in dict.fromkeys(modules) if module is not None]

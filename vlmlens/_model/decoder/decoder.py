@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+from vlmlens_adapters.parts import Rotation
+from vlmlens_adapters.views import Multiplied
 
 from vlmlens._inputs.batch import Inputs
 from vlmlens._model.adapter import Adapter
@@ -14,9 +16,9 @@ from vlmlens._model.config import Sizes
 from vlmlens._model.decoder.block import Block
 from vlmlens._model.decoder.norm import Norm
 from vlmlens._model.decoder.rotary import Frequencies
-from vlmlens._model.decoder.span import Embedded, Outlook, Rotation
+from vlmlens._model.decoder.span import Angles, Embedded, Outlook
 from vlmlens._model.decoder.visibility import Visibility
-from vlmlens._model.decoder.weights import device_of, is_plain
+from vlmlens._model.decoder.weights import device_of, embedding_count, is_plain
 from vlmlens._model.hooks.points import HookPoint
 from vlmlens._model.kernels import projected
 
@@ -33,19 +35,16 @@ class Decoder:
         self.ends = ends = adapter.decoder_ends()
         self.n_deepstack = adapter.n_deepstack
         self.embed = language.embed_tokens
+        if ends.embedding_multiplier != 1:
+            self.embed = Multiplied(self.embed, ends.embedding_multiplier)
         self.hook_embed = HookPoint()
         self.rotary = language.rotary_emb
         blocks = [
-            Block(
-                adapter.decoder_layer(index),
-                index,
-                gain_offset=ends.gain_offset,
-                has_deepstack=index < self.n_deepstack,
-            )
+            Block(adapter.decoder_layer(index), index, ends, has_deepstack=index < self.n_deepstack)
             for index in range(len(language.layers))
         ]
         self.blocks: Any = nn.ModuleList(blocks)
-        self.ln_final = Norm(language.norm, ends.gain_offset)
+        self.ln_final = Norm(language.norm, ends, ends.logit_multiplier)
         self.unembed = hf.get_output_embeddings()
         self.frequencies = Frequencies(hf)
         self.sizes = tuple(block.sizes for block in blocks)
@@ -85,12 +84,14 @@ class Decoder:
         """The tokens' embeddings, with the image features in place of their placeholders."""
         device = self.device
         tokens = self.text_ids(inputs.tokens)
-        if (largest := int(tokens.max())) >= len(self.embed.weight):
-            raise ValueError(f"Token id {largest} is outside the vocabulary of {len(self.embed.weight)}.")
+        if (largest := int(tokens.max())) >= embedding_count(self.embed):
+            raise ValueError(f"Token id {largest} is outside the vocabulary of {embedding_count(self.embed)}.")
         tokens = tokens.to(device, copy=True)  # a copy, in case it was made in inference mode
         text = self.embed(tokens)
         streams = torch.cat([text[None], text.new_zeros(self.n_deepstack, *text.shape)])
         if features is not None:
+            if self.ends.embedding_multiplier != 1:
+                features = torch.cat([features[:1] * self.ends.embedding_multiplier, features[1:]])
             image_columns = (inputs.image_index >= 0).flatten().nonzero()[:, 0].to(device)
             streams = streams.flatten(1, 2).index_copy_(1, image_columns, features.to(streams)).view_as(streams)
         positions = inputs.positions.squeeze(0).to(device)
@@ -99,9 +100,9 @@ class Decoder:
             tokens=tokens,
             embeddings=streams[0],
             deepstack=streams[1:],
-            rotations={kind: self._rotation(text, positions, kind) for _, kind in self.outlooks},
+            rotations={outlook: self._angles(text, positions, outlook) for outlook in self.outlooks},
             query_scales=query_scales(positions).to(text.dtype)[..., None, None] if query_scales else None,
-            visibilities={sight: Visibility.of(inputs, sight).to(device, copy=True) for sight, _ in self.outlooks},
+            visibilities={sight: Visibility.of(inputs, sight).to(device, copy=True) for sight, *_ in self.outlooks},
         )
 
     def text_ids(self, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
@@ -144,9 +145,13 @@ class Decoder:
         logits = (normed[..., None, :] * self.unembed.weight[tokens].float()).sum(-1)
         return self.capped(logits if self.unembed.bias is None else logits + self.unembed.bias[tokens])
 
-    def _rotation(self, text: Tensor, positions: Tensor, kind: str | None) -> Rotation:
+    def _angles(self, text: Tensor, positions: Tensor, outlook: Outlook) -> Angles:
+        kind = outlook.rotary_kind
         parts = self.rotary(text, positions) if kind is None else self.rotary(text, positions, kind)
-        return Rotation(*(part.to(text.device)[:, :, None] for part in parts))
+        if outlook.rotation is Rotation.NEIGHBORS_BY_HALF:
+            parts = [part.chunk(2, dim=-1)[0].repeat_interleave(2, dim=-1) for part in parts]
+        width = 0 if outlook.rotation is Rotation.NONE else None
+        return Angles(*(part.to(text)[:, :, None, :width] for part in parts))
 
     def _has_readable_weights(self) -> bool:
         return is_plain(self.unembed) and not users_hooks(self.unembed)

@@ -26,7 +26,7 @@ class Experts(nn.Module):
         self.shared = layer.mlp and nn.ModuleList([layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj])
         beside = ("router", "input_norm", "output_norm", "shared_gate", "shared_norm")
         self.beside = nn.ModuleDict({name: getattr(self.part, name) for name in beside})  # so that their hooks are seen
-        self._compute_type = ComputeType(layer.ln1)
+        self._compute_type = ComputeType(layer)
         self.hook_router_logits = HookPoint()
         self.hook_expert_weights = HookPoint()
         self.hook_expert_out = HookPoint()

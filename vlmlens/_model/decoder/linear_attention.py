@@ -42,7 +42,7 @@ class LinearAttention(Mixer):
         self.d_head = hf.head_v_dim
         self.n_key_heads: int = hf.num_k_heads
         self.d_key: int = hf.head_k_dim
-        self._compute_type = ComputeType(layer.ln1)
+        self._compute_type = ComputeType(layer)
         self.hook_conv_in = HookPoint()
         self.hook_linear_q = HookPoint()
         self.hook_linear_k = HookPoint()

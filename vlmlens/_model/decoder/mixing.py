@@ -44,8 +44,10 @@ def attend(q: Heads, past: Past, span: Span, scoring: Scoring) -> Heads:
     keys, values = _joined(past)
     is_square = keys.shape[2] == n_queries
     if span.visibility.is_causal_only and (is_square or n_queries == 1):
+        grouped = _takes_groups(q)
+        k, v = (keys, values) if grouped else _for_each_head(q.shape[2], keys, values)
         z = scaled_dot_product_attention(
-            q.transpose(1, 2), keys, values, is_causal=n_queries > 1, scale=scoring.scale, enable_gqa=True
+            q.transpose(1, 2), k, v, is_causal=n_queries > 1, scale=scoring.scale, enable_gqa=grouped
         )
     else:
         z = torch.cat(list(_masked_blocks(q.transpose(1, 2), keys, values, span, scoring.scale)), dim=2)
@@ -89,6 +91,17 @@ def at_queries(x: Heads, places: Int[Tensor, "batch query"]) -> Int[Tensor, "bat
     return places.repeat(len(x) // len(places), 1)[:, :, None, None].expand(-1, -1, *x.shape[2:])
 
 
+def _takes_groups(q: Heads) -> bool:
+    """Whether a fused kernel takes grouped heads. On CUDA only flash attention does, and MPS gets them wrong."""
+    if not q.is_cuda:
+        return q.is_cpu
+    return q.dtype.itemsize == 2 and q.shape[-1] <= 256 and torch.cuda.get_device_capability(q.device) >= (8, 0)
+
+
+def _for_each_head(n_heads: int, *grouped: Tensor) -> list[Tensor]:
+    return [x if x.shape[1] == n_heads else x.repeat_interleave(n_heads // x.shape[1], dim=1) for x in grouped]
+
+
 def _joined(past: Past) -> KeysAndValues:
     """Each variant's keys and values, with the shared ones copied in front."""
     assert past.private is not None
@@ -113,9 +126,7 @@ def _spelled_out_blocks(q: Heads, past: Past, span: Span, scoring: Scoring) -> I
 def _masked_blocks(q: Tensor, keys: Tensor, values: Tensor, span: Span, scale: float) -> Iterator[Tensor]:
     """The fused kernel under a mask, for one block of `[batch, head, query, d_head]` queries at a time."""
     if not q.is_cpu:  # CUDA's masked kernel takes no groups of heads
-        group = q.shape[1] // keys.shape[1]
-        keys = keys.repeat_interleave(group, dim=1)
-        values = values.repeat_interleave(group, dim=1)
+        keys, values = _for_each_head(q.shape[1], keys, values)
     mask_rows = 1 if span.visibility.is_causal_only or span.rows == 1 else len(q)
     widest = _MASKED_QUERIES.get(q.device.type, _MASKED_QUERIES_ELSEWHERE)
     size = min(widest, max(FEW_QUERIES, span.block_entries // (mask_rows * keys.shape[2])))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from vlmlens_adapters.parts import Sight
+from vlmlens_adapters.parts import Rotation, Sight
 
 from vlmlens._model.decoder.visibility import Cut, Visibility
 
@@ -23,9 +23,10 @@ class Outlook(NamedTuple):
 
     sight: Sight
     rotary_kind: str | None
+    rotation: Rotation = Rotation.HALVES
 
 
-class Rotation(NamedTuple):
+class Angles(NamedTuple):
     cos: Float[Tensor, "batch pos 1 rotated"]
     sin: Float[Tensor, "batch pos 1 rotated"]
 
@@ -37,7 +38,7 @@ class Embedded:
     tokens: Int[Tensor, "batch pos"]
     embeddings: Residual
     deepstack: Float[Tensor, "stream batch pos d_model"]  # image features that some families add after early blocks
-    rotations: Mapping[str | None, Rotation]
+    rotations: Mapping[Outlook, Angles]
     query_scales: Float[Tensor, "batch pos 1 1"] | None
     visibilities: Mapping[Sight, Visibility]
 
@@ -57,6 +58,7 @@ class Span:
     deepstack: Float[Tensor, "stream batch pos d_model"]
     visibility: Visibility
     per_layer_inputs: Float[Tensor, "batch pos layer d"] | None = None
+    is_interleaved: bool = False
     cuts: Sequence[Cut] = ()  # on the CPU
     watched_queries: Int[Tensor, "batch query"] | None = None  # the only queries whose maps the hooks are shown
     block_entries: int = DEFAULT_BLOCK_ENTRIES  # the most query-key pairs that attention holds at once
@@ -68,7 +70,9 @@ class Span:
 
     @cached_property
     def signed_sin(self) -> Float[Tensor, "batch pos 1 rotated"]:
-        """With its first half negated, which spares each layer a negation."""
+        """With the first of each pair negated, which spares each layer a negation."""
+        if self.is_interleaved:
+            return torch.stack([-self.sin[..., ::2], self.sin[..., 1::2]], dim=-1).flatten(-2)
         first_half, second_half = self.sin.chunk(2, dim=-1)
         return torch.cat([-first_half, second_half], dim=-1)
 

@@ -8,13 +8,18 @@ import torch
 from accelerate.utils import align_module_device
 from jaxtyping import Float
 from torch import Tensor, nn
+from vlmlens_adapters.parts import Layer
 
 
 @dataclass(frozen=True)
 class ComputeType:
     """A layer's present dtype. It is read from a norm, since a quantised projection stores integers."""
 
-    norm: Any
+    layer: Layer
+
+    @property
+    def norm(self) -> Any:
+        return self.layer.ln1 or self.layer.ln1_post
 
     @property
     def dtype(self) -> torch.dtype:
@@ -33,7 +38,7 @@ def device_of(module: nn.Module) -> torch.device:
     placed = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
     if placed is not None:
         return torch.device(placed)
-    if hasattr(module, "base_layer"):  # a PEFT layer
+    if hasattr(module, "base_layer"):  # a PEFT layer, or a view
         return device_of(module.get_submodule("base_layer"))
     return next(chain(module.parameters(), module.buffers())).device
 
@@ -54,8 +59,11 @@ def matrix(linear: Any, dtype: torch.dtype) -> Float[Tensor, "d_in d_out"]:
     """A view of a plain layer's weight; for any other, the map that it applies, measured."""
     if is_plain(linear):
         return linear.weight.T
+    # A layer that rounds its input to a fixed scale leaves just that value as it is.
+    scale = getattr(linear, "input_scale", getattr(linear, "activation_scale", None))
+    step = float(scale) if scale is not None and scale.numel() == 1 else 1.0
     identity = torch.eye(linear.in_features, dtype=dtype, device=device_of(linear))
-    return linear.forward(identity) - bias(linear, dtype)
+    return (linear.forward(identity * step) - bias(linear, dtype)) / step
 
 
 def bias(linear: Any, dtype: torch.dtype) -> Float[Tensor, " d_out"]:
@@ -66,4 +74,8 @@ def embedding_table(embedding: Any) -> Float[Tensor, "vocab d_model"]:
     """A plain embedding's weight; for any other, the vector that it gives each token."""
     if is_plain(embedding):
         return embedding.weight
-    return embedding.forward(torch.arange(len(embedding.weight), device=device_of(embedding)))
+    return embedding.forward(torch.arange(embedding_count(embedding), device=device_of(embedding)))
+
+
+def embedding_count(embedding: Any) -> int:
+    return embedding_count(embedding.base_layer) if hasattr(embedding, "base_layer") else len(embedding.weight)

@@ -63,6 +63,8 @@ class Tower(nn.Module):
                 f"{hooked[0]} is hooked, but the vision tower does not run: {cause}. Pass inputs straight "
                 "from `prepare`, or narrow the filter to names that start with 'blocks.'."
             )
+        if hooked != [self.hook_projected.name] and not all(len(picture.patch_boxes) for picture in inputs.pictures):
+            raise ValueError(f"{hooked[0]} is hooked, but this model's videos pass through another tower.")
         return self._hooked_features(inputs, device, needs_graph)
 
     @torch.no_grad()
@@ -148,7 +150,7 @@ class Tower(nn.Module):
     def _encoded(self, pictures: Sequence[Picture], device: torch.device) -> Iterator[tuple[Picture, Features]]:
         """Each picture's features. They wait on the CPU, so a large data set does not fill the accelerator."""
         largest = max((len(picture.patch_boxes) for picture in pictures), default=1)
-        size = 1 if device.type == "cpu" else max(1, _GPU_PATCHES // largest)
+        size = max(1, _GPU_PATCHES // largest) if device.type != "cpu" and self.adapter.encodes_in_groups else 1
         while pictures:
             group = pictures[:size]
             try:
@@ -167,7 +169,7 @@ class Tower(nn.Module):
     def _hooked_features(self, inputs: Inputs, device: torch.device, needs_graph: bool) -> Features:
         """One call on all the pictures, since a hook expects the whole batch."""
         pixels = self._pixels(inputs.pictures, device)
-        pixels["pixel_values"] = pixels["pixel_values"].detach().requires_grad_(needs_graph)
+        pixels |= {name: x.detach().requires_grad_(needs_graph) for name, x in pixels.items() if "pixel_values" in name}
         taps = Taps(inputs, self.adapter.real_patches(pixels), device)
         with taps.attached(self.adapter, self.blocks), fast_linears():
             streams = self.adapter.embed(pixels).to(device)

@@ -1,6 +1,6 @@
 """Routing the tensors of transformers' tower through hook points, as a left-padded batch of rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -41,7 +41,8 @@ class Taps:
         with ExitStack() as stack:
 
             def before(module: Any, function: Any, *arguments: Any) -> None:
-                stack.enter_context(module.register_forward_pre_hook(partial(function, *arguments)))
+                hook = partial(_on_the_stream, partial(function, *arguments))
+                stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
 
             for points, (block, projection) in zip(blocks, adapter.tower_blocks(), strict=True):
                 before(block, self._on_input, points.hook_resid_pre, None)
@@ -69,10 +70,12 @@ class Taps:
             self.row_changed |= differs.to(self.row_changed.device)
         return torch.cat(hooked)
 
-    def _on_input(self, point: HookPoint, n_heads: int | None, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return self._tapped(point, args[0], n_heads), *args[1:]
+    def _on_input(self, point: HookPoint, n_heads: int | None, x: Tensor) -> Tensor:
+        return self._tapped(point, x, n_heads)
 
-    def _on_output(self, point: HookPoint, _: nn.Module, args: Any, output: Tensor) -> Tensor:
+    def _on_output(self, point: HookPoint, _: nn.Module, args: Any, output: Any) -> Any:
+        if isinstance(output, tuple):
+            return self._tapped(point, output[0], None), *output[1:]
         return self._tapped(point, output, None)
 
     def _tapped(self, point: HookPoint, x: Tensor, n_heads: int | None) -> Tensor:
@@ -83,23 +86,23 @@ class Taps:
             flat = flat.unflatten(1, (n_heads, -1))
         return self._with_real(flat, self.shown(point, self._real(flat), self.patch_counts)).view_as(x)
 
-    def _after_attention(
-        self, point: HookPoint, heard: list[Attended], _: nn.Module, args: tuple[Any, ...]
-    ) -> tuple[Any, ...]:
+    def _after_attention(self, point: HookPoint, heard: list[Attended], x: Tensor) -> Tensor:
         """Show the hooks the pattern, and redo the output of each query whose pattern they change."""
+        if not heard:
+            raise ValueError(f"{point.name} cannot be shown: this tower does not use transformers' attention kernels.")
         counts = self.patch_counts
         unhooked = pattern_of_rows(heard, self.is_real, counts)
         values = self._real(torch.cat([sequence.values.transpose(0, 1) for sequence in heard]))
         heard.clear()
         pattern = point(unhooked.clone() if point.may_change else unhooked)
         if not (point.may_change or pattern.requires_grad):
-            return args
+            return x
         changed = (pattern != unhooked).any(-1).transpose(1, 2)[..., None]
         self.row_changed |= changed.flatten(1).any(1).to(self.row_changed.device)
-        z = args[0].reshape(-1, *values.shape[1:])
+        z = x.reshape(-1, *values.shape[1:])
         redone = mixed_values(pattern, left_padded(list(values.split(counts)), 0)).to(z.dtype)
-        real = unless_changed(self._real(z), *(torch.cat(_unpadded(x, counts)) for x in (redone, changed)))
-        return self._with_real(z, real).view_as(args[0]), *args[1:]
+        real = unless_changed(self._real(z), *(torch.cat(_unpadded(each, counts)) for each in (redone, changed)))
+        return self._with_real(z, real).view_as(x)
 
     def _real(self, flat: Float[Tensor, "patch ..."]) -> Float[Tensor, "real ..."]:
         return flat if self.is_real is None else flat[self.is_real.to(flat.device)]
@@ -110,3 +113,9 @@ class Taps:
 
 def _unpadded(batch: Tensor, counts: list[int]) -> list[Tensor]:
     return [row[len(row) - count :] for row, count in zip(batch, counts, strict=True)]
+
+
+def _on_the_stream(change: Callable[[Tensor], Tensor], _: nn.Module, args: Any, options: dict[str, Any]) -> Any:
+    if args:
+        return (change(args[0]), *args[1:]), options
+    return args, options | {"hidden_states": change(options["hidden_states"])}
