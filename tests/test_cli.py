@@ -2,10 +2,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from vlmlens_adapters import ADAPTERS
 
 from vlmlens import _extras as extras
-from vlmlens._model import adapter
 from vlmlens.runs._study import studies_of
 
 
@@ -21,6 +21,7 @@ def test_list_names_every_study(vlmlens):
         "binding",
         "composition",
         "discover",
+        "evaluate",
         "hallucination",
         "lenses",
         "saliency",
@@ -44,11 +45,7 @@ def test_check_passes_and_fails(vlmlens, checkpoint, monkeypatch):
     status, printed, _ = vlmlens(f"check {checkpoint('llava')}")
     assert status == 0 and "layer 3" in printed
 
-    class Stretched(ADAPTERS["llava"]):
-        def positions(self, ids, images):
-            return 2 * super().positions(ids, images)
-
-    monkeypatch.setattr(adapter, "_registered", {"llava": Stretched})
+    monkeypatch.setattr(ADAPTERS["llava"], "positions", lambda self, ids, images: 2 * torch.arange(len(ids))[None])
     status, printed, _ = vlmlens(f"check {checkpoint('llava')}")
     assert status == 1 and "FAILED" in printed
 

@@ -6,11 +6,26 @@ from ._dictionaries.attribution import feature_attribution as feature_attributio
 from ._dictionaries.features import describe_features as describe_features
 from ._dictionaries.trained import TrainedSae as TrainedSae
 from ._dictionaries.training import train_sae as train_sae
+from ._edits.attention import (
+    freeze_attention as freeze_attention,
+    knock_out as knock_out,
+    patch_attention as patch_attention,
+    scale_attention as scale_attention,
+)
 from ._edits.changes import Edit as Edit
+from ._edits.contrast import contrast_logits as contrast_logits
+from ._edits.dropping import drop_tokens as drop_tokens
+from ._edits.erasure import erase_concept as erase_concept
+from ._edits.pixels import (
+    blank_pixels as blank_pixels,
+    blur_pixels as blur_pixels,
+    noise_pixels as noise_pixels,
+    paste_pixels as paste_pixels,
+    repainted as repainted,
+)
 from ._edits.verbs import (
     ablate as ablate,
     add as add,
-    knock_out as knock_out,
     move as move,
     patch as patch,
     project_out as project_out,
@@ -31,10 +46,12 @@ from ._inputs.selectors import SelectionError as SelectionError, Selector as Sel
 from ._inputs.videos import load_video as load_video
 from ._lenses.direct_effects import DirectEffects as DirectEffects, logit_attribution as logit_attribution
 from ._lenses.divergence import lens_divergence as lens_divergence
+from ._lenses.generations import Generation as Generation, watch_generation as watch_generation
 from ._lenses.jacobian import fit_jacobian_lens as fit_jacobian_lens
 from ._lenses.linear import LinearLens as LinearLens
 from ._lenses.logit_lens import Lens as Lens, logit_lens as logit_lens
 from ._lenses.patchscopes import Patchscope as Patchscope
+from ._lenses.probing import Probes as Probes, probe_sweep as probe_sweep
 from ._lenses.tuned import learn_tuned_lens as learn_tuned_lens
 from ._measurement import Measurement as Measurement
 from ._metrics.metrics import (
@@ -62,6 +79,7 @@ from ._saliency.localising import (
     localise as localise,
     localising_heads as localising_heads,
 )
+from ._saliency.registers import Registers as Registers, find_registers as find_registers
 from ._saliency.saliency import Saliency as Saliency, saliency as saliency
 from ._saliency.sinks import Sinks as Sinks, find_sinks as find_sinks
 from ._saliency.words import AnswerSaliency as AnswerSaliency, answer_saliency as answer_saliency

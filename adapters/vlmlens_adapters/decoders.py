@@ -74,7 +74,7 @@ def derived_ends(hf: Any) -> Ends:
         gain_offset=gain_offset,
         centers=centers,
         embedding_multiplier=getattr(language, "embedding_multiplier", 1),
-        read_as_padding=(image_token,) if image_token >= language.embed_tokens.num_embeddings else (),
+        read_as_padding=(image_token,) if image_token >= len(language.embed_tokens.weight) else (),
         query_scales=partial(_growth, growth, rope["original_max_position_embeddings"]) if growth else None,
     )
 

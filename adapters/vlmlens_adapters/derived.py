@@ -170,7 +170,7 @@ class Derived(BaseAdapter):
         (token_boxes, first, last), (patch_boxes, patch_frames, _) = found
         together = int((last - first).nan_to_num().max()) + 1
         steps = [(each / together).floor().nan_to_num(-1).long() for each in (first, patch_frames)]
-        return ClipLayout(token_boxes, patch_boxes, *steps, together)
+        return ClipLayout(token_boxes, patch_boxes, steps[0], steps[1], together)
 
     def _patches(self, run: towers.Hollow) -> Float[Tensor, "patch d_vision"]:
         stream = run.streams.get(self._blocks[0].module) if self._blocks else None
@@ -186,7 +186,7 @@ class Derived(BaseAdapter):
         ids = pixels["input_ids"][0].to(embeddings.device)
         if len(ids) != len(embeddings):
             raise UnsupportedModelError("its prompts have no placeholder tokens for a picture")
-        own = table(ids.clamp(max=table.num_embeddings - 1))
+        own = table(ids.clamp(max=len(table.weight) - 1))
         return ids[(own.to(embeddings) != embeddings).any(-1)].unique().tolist()
 
     def _hookable_blocks(self, pixels: Pixels) -> tuple[list[towers.Block], int]:

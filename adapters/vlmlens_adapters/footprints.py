@@ -25,7 +25,7 @@ _LEAST_UNSHARED = 0.98  # of the values; rounding may spoil the rest
 
 class Readers(NamedTuple):
     by_value: Int[Tensor, " value"]  # the token that reads each, or -1
-    count: int
+    n_tokens: int
 
 
 def flat(size: Size, brightness: float | np.ndarray) -> Image.Image:
@@ -80,7 +80,7 @@ def readers(tokens: Float[Tensor, "token d"], values: Sequence[Tensor]) -> Reade
 def by_token(found: Readers, values: Values, reduction: str) -> Float[Tensor, " token"]:
     """The "amin", "amax" or "mean" of what each token reads; NaN if it reads nothing of the picture."""
     counts = (found.by_value >= 0) & values.isfinite()
-    nothing = torch.full((found.count,), torch.nan, dtype=torch.float64, device="cpu")
+    nothing = torch.full((found.n_tokens,), torch.nan, dtype=torch.float64, device="cpu")
     return nothing.scatter_reduce(0, found.by_value[counts], values[counts].double(), reduction, include_self=False)
 
 

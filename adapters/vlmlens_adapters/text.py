@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import BaseImageProcessor
 
-from vlmlens_adapters.base import BaseAdapter
+from vlmlens_adapters.base import BaseAdapter, Pixels
+from vlmlens_adapters.geometry import Boxes, Size, nowhere
 from vlmlens_adapters.parts import Ends
 
 
@@ -55,7 +56,11 @@ class TextOnly(BaseAdapter):
     def pixels(self, *args: Any, **options: Any) -> NoReturn:
         raise ValueError(f"This {self.hf.config.model_type} model reads text alone, so it takes no picture.")
 
-    token_boxes = patch_boxes = pixels
+    def token_boxes(self, pixels: Pixels, size: Size) -> Boxes:
+        return nowhere(0)
+
+    def patch_boxes(self, pixels: Pixels, size: Size) -> Boxes:
+        return nowhere(0)
 
 
 def plain_template(image: str, video: str) -> str:

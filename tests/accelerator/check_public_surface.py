@@ -187,9 +187,32 @@ def exploring(model, base, source):
     return torch.tensor(list(map(float, re.findall(r'"probability": ([^,}]+)', page.html))), device="cpu")
 
 
+def interventions(model, base, source):
+    text = at.text("red square")
+    edits = [
+        vl.scale_attention(at.last, at.image(), 2),
+        vl.scale_attention(at.all, at.box(0, 0, 30, 30), 2, tower=True),
+        vl.patch_attention(at.last, at.image(), source),
+        vl.drop_tokens(at.image(), after_layer=0) + vl.ablate(Site("z", layers=2, where=text)),
+        vl.drop_tokens(at.image(), after_layer=1, keep=1) + vl.knock_out(at.last, text),
+        vl.contrast_logits(vl.blur_pixels(), cutoff=0),
+        vl.patch(Site("resid_pre", layers=1, where=text), source, source_layer=3),
+    ]
+    watched = vl.watch_generation(model, base, attention={"picture": at.image()}, lens=True, max_new_tokens=1)
+    with model.edited(edits[3], edits[5]):
+        written = len(model.generate(base, max_new_tokens=2))
+    regions = vl.logit_attribution(model, base, "red", regions={"picture": at.image()}).regions.scores
+    scores = vl.edit_grid(model, base, dict(enumerate(edits)), metric=METRIC).scores
+    return scores, watched.rows[0].attention, written, regions, vl.find_registers(model, base[1]).lengths
+
+
 def learning(model, base, source):
     """Adam enlarges the last bits of a gradient near zero, so the steps are short."""
     site = Site("resid_post", layers=1, where=at.last)
+    base, source = (
+        model.prepare([TEXT, "red", TEXT], [picture(n) for n in range(first, first + 3)], prefill=STEM)
+        for first in (0, 3)
+    )
     brief = {"held_out": [2], "steps": 2, "learning_rate": 1e-5}
     subspace = vl.learn_subspace(model, site, base, source, metric=METRIC, rank=2, **brief)
     learned = vl.learn_vector(model, site, base, metric=METRIC, **brief)
@@ -224,6 +247,7 @@ def autoencoders(model, base, source):
 CALLS = [
     relevance,
     exploring,
+    interventions,
     learning,
     autoencoders,
     forward,

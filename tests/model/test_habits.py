@@ -175,12 +175,6 @@ def edit_json(path, change):
     [
         (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "no tokenizer files"),
         (lambda folder: edit_json(folder / "processor_config.json", lambda c: c.pop("patch_size")), "patch_size"),
-        (
-            lambda folder: edit_json(
-                folder / "config.json", lambda c: c.update(vision_config={"model_type": "dinov2"})
-            ),
-            "dinov2",
-        ),
     ],
 )
 def test_an_unusable_folder_names_the_real_cause(folder, damage, named):

@@ -142,8 +142,8 @@ def test_an_outside_adapter_is_used_and_its_mistake_is_caught(checkpoint, monkey
 
     monkeypatch.setattr(adapter, "_registered", {})
     register_adapter("qwen2_vl", NoWidth)
-    failed = {c.case for c in check_parity(HookedVLM.from_pretrained(checkpoint("qwen2_vl"))) if not c.passed}
-    assert failed == {"one image", "two images"}
+    with pytest.raises(UnsupportedModelError, match="differs from transformers at layer 0"):
+        HookedVLM.from_pretrained(checkpoint("qwen2_vl"))
 
 
 @pytest.mark.parametrize(

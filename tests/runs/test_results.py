@@ -40,6 +40,11 @@ def one_of_each_kind(model, task):
         vl.saliency(model, pairs[0]),
         *vl.answer_saliency(model, rows[0], max_new_tokens=2),
         vl.find_sinks(model, rows[0]),
+        vl.find_registers(model, rows[:2], ratio=1.1),
+        vl.probe_sweep(model, model.prepare(task), task.answers, layers=[1, 3], folds=2, shuffles=3),
+        vl.watch_generation(
+            model, rows, attention={"picture": at.image()}, lens=True, activation="z", max_new_tokens=2
+        ),
         vl.localising_heads(model, rows, where=at.last),
         vl.learn_subspace(model, SITE, pairs + pairing.held_out, steps=1),
         vl.steering_sweep(model, vector, model.prepare(task), metric=METRIC, unrelated=rows, max_new_tokens=1),

@@ -7,7 +7,6 @@ from typing import Any, Protocol, Self
 import torch
 from jaxtyping import Bool
 from torch import Tensor
-from vlmlens_adapters.parts import Sight
 
 from vlmlens._activations.sites import Site
 from vlmlens._activations.values import with_keys
@@ -16,9 +15,7 @@ from vlmlens._edits.operands import Operand
 from vlmlens._edits.rules import Apply, Rule
 from vlmlens._edits.target import Target
 from vlmlens._inputs.batch import Inputs
-from vlmlens._inputs.selectors import Selector
 from vlmlens._model.config import Config
-from vlmlens._model.decoder.visibility import Cut, Visibility
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.board import Change, Rewriter
 from vlmlens._model.identity import ModelIdentity
@@ -112,42 +109,6 @@ class AtTarget:
         return values[torch.arange(len(values), device=x.device)[:, None], rank]
 
 
-@dataclass(frozen=True)
-class KnockOut:
-    """Stop the queries at `site` from attending to `keys`."""
-
-    site: Site
-    keys: Selector
-    verb = "knock_out"
-
-    @property
-    def sites(self) -> list[Site]:
-        return [self.site]
-
-    def _fetched(self, model: HookedVLM, memory: int | None) -> Self:
-        return self
-
-    def _compile(self, model: HookedVLM, inputs: Inputs) -> Iterator[Cut]:
-        queries = self.site.select(inputs)
-        keys = inputs.select(self.keys)
-        by_layer = self.site.heads_by_layer(model)
-        if linear := [layer for layer in by_layer if model.blocks[layer].is_linear]:
-            others = [layer for layer, block in enumerate(model.blocks) if not block.is_linear]
-            raise ValueError(
-                f"Layer {linear[0]} is linear attention, which has no pattern to cut. Pass layers={others}, and know "
-                "that the other layers still carry information between these tokens."
-            )
-        for sight in {model.blocks[layer].attn.outlook.sight for layer in by_layer}:
-            if (queries & (Visibility.of(inputs, sight).count_seen(inputs.mask & ~keys) == 0)).any():
-                raise ValueError(f"Knocking out {self.keys} leaves a token of {self.site.where} nothing to attend to.")
-        at_any_distance = Visibility.of(inputs, Sight(sees_ahead=True))
-        if not (queries & (at_any_distance.count_seen(keys) > 0)).any(1).all():
-            raise ValueError(f"{self.keys} comes after {self.site.where}, so there is no attention to knock out.")
-        for layer, heads in by_layer.items():
-            n_heads = self.site.n_heads(model, layer=layer)
-            yield Cut(layer, queries, keys, head_mask(heads or range(n_heads), n_heads))
-
-
 @dataclass(frozen=True, repr=False)
 class Edit:
     """Changes to a run, as data: use it in `model.edited(...)` or a grid. `a + b` is both; `Edit()` is none."""
@@ -162,6 +123,10 @@ class Edit:
     @property
     def _touches_tower(self) -> bool:
         return any(site.kind.in_tower for site in self.sites)
+
+    @property
+    def _first_drop(self) -> int | None:
+        return min((part.after_layer for part in self._bare if hasattr(part, "after_layer")), default=None)
 
     @property
     def _bare(self) -> list[EditPart]:

@@ -1,7 +1,7 @@
 """For any edit, a random one of the same size. It shows how much of an effect mere damage would have."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -9,16 +9,21 @@ from torch import Tensor
 
 from vlmlens import at
 from vlmlens._activations.sites import Site
-from vlmlens._edits.changes import Edit, EditPart, KnockOut, Rewrite
+from vlmlens._edits.attention import OfAttention
+from vlmlens._edits.changes import Edit, EditPart, Rewrite
+from vlmlens._edits.contrast import Contrasted
+from vlmlens._edits.dropping import Dropped
+from vlmlens._edits.erasure import Erasure
 from vlmlens._edits.operands import Given, Recorded
+from vlmlens._edits.pixels import Repainting
 from vlmlens._edits.rules import InSubspace
 from vlmlens._edits.units import UnitPatch
 from vlmlens._inputs.batch import Inputs
-from vlmlens._inputs.selectors import SelectionError, Selector
+from vlmlens._inputs.selectors import RowNumber, SelectionError, Selector
 from vlmlens._model.hooked import HookedVLM
 
 _ALONG_A_DIRECTION = ("add", "project_out")
-_THE_SAME_ANYWHERE = ("ablate", "patch", "resample", "transform", "knock_out")
+_THE_SAME_ANYWHERE = ("ablate", "patch", "resample", "transform", "drop_tokens")
 
 
 class Control(NamedTuple):
@@ -47,6 +52,17 @@ def _matched(model: HookedVLM, part: Any, row: Inputs, rng: np.random.Generator)
             for own in by_layer
         ]
         return replace(part, patched=torch.cat(drawn)[None]), f"as many other {part.units.kind}"
+    if isinstance(part, Repainting):
+        is_whole = all(region.all() for region in part.regions(row.rows[0], RowNumber(0, row.total)) if region.any())
+        return None if is_whole else (replace(part, seed=seed, encoded=None), "the same region elsewhere")
+    if isinstance(part, Dropped) and part.keep:
+        return replace(part, seed=seed), "as many random tokens"
+    if isinstance(part, Contrasted):
+        control = matched_control(model, part.edit, row, seed)
+        return control and (replace(part, edit=control.edit), f"a contrast with {control.kind}")
+    if isinstance(part, Rewrite) and isinstance(part.rule, Erasure):
+        basis = _turned(part.rule.write.float(), rng)
+        return replace(part, rule=Erasure(part.rule.mean, torch.linalg.pinv(basis), basis)), "a random subspace"
     if isinstance(part, Rewrite) and isinstance(part.rule, InSubspace):
         return replace(part, rule=InSubspace(_turned(part.rule.basis, rng))), "a random subspace"
     if isinstance(part, Rewrite) and part.verb in _ALONG_A_DIRECTION:
@@ -56,10 +72,10 @@ def _matched(model: HookedVLM, part: Any, row: Inputs, rng: np.random.Generator)
         elif isinstance(vector, Given):
             vector = Given(_turned(vector.values, rng))
         return None if vector is part.operands[0] else (replace(part, operands=(vector, *rest)), "a random direction")
-    if part.verb not in _THE_SAME_ANYWHERE:
+    if part.verb not in _THE_SAME_ANYWHERE and not isinstance(part, OfAttention):
         return None
-    if isinstance(part, KnockOut) and (keys := _other_tokens(Site("z", where=part.keys), row, seed)) is not None:
-        return replace(part, keys=keys), "as many other keys"
+    if isinstance(part, OfAttention) and (keys := _other_tokens(part.key_site, row, seed)) is not None:
+        return cast(EditPart, replace(part, keys=keys)), "as many other keys"
     return _elsewhere(model, part, row, rng, seed)
 
 
@@ -77,9 +93,13 @@ def _elsewhere(
             return None
         drawn = [(layer, each) for layer, own in by_layer.items() for each in _others(own, sizes[layer], rng)]
         moved, kind = {unit: drawn}, f"as many other {unit} of the same layers"
-    elif isinstance(part, Rewrite) and (tokens := _other_tokens(site, row, seed)) is not None:
+    elif isinstance(part, Rewrite | Dropped) and (tokens := _other_tokens(site, row, seed)) is not None:
         return replace(part, site=replace(site, where=tokens)), "as many other tokens"
-    elif len(by_layer) < len(layers) and not any(isinstance(each, Recorded) for each in getattr(part, "operands", ())):
+    elif (
+        len(by_layer) < len(layers)
+        and not isinstance(part, Dropped)
+        and not any(isinstance(each, Recorded) for each in getattr(part, "operands", ()))
+    ):
         places = _others(list(map(layers.index, by_layer)), len(layers), rng)
         moved, kind = {"layers": [layers[place] for place in places]}, "as many other layers"
     else:

@@ -8,7 +8,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vlmlens._activations.budget import Budget
 from vlmlens._activations.collecting import collect
+from vlmlens._activations.recording import Tap, record
 from vlmlens._activations.sites import Site
 from vlmlens._activations.values import Activations
 from vlmlens._edits.operands import ByLayer, FromRun, Operand, operand_of
@@ -56,6 +58,43 @@ class Aligned:
         columns = partner_columns(base, source).gather(1, selected_columns(target.mask))
         tokens = (self.site.select(source).cumsum(1) - 1).clamp(min=0).gather(1, columns)
         return lambda layer: activations.in_layer(layer)[torch.tensor(rows)[:, None], tokens]
+
+
+@dataclass(frozen=True, eq=False)
+class FromElsewhere:
+    """An operand from another layer of the source's run, or from its run in another model."""
+
+    source: Inputs
+    site: Site  # where it is read in the source
+    layer: int | None
+    model: HookedVLM | None
+    setting: Setting | None = None
+    memory: int | None = None
+
+    def _fetched(self, model: HookedVLM, memory: int | None) -> "FromElsewhere":
+        if self.setting is not None:
+            return self
+        model = self.model or model
+        model._check_inputs(self.source)
+        source = self.source._unencoded() if self.model or self.site.kind.in_tower else self.source
+        source = source if self.site.kind.in_tower else model._encoded_if_possible(source)
+        return replace(self, source=source, setting=model.board.setting(), memory=memory)
+
+    def lined_up(self, target: Target) -> ByLayer:
+        assert self.setting is not None
+        model, base = self.model or target.model, target.inputs
+        source = base._paired(self.source)
+        if target.reaches_appended and not base.rows[0].is_generating:  # the start of an answer
+            if source.rows[0].vocabulary.digest != base.rows[0].vocabulary.digest:
+                raise ValueError("The two models have different tokenizers, so select only within at.prompt.")
+            source = source._appended([row.ids[row.n_given :].tolist() for row in base.rows])
+        columns = target.source_columns(self.site, source)
+        wanted = list(target.site.heads_by_layer(target.model)) if self.layer is None else [self.layer]
+        layers = Site(self.site.activation, layers=wanted).heads_by_layer(model)
+        taps = {layer: Tap(self.site.kind, layer, columns) for layer in layers}
+        with model.board.restored(self.setting):
+            found = record(model, source, list(taps.values()), Budget.of(model.cfg, self.memory))
+        return lambda layer: found[taps[layer if self.layer is None else min(taps)]].to(target.model.device)
 
 
 def source_operand(value: Any, site: Site, source_where: Where | None = None) -> Operand:

@@ -4,7 +4,8 @@ A value may be `Inputs` (run when the edit is opened), their cache, `Activations
 `[*features]`, `[row, *features]` or `[row, token, *features]`, and serves every layer of the site.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -12,10 +13,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmlens._activations.collecting import Data
-from vlmlens._activations.sites import Head, Site
+from vlmlens._activations.sites import Site
 from vlmlens._activations.values import Activations
 from vlmlens._conversion import integer, quoted, tensor
-from vlmlens._edits.changes import Edit, KnockOut, Rewrite
+from vlmlens._edits.changes import Edit, Rewrite
 from vlmlens._edits.operands import Drawn, MeanOver, Operand, Recorded, Strength, Value, operand_of
 from vlmlens._edits.rules import (
     Formula,
@@ -28,12 +29,12 @@ from vlmlens._edits.rules import (
     projected_out,
     replaced,
 )
-from vlmlens._edits.sources import source_operand
+from vlmlens._edits.sources import FromElsewhere, source_operand
 from vlmlens._edits.token_function import TokenFunction
 from vlmlens._inputs.batch import Inputs
-from vlmlens._inputs.selectors import Where, as_selector
+from vlmlens._inputs.selectors import Where
 from vlmlens._metrics.pairs import Pairs, Rows
-from vlmlens._model.hooks.register import HEAD_OUTPUTS
+from vlmlens._model.hooked import HookedVLM
 
 Alpha = float | Sequence[float] | Tensor
 Basis = Float[Tensor, "direction feature"]
@@ -48,12 +49,30 @@ class Parts(Protocol):
     def _ablated(self, mean: Data | Activations | None) -> Edit: ...
 
 
-def patch(site: Site | Parts, source: Value | Pairs, *, source_where: Where | None = None) -> Edit:
+def patch(
+    site: Site | Parts,
+    source: Value | Pairs,
+    *,
+    source_where: Where | None = None,
+    source_layer: int | None = None,
+    source_model: HookedVLM | None = None,
+) -> Edit:
     """Replace the site by the source's values, token by token in the prompt's order.
 
     `source_where` reads other positions in the source. With `Pairs`, each token takes its partner's value, even if the
     texts differ in length. A `Circuit` is patched at every token.
+
+    `source_layer` reads that one layer of the source for all the site's layers. `source_model` runs the source in
+    another model of the same width, such as a fine-tune; prepare the source with that model.
     """
+    if source_layer is not None or source_model is not None:
+        _check_is_site("patch", site)
+        rows = source.source if isinstance(source, Pairs) else source
+        if not (isinstance(rows, Inputs) and isinstance(site, Site)):
+            raise TypeError("`source_layer` and `source_model` need inputs or pairs as the source.")
+        read = site if source_where is None else replace(site, where=source_where)
+        layer = None if source_layer is None else integer(source_layer, "`source_layer`")
+        return _edit("patch", site, Formula(replaced), FromElsewhere(rows, read, layer, source_model))
     if isinstance(site, Parts):
         if source_where is not None or not isinstance(source, Rows):
             raise TypeError("A circuit is patched from inputs or pairs. For other values, patch `circuit.site(...)`.")
@@ -108,18 +127,6 @@ def remove_subspace(site: Site, basis: Basis) -> Edit:
 def swap_subspace(site: Site, source: Value | Pairs, basis: Basis, *, source_where: Where | None = None) -> Edit:
     """Take the source's values inside the span of `basis`, and keep this run's outside it."""
     return _edit("swap_subspace", site, InSubspace(tensor(basis)), source_operand(source, site, source_where))
-
-
-def knock_out(
-    queries: Where,
-    keys: Where,
-    *,
-    layers: int | Iterable[int] | None = None,
-    heads: Iterable[Head] | None = None,
-) -> Edit:
-    """Cut attention from `queries` to `keys` before the softmax, so that the rest is renormalised."""
-    site = Site(HEAD_OUTPUTS.name, layers=layers, heads=heads, where=queries)
-    return Edit((KnockOut(site, as_selector(keys)),))
 
 
 def transform(site: Site, function: Callable[[Tensor], Tensor]) -> Edit:

@@ -8,12 +8,13 @@ from functools import partial
 
 from vlmlens._activations.recording import Recording
 from vlmlens._activations.values import Activations
+from vlmlens._edits.changes import Edit
 from vlmlens._edits.target import Target
 from vlmlens._edits.verbs import ablate
 from vlmlens._engine.cells import Cell, Cells, Part
 from vlmlens._engine.job import Job
 from vlmlens._engine.plan import Branch, Chunk, Plan
-from vlmlens._engine.replacements import Ablations, Patches, Replacements, one_unit_each
+from vlmlens._engine.replacements import Patches, Replacements, Rewrites, one_unit_each
 from vlmlens._engine.scoring import Changes, score_variants
 from vlmlens._inputs.batch import Inputs, selected_columns
 from vlmlens._model.hooks.board import Rewriter
@@ -29,10 +30,15 @@ def patch_cells(job: Job, cells: Cells, wanted: Sequence[Cell]) -> Changes:
 def ablate_cells(job: Job, cells: Cells, mean: Inputs | Activations | None) -> Changes:
     if isinstance(mean, Inputs) and not cells.kind.in_tower:
         mean = job.model._encoded_if_possible(mean)
-    edits = [ablate(site, mean=mean)._fetched(job.model, job.budget.bytes) for site in cells.sites]
+    return edit_cells(job, cells, [ablate(site, mean=mean) for site in cells.sites])
+
+
+def edit_cells(job: Job, cells: Cells, edits: Sequence[Edit]) -> Changes:
+    """`edits` has, for each region, one change of all the layers."""
+    edits = [edit._fetched(job.model, job.budget.bytes) for edit in edits]
     wanted = cells.all
     return score_variants(
-        job, partial(_plan, cells, wanted, partial(Ablations, cells, edits)), len(wanted), runs_source=False
+        job, partial(_plan, cells, wanted, partial(Rewrites, cells, edits)), len(wanted), runs_source=False
     )
 
 

@@ -12,8 +12,8 @@ from vlmlens._engine.job import Job
 from vlmlens._metrics.metrics import MetricLike, logit_bytes
 from vlmlens._metrics.pairs import Rows, base_of, metric_of, runnable
 from vlmlens._metrics.reading import read, warn_if_last_is_not_read
-from vlmlens._model.decoder.span import Embedded, Residual
-from vlmlens._model.forward import Pass, Segment, Watcher
+from vlmlens._model.decoder.span import Embedded
+from vlmlens._model.forward import Pass, Segment, Stream, Watcher
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.methods import method
 
@@ -46,9 +46,9 @@ def evaluate(
 
 
 @torch.no_grad()
-def watch(job: Job, watchers: Iterable[Watcher], segment: Segment, *, start: Embedded | None = None) -> Residual:
+def watch(job: Job, watchers: Iterable[Watcher], segment: Segment, *, start: Embedded | None = None) -> Stream:
     """One run of a part, without gradients. `start` stands in for its own embeddings."""
     with Pass(job.model, job.inputs, watchers=watchers) as run:
         stream = run.through_blocks(start or run.embed(), replace(segment, block_entries=job.budget.block_entries))
     stream.trace.warn_if_bad()
-    return stream.residual
+    return stream

@@ -18,7 +18,8 @@ from vlmlens._inputs.groups import Groups
 from vlmlens._metrics.metrics import MetricLike, logit_bytes
 from vlmlens._metrics.pairs import Pairs, Rows, base_of, metric_of
 from vlmlens._metrics.reading import Metric, Reading, final_states, read
-from vlmlens._model.decoder.span import Residual
+from vlmlens._model.decoder.contrast import widened
+from vlmlens._model.forward import Stream, final_normed
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._work.sharing import alone
 
@@ -154,13 +155,15 @@ class Job:
     def logit_bytes(self) -> int:
         return logit_bytes(self.model, self.metric, self.n_read)
 
-    def metric_from(self, residual: Residual) -> Float[Tensor, " row"]:
+    def metric_from(self, stream: Stream) -> Float[Tensor, " row"]:
         """From the stream that leaves the last block. A metric of all rows is shown the others' unedited states."""
-        normed = self.model.ln_final(residual[:, -self.reading.width :])
+        normed = final_normed(self.model, stream, self.reading.width)
         if not (self.whole and self.metric._needs_all_rows):
             return self.reading.score(normed[None])[0]
         index = torch.tensor(self.asked, device=normed.device)
-        scores = self.reading.score(self.whole._final_states.index_copy(0, index, normed)[None])[0]
+        scores = self.reading.score(
+            widened(self.whole._final_states, normed.shape[-1]).index_copy(0, index, normed)[None]
+        )[0]
         return scores[index.to(scores.device)]
 
     @cached_property

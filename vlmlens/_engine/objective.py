@@ -66,8 +66,8 @@ def held_out_scores(
         prefix = _prefix(part, site, keeps_keys=True)
         found = []
         for edit in edits:
-            with prefix.resumed(edit._compile(job.model, part.inputs)) as residual:
-                found.append(part.metric_from(residual).float().cpu())
+            with prefix.resumed(edit._compile(job.model, part.inputs)) as stream:
+                found.append(part.metric_from(stream).float().cpu())
         return torch.stack(found)
 
     def bytes_a_row(budget: Budget) -> int:
@@ -88,5 +88,5 @@ def _prefix(part: Job, site: Site, *, keeps_keys: bool) -> Prefix:
 
 @contextmanager
 def _share_of_the_mean(part: Job, prefix: Prefix, edit: Callable[[], Edit], batch_size: int) -> Iterator[Tensor]:
-    with prefix.resumed(edit()._compile(part.model, part.inputs)) as residual:
-        yield differentiable(part.metric_from(residual)).sum() / batch_size
+    with prefix.resumed(edit()._compile(part.model, part.inputs)) as stream:
+        yield differentiable(part.metric_from(stream)).sum() / batch_size

@@ -113,7 +113,7 @@ class Plan:
             if branch.layer is None:
                 batches.append(Batch([branch]))
             else:
-                by_start[branch.start].append(replace(branch, layer=chunk.model.decoder.resumable_layer(branch.layer)))
+                by_start[branch.start].append(replace(branch, layer=resumable_layer(chunk.model, branch.layer)))
         for start, group in by_start.items():
             group.sort(key=lambda branch: branch.layer or 0)
             if chunk.takes_turns(start) and all(branch.n_variants == 1 for branch in group):
@@ -127,9 +127,15 @@ Planner = Callable[[Chunk], Sequence[Plan]]
 
 
 def resumable_column(model: HookedVLM, inputs: Inputs, column: int) -> int:
-    """A state is rebuilt from the earlier tokens' activations, which do not show an open edit of the state itself."""
+    """What is kept of the earlier tokens shows neither an open edit of a state, nor which of them were dropped."""
     edits_a_state = any(site.kind.is_recurrent for edit in model.edits for site in edit.sites)
-    return 0 if edits_a_state else inputs._resumable_column(column)
+    return 0 if edits_a_state or model.board.first_drop is not None else inputs._resumable_column(column)
+
+
+def resumable_layer(model: HookedVLM, layer: int) -> int:
+    """A run must itself pass the layer that chooses which tokens to drop."""
+    first_drop = model.board.first_drop
+    return model.decoder.resumable_layer(layer if first_drop is None else min(layer, first_drop))
 
 
 def side_by_side(base: Inputs, source: Inputs | None) -> Inputs:

@@ -7,12 +7,11 @@ import torch
 
 from vlmlens._activations.budget import Budget
 from vlmlens._activations.recording import Tap, record
-from vlmlens._engine.plan import resumable_column
+from vlmlens._engine.plan import resumable_column, resumable_layer
 from vlmlens._engine.trunk import SharedPast
 from vlmlens._inputs.batch import Inputs
 from vlmlens._model.backward import through_bands
-from vlmlens._model.decoder.span import Residual
-from vlmlens._model.forward import Pass, Segment
+from vlmlens._model.forward import Pass, Segment, Stream
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.board import Change
 from vlmlens._model.hooks.register import RESID_PRE
@@ -29,7 +28,7 @@ class Prefix:
         self.model = model
         self.inputs = inputs
         self.budget = budget
-        self.layer = model.decoder.resumable_layer(layer or 0)
+        self.layer = resumable_layer(model, layer or 0)
         self.column = 0 if layer is None else resumable_column(model, inputs, column)
         columns = torch.arange(inputs.shape[1]).expand(len(inputs), -1)
         self._past = SharedPast(model, columns[:, : self.column])
@@ -49,7 +48,7 @@ class Prefix:
         return len(self.inputs) * (self.budget.graph(rest) + self.budget.attention(rest, width))
 
     @contextmanager
-    def resumed(self, changes: Iterable[Change], *, variants: int = 1) -> Iterator[Residual]:
+    def resumed(self, changes: Iterable[Change], *, variants: int = 1) -> Iterator[Stream]:
         """The last block's output from `column` on, for variants of the rows. Differentiate it inside the block."""
         segment = Segment(
             columns=slice(self.column, None),

@@ -1,4 +1,4 @@
-"""What a sweep puts in a cell: the source's values, or an ablation's."""
+"""What a sweep puts in a cell: the source's values, or an edit's."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -62,9 +62,9 @@ class Patches:
         return patch
 
 
-class Ablations:
+class Rewrites:
     def __init__(self, cells: Cells, edits: Sequence[Edit], chunk: Chunk) -> None:
-        """`edits` has one ablation of all layers for each region."""
+        """`edits` has one change of all layers for each region."""
         self._edits: dict[tuple[int, int], LayerEdit] = {}
         for region, edit in enumerate(edits):
             for layer, change in zip(cells.layers, edit._compile(chunk.model, chunk.base), strict=True):

@@ -17,6 +17,7 @@ from vlmlens._engine.plan import Branch, Chunk, Plan, Planner, side_by_side
 from vlmlens._engine.trunk import Recorder, Trunk, VariantEnds
 from vlmlens._inputs.batch import Inputs, first_column
 from vlmlens._metrics.reading import warn_if_last_is_not_read
+from vlmlens._model.decoder.contrast import widened
 from vlmlens._model.hooks.board import Change
 from vlmlens._model.hooks.register import RESID_PRE
 from vlmlens._work.progress import progress
@@ -64,6 +65,8 @@ def score_variants(job: Job, planner: Planner, n_cells: int, *, runs_source: boo
             if values.is_meta:  # a dry run, to count memory
                 continue
             values = values.cpu()
+            if waits:
+                found, values = widened(found, values.shape[-1]), widened(values, found.shape[-1])
             found[ends.cells, 0], found[ends.cells, 1] = values[0], values[1:]
             is_bad = ~values[:, :, -1].isfinite().all(-1) if waits else values.isnan()
             if is_bad.any() and not has_warned:
@@ -79,7 +82,7 @@ def score_variants(job: Job, planner: Planner, n_cells: int, *, runs_source: boo
 
 
 def can_resume(edit: Edit) -> bool:
-    return all(site._in_blocks for site in edit.sites)
+    return all(site._in_blocks for site in edit.sites) and edit._first_drop is None
 
 
 def first_changed_column(edit: Edit, inputs: Inputs) -> int:

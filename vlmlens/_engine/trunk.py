@@ -19,9 +19,10 @@ from torch import Tensor
 
 from vlmlens._activations.recording import Recording, Tap
 from vlmlens._engine.plan import Batch, Branch, Chunk, Plan, side_by_side
+from vlmlens._model.decoder.contrast import widened
 from vlmlens._model.decoder.span import Embedded, Past
 from vlmlens._model.decoder.visibility import Visibility
-from vlmlens._model.forward import Pass, Segment, Stream
+from vlmlens._model.forward import Pass, Segment, Stream, final_normed
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.board import Change
 from vlmlens._model.hooks.register import RESID_PRE
@@ -161,7 +162,10 @@ class Trunk:
 
     def _of_one_variant(self, branch: Branch, unedited: Tensor, stream: Stream) -> VariantEnds:
         places = [0, 0]  # each of the two was the only variant of its run
-        return VariantEnds(torch.cat([unedited, self._normed(stream)]), list(branch.cells), places, stream.trace)
+        normed = self._normed(stream)
+        return VariantEnds(
+            torch.cat([widened(unedited, normed.shape[-1]), normed]), list(branch.cells), places, stream.trace
+        )
 
     @cached_property
     def _unedited(self) -> Tensor:
@@ -169,12 +173,11 @@ class Trunk:
 
     def _from_the_start(self, changes: Sequence[Change]) -> Stream:
         with Pass(self.chunk.model, self.chunk.base, changes=changes) as run:
-            embedded = run.embed() if changes and self.chunk.model.vision.hooked() else self.embedded
+            embedded = run.embed() if changes and (run.repaints or self.chunk.model.vision.hooked()) else self.embedded
             budget = self.chunk.budget
             return run.in_pieces(
                 embedded, Segment(block_entries=budget.block_entries), budget.columns_at_once(run.inputs)
             )
 
     def _normed(self, stream: Stream) -> Tensor:
-        last_columns = stream.residual[:, -self.chunk.read_width :]
-        return self.chunk.model.ln_final(last_columns).unflatten(0, (-1, len(self.chunk.base)))
+        return final_normed(self.chunk.model, stream, self.chunk.read_width).unflatten(0, (-1, len(self.chunk.base)))

@@ -86,6 +86,8 @@ def box_tokens(row: Row, place: RowNumber, box: Box, image: int, min_overlap: fl
     picture, picture_tokens = picture_of(row, image)
     _check_fits(box, picture.original)
     corners = torch.tensor(box, dtype=torch.float32)
+    if row.holds_pixels:
+        return picture_tokens & ((row.boxes[:, :2] >= corners[:2]) & (row.boxes[:, :2] < corners[2:])).all(1)
     sides = torch.minimum(row.boxes[:, 2:], corners[2:]) - torch.maximum(row.boxes[:, :2], corners[:2])
     overlap = (sides * (sides > _ROUNDING)).prod(1)
     return _covered(row, picture, picture_tokens & (overlap > 0), overlap, image, min_overlap)
@@ -96,6 +98,8 @@ def mask_tokens(row: Row, place: RowNumber, mask: Bool[Tensor, "height width"], 
     width, height = picture.size
     if mask.shape != (height, width):
         raise SelectionError(f"the mask is {tuple(mask.shape)}, but the upright image is {(height, width)}")
+    if row.holds_pixels:
+        return picture_tokens.masked_scatter(picture_tokens, mask.flatten())
     overlap = torch.zeros(len(row))
     for token in (picture_tokens & row.boxes[:, 0].isfinite()).nonzero()[:, 0].tolist():
         x0, y0, x1, y1 = row.boxes[token].tolist()
@@ -152,6 +156,10 @@ def _covered(
 def object_tokens(row: Row, place: RowNumber) -> Mask:
     if row.object is None:
         raise SelectionError("the row has no box. Give one in the task's table, or use at.box")
+    if row.holds_pixels:
+        if row.object.region is None:
+            raise SelectionError("only its source has a box")
+        return row.object.region.rule(row, RowNumber(0, 1))
     if row.placeless:
         raise SelectionError(row.placeless)
     return marked(row, row.object.patches if row.holds_patches else row.object.tokens)
@@ -166,4 +174,4 @@ def object_places(row: Row, where: Selector) -> ObjectPlaces:
         except SelectionError:
             return torch.arange(0)
 
-    return ObjectPlaces(columns(row), columns(row.as_patches()))
+    return ObjectPlaces(columns(row), columns(row.as_patches()), where)

@@ -92,6 +92,7 @@ class ObjectPlaces(NamedTuple):
 
     tokens: Int[Tensor, " token"]
     patches: Int[Tensor, " patch"]
+    region: Any = None  # the selector that found them
 
 
 class Spelling(NamedTuple):
@@ -126,6 +127,7 @@ class Row:
     is_generating: bool = False  # the appended tokens are blank room
     attention_groups: Int[Tensor, " pos"] | None = None  # see `Adapter.attention_groups`
     holds_patches: bool = False  # see `as_patches`
+    holds_pixels: bool = False  # see `as_pixels`
     question: tuple[str, ...] = ()  # the texts of the user's last turn
     object: ObjectPlaces | None = None
     differing: Int[Tensor, " token"] | None = None  # in a pair's base: the tokens that the source does not have
@@ -225,6 +227,21 @@ class Row:
             n_appended=0,
             placeless=None,
             holds_patches=True,
+        )
+
+    def as_pixels(self) -> Self:
+        """The same with an entry for each of the user's pixels, row by row. Its box is a point, at its centre."""
+        grids = [
+            torch.cartesian_prod(*map(torch.arange, picture.size[::-1])).flip(1) + 0.5 for picture in self.pictures
+        ]
+        image_index = torch.repeat_interleave(torch.tensor(list(map(len, grids)), dtype=torch.long))
+        centers = torch.cat([self.boxes[:0, :2], *grids])
+        return replace(
+            self.as_patches(),
+            ids=torch.zeros_like(image_index),
+            image_index=image_index,
+            boxes=centers.repeat(1, 2),
+            holds_pixels=True,
         )
 
     def steps_of(self, picture: int) -> Int[Tensor, " pos"]:

@@ -3,8 +3,8 @@
 import numpy as np
 
 _REFERENCE_WHITE = 203  # nits
-_LUMINANCE = np.float32([0.2627, 0.6780, 0.0593])
-_TO_BT709 = np.float32([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]])
+_LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)
+_TO_BT709 = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32)
 _KNEE, _SHOULDER = 0.4, 0.1  # light below the knee is kept, and all above it is squeezed into what is left
 
 

@@ -1,5 +1,6 @@
 """Direct logit attribution: what each head and MLP writes straight to a logit."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from vlmlens._activations.wiring import UnitKind, Wiring
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.groups import Groups
 from vlmlens._inputs.selectors import Where
+from vlmlens._lenses.regional_effects import by_region
 from vlmlens._measurement import Measurement
 from vlmlens._metrics.metrics import token_ids
 from vlmlens._metrics.pairs import Pairs, Rows, runnable
@@ -55,6 +57,8 @@ class DirectEffects(Measurement):
     logit: Float[Tensor, " row"]
     groups: Groups | None = None
     _among: Units | None = None
+    regions: Sweep | None = None
+    """If regions were named: each head's effect by the tokens that it read, as `[row, layer, head, region]`."""
 
     def top(self, k: int, *, by: str = "largest") -> list[Any]:
         """The `k` heads with the "largest", "smallest" or "absolute" mean effects."""
@@ -84,7 +88,8 @@ class DirectEffects(Measurement):
             return NotImplemented
         groups = (self._of_heads - other._of_heads).groups  # also refuses other sizes
         differences = {name: x - getattr(other, name) for name, x in vars(self).items() if isinstance(x, Tensor)}
-        return replace(self, groups=groups, **differences)
+        regions = self.regions - other.regions if self.regions and other.regions else None
+        return replace(self, groups=groups, regions=regions, **differences)
 
     @property
     def _of_heads(self) -> Sweep:
@@ -114,13 +119,21 @@ class DirectEffects(Measurement):
 @torch.no_grad()
 @method
 def logit_attribution(
-    model: HookedVLM, inputs: Rows, answer: Answers | None = None, *, minus: Answers | None = None
+    model: HookedVLM,
+    inputs: Rows,
+    answer: Answers | None = None,
+    *,
+    minus: Answers | None = None,
+    regions: Mapping[str, Where] | None = None,
 ) -> DirectEffects:
     """Split the logit of `answer` at the end of each row, or its lead over `minus`, among heads and MLPs.
 
     The final residual is a sum of what each part wrote. With the final norm's scale held at its value in this run,
     the logit is linear in that sum, so each part's share is its dot product with one direction. A norm after
     attention and a cap on the logits are held at their values too. `Pairs` need no answer: their lead is split.
+
+    With named `regions`, each head's effect is also split by the tokens that it read. The region "rest" has all
+    other tokens. A layer of linear attention has no such split, and is absent.
     """
     if isinstance(inputs, Pairs) and answer is None:
         answer, minus = inputs.answers, inputs.rivals if minus is None else minus
@@ -133,19 +146,24 @@ def logit_attribution(
         raise ValueError(f"A hook or edit on {name} could write past the heads, so the parts would not sum.")
     scored = first_tokens(inputs, answer) if minus is None else rival_tokens(inputs, answer, minus)
     ids = token_ids(model, scored)
-    return replace(
-        _effects(model, inputs._appended([row.after_ids for row in scored]), _FINAL_TOKEN[-1], ids), groups=groups
+    inputs = model._encoded_if_possible(inputs._appended([row.after_ids for row in scored]))
+    readers: dict[int, Tensor] = {}
+    effects = replace(_effects(model, inputs, _FINAL_TOKEN[-1], ids, readers), groups=groups)
+    return (
+        replace(effects, regions=by_region(model, inputs, regions, readers, effects._of_heads)) if regions else effects
     )
 
 
 @torch.no_grad()
 def direct_effects_at(model: HookedVLM, row: Inputs, where: Where, tokens: Int[Tensor, " token"]) -> DirectEffects:
     """For one row: each selected token's effects on the logit of its entry in `tokens`, as if it were a row."""
-    return _effects(model, row, where, tokens[:, None])
+    return _effects(model, row, where, tokens[:, None], {})
 
 
-def _effects(model: HookedVLM, inputs: Inputs, where: Where, ids: Int[Tensor, "entry token"]) -> DirectEffects:
-    """An entry is one selected token of one row."""
+def _effects(
+    model: HookedVLM, inputs: Inputs, where: Where, ids: Int[Tensor, "entry token"], by_layer: dict[int, Tensor]
+) -> DirectEffects:
+    """An entry is one selected token of one row. `by_layer` gets what turns a head's output into its effect."""
     signs = torch.tensor([1.0, -1.0])[: ids.shape[1]]
 
     kinds = [HEAD_OUTPUTS, MLP_OUT, EMBED, RESID_POST]
@@ -170,7 +188,8 @@ def _effects(model: HookedVLM, inputs: Inputs, where: Where, ids: Int[Tensor, "e
             before_norm = direction * block.ln1_post.weight.float().cpu() / written(ATTENTION_SCALE, layer)
         W_O = block.attn.W_O
         readers = einsum(W_O.float(), before_norm.to(W_O.device), "head d m, row m -> row head d")
-        heads[:, layer, : len(W_O)] = (written(HEAD_OUTPUTS, layer) * readers.cpu()).sum(-1)
+        by_layer[layer] = readers.cpu()
+        heads[:, layer, : len(W_O)] = (written(HEAD_OUTPUTS, layer) * by_layer[layer]).sum(-1)
         biases = biases + before_norm @ block.attn.b_O.float().cpu()
     among = Units(UnitKind.HEADS, Wiring.of(model.cfg))
     embedding = (written(EMBED, 0) * direction).sum(-1)

@@ -82,7 +82,7 @@ def _jacobians(
             for place, layer in enumerate(layers)
         ]
         with prefix.resumed(changes, variants=count) as final:
-            summed = final[:, mask[0, prefix.column :].to(final.device)].float().sum(1).cpu()
+            summed = final.residual[:, mask[0, prefix.column :].to(final.residual.device)].float().sum(1).cpu()
             for outputs in torch.arange(width).split(count):
                 asked = summed[torch.arange(len(outputs)), outputs].sum()
                 (gradient,) = torch.autograd.grad(asked, nudges, retain_graph=True)

@@ -57,8 +57,8 @@ class Patchscope:
             prefix = Prefix(model, prompt, layer, slot, budget)
             for part in states.split(budget.count(prefix.layer_bytes)):
                 change = Rewriter(RESID_POST.hook_name(layer), partial(_placed, part, slot))
-                with prefix.resumed([change], variants=len(part)) as residual:
-                    finals.append(residual[:, -1].clone())
+                with prefix.resumed([change], variants=len(part)) as stream:
+                    finals.append(stream.residual[:, -1].clone())
             return Unembedding().logits(model, torch.cat(finals), layer)
 
     @method

@@ -161,6 +161,6 @@ def _as_a_pair(base: Row, source: Row) -> tuple[Row, Row]:
         ours, theirs = (row.object or ObjectPlaces(torch.arange(0), torch.arange(0)) for row in (base, source))
         tokens = (marked(base, ours.tokens) | marked(source, theirs.tokens)[partner]).nonzero()[:, 0]
         patches = torch.cat([ours.patches, theirs.patches]).unique()
-        base = replace(base, object=ObjectPlaces(tokens, patches))
-        source = replace(source, object=ObjectPlaces(partner[tokens], patches))
+        base = replace(base, object=ObjectPlaces(tokens, patches, ours.region))
+        source = replace(source, object=ObjectPlaces(partner[tokens], patches, theirs.region))
     return base, replace(source, differing=None, base=base._with_pictures(Picture.without_pixels))

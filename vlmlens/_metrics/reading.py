@@ -17,7 +17,7 @@ from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.selectors import parts_of
 from vlmlens._metrics.scored import ScoredTokens
 from vlmlens._model.decoder.span import Residual
-from vlmlens._model.forward import Pass, Segment
+from vlmlens._model.forward import Pass, Segment, final_normed
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.board import Setting
 from vlmlens._work.sharing import alone
@@ -112,7 +112,7 @@ def final_states(model: HookedVLM, inputs: Inputs, width: int, budget: Budget) -
         at_once = chunk.shape[1] if model.raw_hooks() else budget.columns_at_once(chunk)
         with Pass(model, chunk) as forward:
             stream = forward.in_pieces(forward.embed(), Segment(block_entries=budget.block_entries), at_once)
-            normed = model.ln_final(stream.residual)[:, -width:].clone()  # a hook there expects every position
+            normed = final_normed(model, stream)[:, -width:].clone()  # a hook there expects every position
         stream.trace.warn_if_bad(~normed[:, -1].isfinite().all(-1))
         return normed
 

@@ -7,11 +7,11 @@ from itertools import pairwise
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from vlmlens._model.decoder.span import Embedded, Residual
-from vlmlens._model.forward import Pass, Segment
+from vlmlens._model.decoder.span import Embedded
+from vlmlens._model.forward import Pass, Segment, Stream
 
 
-def through_bands(run: Pass, embedded: Embedded, segment: Segment, layers_at_once: int) -> Residual:
+def through_bands(run: Pass, embedded: Embedded, segment: Segment, layers_at_once: int) -> Stream:
     """The stream after the last block. Only the stream between bands of layers is kept for the backward pass.
 
     That pass must be made inside `run`, and watchers may be called twice.
@@ -20,14 +20,16 @@ def through_bands(run: Pass, embedded: Embedded, segment: Segment, layers_at_onc
     depth = len(decoder.blocks)
     starts = sorted({decoder.resumable_layer(layer) for layer in range(segment.first_layer, depth, layers_at_once)})
 
-    def band(first: int, stop: int, residual: Tensor | None) -> Residual:
+    def band(first: int, stop: int, residual: Tensor | None) -> Stream:
         part = replace(segment, residual=residual, first_layer=first, stop_layer=stop)
         stream = run.through_blocks(embedded, part)
         if stop == depth:
             stream.trace.warn_if_bad()
-        return stream.residual
+        return stream
 
     residual = segment.residual
     for first, stop in pairwise(starts):
-        residual = checkpoint(partial(band, first, stop), residual, use_reentrant=False, preserve_rng_state=False)
+        residual = checkpoint(
+            partial(band, first, stop), residual, use_reentrant=False, preserve_rng_state=False
+        ).residual
     return band(starts[-1], depth, residual)

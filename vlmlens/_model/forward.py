@@ -22,10 +22,13 @@ from torch import Tensor
 from vlmlens_adapters.parts import Rotation
 
 from vlmlens._inputs.batch import Inputs
+from vlmlens._model.decoder.contrast import contrasted
+from vlmlens._model.decoder.cuts import Cut
 from vlmlens._model.decoder.decoder import Decoder
 from vlmlens._model.decoder.span import DEFAULT_BLOCK_ENTRIES, Embedded, Outlook, Past, Residual, Span
-from vlmlens._model.decoder.visibility import Cut
-from vlmlens._model.hooks.board import Change, HookBoard, Rewriter
+from vlmlens._model.decoder.thinning import Drop, Thinning
+from vlmlens._model.dropping import Dropping
+from vlmlens._model.hooks.board import Change, Contrast, HookBoard, Repaint, Rewriter
 from vlmlens._model.hooks.points import Cursor, Step
 from vlmlens._model.hooks.tower import Tower
 from vlmlens._model.overflow import Trace
@@ -67,6 +70,7 @@ class Segment:
 class Stream(NamedTuple):
     residual: Residual
     trace: Trace
+    contrast: Contrast | None = None
 
 
 class Pass:
@@ -87,6 +91,13 @@ class Pass:
         open_changes = [change for edit in model.board.edits for change in edit._compile(model, inputs)]
         all_changes = [*open_changes, *changes]
         self.cuts = [change for change in all_changes if isinstance(change, Cut)]
+        self.repaints = [change for change in all_changes if isinstance(change, Repaint)]
+        self.dropping = Dropping([change for change in all_changes if isinstance(change, Drop)])
+        self.cuts += self.dropping.listeners([sizes.n_heads for sizes in model.decoder.sizes])
+        contrasts = [change for change in all_changes if isinstance(change, Contrast)]
+        self.contrast = contrasts[0] if contrasts else None
+        if len(contrasts) > 1:
+            raise ValueError("A run's logits can be contrasted with one other run, and this has two `contrast_logits`.")
         rewriters = [change for change in all_changes if isinstance(change, Rewriter)]
         rewriters.sort(key=lambda rewriter: not rewriter.goes_first)
 
@@ -117,43 +128,61 @@ class Pass:
 
     def embed(self) -> Embedded:
         decoder = self.model.decoder
-        features = self.model.vision.features(self.inputs, decoder.device, needs_graph=self.needs_graph)
+        shown = self.inputs
+        for repaint in self.repaints:
+            shown = repaint.apply(shown)
+        if self.repaints:
+            shown = shown._unencoded() if self.model.vision.hooked() else self.repaints[-1].encoded(shown)
+        features = self.model.vision.features(shown, decoder.device, needs_graph=self.needs_graph)
         return decoder.embedded(self.inputs, features)
 
     def through_blocks(self, embedded: Embedded, segment: Segment | None = None) -> Stream:
         decoder = self.model.decoder
         segment = segment or Segment()
-        self.model.board.cursor.columns = slice(*segment.columns.indices(embedded.width)[:2])
+        cursor = self.model.board.cursor
+        cursor.columns = slice(*segment.columns.indices(embedded.width)[:2])
+        cursor.shows_every_query = segment.watched_queries is None
+        cursor.thinning = None
         x = self._first_stream(embedded, segment) if segment.residual is None else segment.residual
         per_layer_inputs = self._per_layer_inputs(embedded, segment, x)
-        spans = {outlook: self._span(embedded, segment, outlook, per_layer_inputs) for outlook in decoder.outlooks}
+        whole = {outlook: self._span(embedded, segment, outlook, per_layer_inputs) for outlook in decoder.outlooks}
+        spans, n_rows = dict(whole), len(embedded.tokens)
 
         sums = [_row_sums(x)]
-        lent: dict[int, Past] = {}
+        lent: dict[int, tuple[Past, Thinning | None]] = {}
         for layer in range(len(decoder.blocks))[segment.first_layer : segment.stop_layer]:
             block = decoder.blocks[layer]
             device = block.device
+            x = x.to(device)
+            if copies := segment.joining.get(layer):
+                x = self._with_every_token(x)
+                x = torch.cat([x, x[:n_rows].repeat(copies, 1, 1)])
+            if (thinning := self.dropping.before(layer, cursor.columns, len(x))) is not cursor.thinning and thinning:
+                x, cursor.thinning = thinning.thinned(self._with_every_token(x)), thinning
+                spans = {outlook: thinning.span(span) for outlook, span in whole.items()}
             span = spans[block.attn.outlook]
             if span.cos.device != device:
                 span = spans[block.attn.outlook] = span.to(device)
-            x = x.to(device)
-            if copies := segment.joining.get(layer):
-                x = torch.cat([x, x[: span.rows].repeat(copies, 1, 1)])
             past = segment.pasts[layer] if segment.pasts else Past()
             if block.keys_from is not None:
-                past = lent[block.keys_from].to(device)
+                past = _borrowed(*lent[block.keys_from], thinning).to(device)
             elif not segment.keep_keys:
                 past = replace(past)
             if layer in decoder.lending_layers:
-                lent[layer] = past
+                lent[layer] = past, thinning
             x = block(x, span, past)
             sums.append(_row_sums(x))
-        return Stream(x, Trace(self.inputs, x.dtype, segment.first_layer, sums))
+        return Stream(self._with_every_token(x), Trace(self.inputs, x.dtype, segment.first_layer, sums), self.contrast)
+
+    def _with_every_token(self, x: Residual) -> Residual:
+        cursor = self.model.board.cursor
+        thinning, cursor.thinning = cursor.thinning, None
+        return thinning.restored(x) if thinning else x
 
     def in_pieces(self, embedded: Embedded, segment: Segment, columns_at_once: int) -> Stream:
         """A whole run, made a few columns at a time. Each piece attends to the keys and values of the earlier ones."""
         width = embedded.width
-        if columns_at_once >= width:
+        if columns_at_once >= width or self.dropping.drops:
             return self.through_blocks(embedded, segment)
         size = math.ceil(width / math.ceil(width / columns_at_once))
         starts = sorted(set(map(self.inputs._resumable_column, range(0, width, size))))
@@ -161,7 +190,7 @@ class Pass:
         pieces = [
             self.through_blocks(embedded, replace(segment, columns=slice(*ends))) for ends in pairwise([*starts, width])
         ]
-        return Stream(torch.cat([piece.residual for piece in pieces], dim=1), pieces[-1].trace)
+        return pieces[-1]._replace(residual=torch.cat([piece.residual for piece in pieces], dim=1))
 
     def _first_stream(self, embedded: Embedded, segment: Segment) -> Residual:
         x = embedded.embeddings[:, segment.columns] if segment.embeddings is None else segment.embeddings
@@ -194,6 +223,36 @@ class Pass:
             watched_queries=None if watched is None else watched.to(cos.device),
             block_entries=segment.block_entries,
         )
+
+
+def final_normed(model: Model, stream: Stream, width: int | None = None) -> Residual:
+    """The last columns after the final norm. Under a contrast, each also carries the other run's; see `contrasted`."""
+    normed = model.decoder.ln_final(stream.residual if width is None else stream.residual[:, -width:])
+    if (contrast := stream.contrast) is None:
+        return normed
+    with (
+        torch.no_grad(),
+        model.board.restored(contrast.setting),
+        Pass(model, contrast.inputs, changes=contrast.changes) as run,
+    ):
+        other = model.decoder.ln_final(run.through_blocks(run.embed()).residual)
+    n_columns = normed.shape[1]
+    other = torch.nn.functional.pad(other[:, -n_columns:], (0, 0, max(0, n_columns - other.shape[1]), 0))
+    pairs = zip(stream.trace.inputs.rows, contrast.inputs.rows, strict=True)
+    n_alike = [len(ours) if ours.ids.equal(theirs.ids) else len(ours) - ours.n_prompt + 1 for ours, theirs in pairs]
+    has_a_partner = torch.arange(n_columns, 0, -1) <= torch.tensor(n_alike)[:, None]
+    copies = len(normed) // len(other)
+    return contrasted(
+        normed, other.repeat(copies, 1, 1), contrast.alpha, contrast.cutoff, has_a_partner.repeat(copies, 1)
+    )
+
+
+def _borrowed(past: Past, when_made: Thinning | None, now: Thinning | None) -> Past:
+    if now is None or (when_made and when_made.is_dropped.equal(now.is_dropped)):
+        return past
+    if when_made:
+        raise ValueError("Tokens cannot be dropped both before and after a layer whose keys later layers borrow.")
+    return now.borrowed(past)
 
 
 def _rewrite(rewriter: Rewriter, cursor: Cursor, n_rows: int, x: Tensor) -> Tensor:

@@ -1,9 +1,12 @@
 """Choosing tokens one step at a time."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -13,42 +16,67 @@ from vlmlens._conversion import integer, listed, number
 from vlmlens._inputs.batch import Inputs, left_padded
 from vlmlens._inputs.template import end_of_turn
 from vlmlens._inputs.vocabulary import Vocabulary
+from vlmlens._model.checksums import digest
+from vlmlens._model.decoder.contrast import contrasted
+from vlmlens._model.decoder.decoder import Decoder
 from vlmlens._model.decoder.span import Embedded, Past
 from vlmlens._model.forward import Pass, Segment
+from vlmlens._model.hooks.board import Contrast
 from vlmlens._model.overflow import NonFiniteError
 from vlmlens._work.progress import progress
 
 Logits = Float[Tensor, "batch vocab"]
-Choose = Callable[[Logits], Int[Tensor, " batch"]]
+Choose = Callable[[Logits, int], Int[Tensor, " batch"]]  # also takes the number of the step
 
 _OVERFLOWED = -1
 
 
-def greedy(logits: Logits) -> Int[Tensor, " batch"]:
+def greedy(logits: Logits, step: int) -> Int[Tensor, " batch"]:
     return logits.argmax(-1)
 
 
-def chooser(temperature: float = 0, top_k: int | None = None, top_p: float | None = None, seed: int = 0) -> Choose:
+@dataclass(frozen=True)
+class Sampling:
     """Greedy at temperature 0. The checkpoint's own sampling settings and penalties are never used."""
-    temperature = number(temperature, "The temperature")
-    if temperature < 0 or (temperature == 0 and (top_k is not None or top_p is not None)):
-        raise ValueError("Sampling, with or without top_k and top_p, needs a temperature above 0.")
-    if temperature == 0:
-        return greedy
-    filters = []
-    if top_k is not None:
-        filters.append(TopKLogitsWarper(integer(top_k, "top_k", minimum=1)))
-    if top_p is not None:
-        filters.append(TopPLogitsWarper(number(top_p, "top_p")))
-    generator = torch.Generator("cpu").manual_seed(integer(seed, "The seed"))
 
-    def sample(logits: Logits) -> Int[Tensor, " batch"]:
-        scores = logits.float().cpu() / temperature
-        for narrow in filters:
+    temperature: float
+    filters: tuple[Any, ...]
+    seeds: dict[int, int]  # by each row's number
+
+    @classmethod
+    def of(
+        cls, inputs: Inputs, temperature: float = 0, top_k: int | None = None, top_p: float | None = None, seed: int = 0
+    ) -> "Sampling":
+        """A row's draws depend on the seed, its content, and how many copies of it come before it."""
+        temperature = number(temperature, "The temperature")
+        if temperature < 0 or (temperature == 0 and (top_k is not None or top_p is not None)):
+            raise ValueError("Sampling, with or without top_k and top_p, needs a temperature above 0.")
+        filters = []
+        if top_k is not None:
+            filters.append(TopKLogitsWarper(integer(top_k, "top_k", minimum=1)))
+        if top_p is not None:
+            filters.append(TopPLogitsWarper(number(top_p, "top_p")))
+        seeds, copies = {}, Counter[str]()
+        for place, row in zip(inputs.numbers, inputs.rows, strict=True) if temperature else ():
+            seeds[place] = int(digest(integer(seed, "The seed"), row.digest, copies[row.digest]), 16)
+            copies[row.digest] += 1
+        return cls(temperature, tuple(filters), seeds)
+
+    def for_rows(self, inputs: Inputs) -> Choose:
+        """Every variant of a row gets the same draws, so their texts part only where the edits make them."""
+        return partial(self._sampled, [self.seeds[place] for place in inputs.numbers]) if self.temperature else greedy
+
+    def _sampled(self, seeds: list[int], logits: Logits, step: int) -> Int[Tensor, " batch"]:
+        scores = logits.float().cpu() / self.temperature
+        for narrow in self.filters:
             scores = narrow(None, scores)
-        return torch.multinomial(scores.softmax(-1), 1, generator=generator)[:, 0].to(logits.device)
+        noise = torch.tensor(
+            np.stack([np.random.default_rng([seed, step]).gumbel(size=scores.shape[1]) for seed in seeds])
+        )
+        return (scores.unflatten(0, (-1, len(seeds))) + noise).argmax(-1).flatten().to(logits.device)
 
-    return sample
+
+GREEDY = Sampling(0, (), {})
 
 
 @dataclass(frozen=True)
@@ -114,12 +142,13 @@ def generate_tokens(run: Pass, embedded: Embedded, step: Segment, ending: Ending
     assert step.embeddings is not None
     decoder = run.model.decoder
     rows = [Written() for _ in step.embeddings]
-    new_columns = range(step.columns.stop, embedded.width + 1)
-    for column in progress("Generating", new_columns, unit="token"):
+    other = run.contrast and _OtherRun(run.model, run.contrast, len(rows), use_cache=step.pasts is not None)
+    for count in progress("Generating", range(embedded.width + 1 - step.columns.stop), unit="token"):
         stream = run.through_blocks(embedded, step)
-        logits = decoder.logits(decoder.ln_final(stream.residual)[:, -1])
+        normed = decoder.ln_final(stream.residual)[:, -1:]
+        logits = decoder.logits(other.beside(normed) if other else normed)[:, 0]
         is_finite = logits.amax(-1).isfinite()  # a hook may ban tokens with minus infinity
-        chosen = choose(torch.where(is_finite[:, None], logits, 0))
+        chosen = choose(torch.where(is_finite[:, None], logits, 0), count)
         for entry, token in enumerate(torch.where(is_finite, chosen, _OVERFLOWED).tolist()):
             if rows[entry].has_ended:
                 continue
@@ -129,16 +158,42 @@ def generate_tokens(run: Pass, embedded: Embedded, step: Segment, ending: Ending
             rows[entry].has_ended = ending.is_reached(rows[entry].tokens)
         if all(row.has_ended for row in rows):
             break
-        tokens = decoder.text_ids(chosen[:, None].to(decoder.device))
-        embeddings = decoder.embed(tokens)
-        if not step.pasts:
-            assert step.embeddings is not None and step.tokens is not None
-            tokens = torch.cat([step.tokens, tokens], dim=1)
-            embeddings = torch.cat([step.embeddings, embeddings], dim=1)
-        step = replace(
-            step, columns=slice(column if step.pasts else 0, column + 1), embeddings=embeddings, tokens=tokens
-        )
+        step = _fed(decoder, step, chosen)
+        if other:
+            other.step = _fed(decoder, other.step, chosen)
     return [row.tokens for row in rows]
+
+
+class _OtherRun:
+    """The run that a generation is contrasted with. It is fed the same tokens."""
+
+    def __init__(self, model: Any, contrast: Contrast, n_entries: int, *, use_cache: bool) -> None:
+        self.model = model
+        self.contrast = contrast
+        inputs = contrast.inputs
+        with model.board.restored(contrast.setting), Pass(model, inputs, changes=contrast.changes) as self.run:
+            self.embedded = self.run.embed()
+        prompt = slice(0, inputs.shape[1] - inputs.rows[0].n_appended)
+        pasts = [Past() for _ in model.decoder.blocks] if use_cache else None
+        self.step = first_step(self.embedded, prompt, pasts, variants=n_entries // len(inputs))
+
+    def beside(self, normed: Float[Tensor, "batch 1 d_model"]) -> Tensor:
+        with self.model.board.restored(self.contrast.setting), self.run:
+            other = self.model.decoder.ln_final(self.run.through_blocks(self.embedded, self.step).residual)[:, -1:]
+        everywhere = torch.ones(len(normed), 1, dtype=torch.bool)
+        return contrasted(normed, other, self.contrast.alpha, self.contrast.cutoff, everywhere)
+
+
+def _fed(decoder: Decoder, step: Segment, chosen: Int[Tensor, " batch"]) -> Segment:
+    tokens = decoder.text_ids(chosen[:, None].to(decoder.device))
+    embeddings = decoder.embed(tokens)
+    if not step.pasts:
+        assert step.embeddings is not None and step.tokens is not None
+        tokens = torch.cat([step.tokens, tokens], dim=1)
+        embeddings = torch.cat([step.embeddings, embeddings], dim=1)
+    column = step.columns.stop
+    columns = slice(column if step.pasts else 0, column + 1)
+    return replace(step, columns=columns, embeddings=embeddings, tokens=tokens, watched_queries=None)
 
 
 def fed_columns(prompts: Inputs, fed_back: Sequence[list[int]]) -> Int[Tensor, "batch pos"]:

@@ -30,7 +30,7 @@ from vlmlens._model.decoder.decoder import Decoder
 from vlmlens._model.decoder.weights import bias, embedding_table, matrix
 from vlmlens._model.devices import Placement, autocast_dtype
 from vlmlens._model.feature_store import FeatureStore
-from vlmlens._model.generation import Ending, chooser
+from vlmlens._model.generation import Ending, Sampling
 from vlmlens._model.hooks.board import HookBoard, OpenEdit, attached
 from vlmlens._model.hooks.cache import Cache
 from vlmlens._model.hooks.points import Hook, Names, matching
@@ -295,12 +295,12 @@ class HookedVLM(HookedRootModule):
     ) -> list[str]:
         """Each row's new text, with its leading space and without special tokens. Hooks and edits apply.
 
-        Greedy unless `temperature` is above 0; then `seed` fixes the sample. A row ends at the model's
+        Greedy unless `temperature` is above 0; then `seed` fixes a row's sample in any batch. A row ends at the model's
         own stop tokens, or before any string in `stop`. `use_cache=False` reruns all tokens at each step.
         """
         self._check_inputs(inputs)
         ending = Ending.of(self, stop)
-        choose = chooser(temperature, top_k, top_p, seed)
+        choose = Sampling.of(inputs, temperature, top_k, top_p, seed).for_rows(inputs)
         tokens = generated_tokens(self, inputs, max_new_tokens, ending, choose, use_cache=use_cache)
         return [ending.text(row) for row in tokens]
 
@@ -322,7 +322,9 @@ class HookedVLM(HookedRootModule):
         """
         self._check_inputs(inputs)
         ending = Ending.of(self, stop)
-        return cached_generation(self, inputs, names_filter, device, max_new_tokens, ending, chooser(**sampling))
+        return cached_generation(
+            self, inputs, names_filter, device, max_new_tokens, ending, Sampling.of(inputs, **sampling).for_rows(inputs)
+        )
 
     def add_hook(self, name: Names, hook: Hook, dir: str = "fwd", *args: Any, **options: Any) -> None:
         """As in TransformerLens, but a name or filter that matches nothing is an error."""

@@ -187,11 +187,8 @@ def _plain_encoding(model: Any, shown: Any) -> dict[str, Tensor]:
     is_clip = isinstance(shown, Clip)
     if not model.adapter.has_chat_turns:
         return dict(model.adapter.prefix(processor, _QUESTION, shown))
-    text = rendered(
-        processor,
-        *conversations(_QUESTION, None if is_clip else shown, None, shown if is_clip else None),
-        model._template_options,
-    )
+    (conversation,) = conversations(_QUESTION, None if is_clip else shown, None, shown if is_clip else None)
+    text = rendered(processor, conversation, model._template_options)
     start = processor.tokenizer.bos_token
     media = model.adapter.image_arguments([] if is_clip else shown) | (video_arguments([shown]) if is_clip else {})
     encoding = processor(

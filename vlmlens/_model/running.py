@@ -11,7 +11,7 @@ from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.selectors import Where
 from vlmlens._model.config import Config
 from vlmlens._model.decoder.span import Past, Residual
-from vlmlens._model.forward import Model, Pass, Segment, Watcher
+from vlmlens._model.forward import Model, Pass, Segment, Watcher, final_normed
 from vlmlens._model.generation import Choose, Ending, fed_columns, first_step, generate_tokens, with_room
 from vlmlens._model.hooks.cache import Cache, Keeper, check_cache_fits, names_to_cache, sliced_columns
 from vlmlens._model.hooks.points import Names
@@ -135,7 +135,7 @@ def _normed(model: Runnable, run: Pass, segment: Segment) -> Residual:
         )
     stream = run.through_blocks(run.embed(), segment)
     stream.trace.warn_if_bad()
-    return model.decoder.ln_final(stream.residual)
+    return final_normed(model, stream)
 
 
 def _has_raw_hook_on_a_map(model: Runnable) -> bool:

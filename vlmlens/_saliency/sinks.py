@@ -19,7 +19,7 @@ from vlmlens._engine.job import NO_METRIC, Job
 from vlmlens._inputs.batch import Inputs, left_padded
 from vlmlens._inputs.selectors import Where
 from vlmlens._measurement import Measurement, token_frame
-from vlmlens._model.decoder.visibility import Transfer
+from vlmlens._model.decoder.cuts import Transfer
 from vlmlens._model.forward import Segment, Watcher
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.register import PATTERN, RESID_PRE, ROTATED_QUERIES

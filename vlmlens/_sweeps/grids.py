@@ -12,7 +12,7 @@ from vlmlens._engine.kept import KeptRuns
 from vlmlens._engine.scoring import score_edits
 from vlmlens._metrics.metrics import MetricLike
 from vlmlens._metrics.pairs import Rows
-from vlmlens._model.generation import Ending
+from vlmlens._model.generation import Ending, Sampling
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.methods import method
 from vlmlens._results.sweep import Sweep
@@ -62,9 +62,17 @@ def generate_grid(
     *,
     max_new_tokens: int = 32,
     stop: str | Sequence[str] = (),
+    temperature: float = 0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int = 0,
     memory: int | None = None,
 ) -> dict[Label, list[str]]:
-    """Each row's greedy text under each edit. All that comes before the first edited token is run once."""
+    """Each row's text under each edit. All that comes before the first edited token is run once.
+
+    It is greedy unless `temperature` is above 0. A row then has the same draws under every edit and in any batch.
+    """
     ending = Ending.of(model, stop)
-    written = generate(Job.of(model, inputs, metric=NO_METRIC, memory=memory), edits, max_new_tokens, ending)
+    job = Job.of(model, inputs, metric=NO_METRIC, memory=memory)
+    written = generate(job, edits, max_new_tokens, ending, Sampling.of(job.base, temperature, top_k, top_p, seed))
     return {label: list(map(ending.text, rows)) for label, rows in written.items()}

@@ -1,11 +1,16 @@
 """Exact sweeps: the effect of patching or ablating each head, layer, region or position by itself."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
 
 from vlmlens import at
 from vlmlens._activations.sites import Site
 from vlmlens._activations.values import Activations
-from vlmlens._engine.cell_scores import ablate_cells, patch_cells
+from vlmlens._conversion import integer, listed
+from vlmlens._edits.verbs import patch
+from vlmlens._engine.cell_scores import ablate_cells, edit_cells, patch_cells
 from vlmlens._engine.cells import Cells, Regions
 from vlmlens._engine.job import Job
 from vlmlens._engine.kept import KeptRuns
@@ -28,6 +33,8 @@ def patch_sweep(
     metric: MetricLike | None = None,
     where: Regions = at.all,
     source_where: Regions | None = None,
+    source_layer: int | Iterable[int] | None = None,
+    source_model: HookedVLM | None = None,
     layers: int | Iterable[int] | None = None,
     by_position: bool = False,
     memory: int | None = None,
@@ -49,6 +56,8 @@ def patch_sweep(
         where: The positions to patch together, or a dict of named regions to patch in turn. In rows that hold
             generated tokens, the token that the metric reads is `at.end` and not `at.last`.
         source_where: Other positions to read in the source, as when the two differ in the very word.
+        source_layer: Read this layer of the source, for every layer. With several, they are the result's last axis.
+        source_model: Run the source in this model, such as a fine-tune or the language model.
         layers: Only these layers.
         by_position: Patch each selected position by itself.
         memory: Bytes to spend on activations. By default, a share of what is free.
@@ -59,13 +68,37 @@ def patch_sweep(
         A layer or head that the model lacks is NaN, and is marked in `absent`.
     """
     source, activation = source_and_next(base, source, activation)
-    check_sweepable(model, base_of(base), source)
+    check_sweepable(model, base_of(base))
+    check_sweepable(source_model or model, source)
     cells = Cells.of(
         model, base_of(base), activation, where, layers=layers, by_position=by_position, source_where=source_where
     )
     cells.check_pairs(model, base_of(base), source)
-    job = Job.of(model, base, source, metric=metric, memory=memory, needs_tower=cells.kind.in_tower, kept=kept)
-    return Sweep._of_cells(job, cells, patch_cells(job, cells, cells.all), f"patching {cells.kind.name}")
+    own_source = None if source_model else source
+    job = Job.of(model, base, own_source, metric=metric, memory=memory, needs_tower=cells.kind.in_tower, kept=kept)
+    doing = f"patching {cells.kind.name}"
+    if source_layer is None and source_model is None:
+        return Sweep._of_cells(job, cells, patch_cells(job, cells, cells.all), doing)
+    if not (cells.kind.in_tower or source_model):
+        source = job.encoded.source or source
+
+    def read_in(layer: int | None) -> Sweep:
+        edits = [
+            patch(site, source, source_where=read.where, source_layer=layer, source_model=source_model)
+            for site, read in zip(cells.sites, cells.source_sites, strict=True)
+        ]
+        return Sweep._of_cells(job, cells, edit_cells(job, cells, edits), doing, edits=edits)
+
+    if not isinstance(source_layer, Iterable):
+        return read_in(source_layer)
+    source_layers = [integer(layer, "A source layer") for layer in listed(source_layer)]
+    first, *later = map(read_in, source_layers)
+    return replace(
+        first,
+        scores=torch.stack([sweep.scores for sweep in (first, *later)], dim=-1),
+        axes={**first.axes, "source_layer": source_layers},
+        absent=None if first.absent is None else torch.stack([first.absent] * len(source_layers), dim=-1),
+    )
 
 
 @method

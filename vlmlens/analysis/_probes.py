@@ -14,6 +14,7 @@ from torch import Tensor
 
 from vlmlens._conversion import class_labels, default_device_set_aside, doubles, integer, number
 from vlmlens._inputs.groups import shuffled
+from vlmlens._storage.values import storable
 from vlmlens.analysis._clusters import GroupLabels, group_index
 from vlmlens.analysis._intervals import Interval, balanced_accuracy, student
 
@@ -36,6 +37,7 @@ def pca(vectors: Float[Tensor, "trial feature"], *, components: int = 2) -> Comp
     return Components(*(torch.tensor(part.copy()).float() for part in parts))
 
 
+@storable
 class Probe(NamedTuple):
     """Held-out accuracy, and the directions of a probe fitted to all trials, in the vectors' own units."""
 
@@ -47,6 +49,15 @@ class Probe(NamedTuple):
     """One a class; for two classes, the one that points to the second."""
     chance: Interval
     """The accuracy with shuffled labels, and the range that 95% of shuffles give. A finding lies above that range."""
+    offsets: Float[Tensor, " direction"]
+    """A vector's score for a direction is their dot product plus this."""
+
+    def predict(self, vectors: Float[Tensor, "trial feature"]) -> list[Any]:
+        """The class of each of some other vectors."""
+        scores = doubles(vectors) @ self.directions.double().T + self.offsets
+        return [
+            self.classes[place] for place in (scores[:, 0] > 0 if len(self.classes) == 2 else scores.argmax(1)).long()
+        ]
 
     def __repr__(self) -> str:
         return f"Probe(balanced accuracy {self.accuracy}; with shuffled labels {self.chance})"
@@ -86,8 +97,12 @@ def probe(
     penalty = number(regularization, "`regularization`")
     logits = _fitted(standard, targets[:, None], ~is_held_out, penalty).logits
     hits = ((logits.argmax(-1) == targets[:, None]) & is_held_out).any(1)
-    weights = _fitted(standard, y, np.ones(len(y), dtype=bool), penalty).weights.T / scaler.scale_
-    directions = np.diff(weights, axis=0) if len(classes) == 2 else weights
+    whole = _fitted(standard, y, np.ones(len(y), dtype=bool), penalty)
+    weights = whole.weights.T / scaler.scale_
+    directions, offsets = (
+        torch.tensor(np.diff(part, axis=0) if len(classes) == 2 else part).float()
+        for part in (weights, (whole.logits - x @ weights.T).mean(0))
+    )
 
     chance = student(torch.tensor((hits / np.bincount(y)[targets]).sum(1)[1:] / len(classes)))
     reach = (chance.high - chance.mean) * (chance.n + 1) ** 0.5  # of one more shuffle, and not of their mean
@@ -97,7 +112,7 @@ def probe(
     # Folds share their training trials, so their errors go together. Near chance, the shuffles show by how much.
     reach = reach * (found.mean * (1 - found.mean) / (chance.mean * (1 - chance.mean))).sqrt().clamp(max=1)
     found = replace(found, low=found.low.fmin(found.mean - reach), high=found.high.fmax(found.mean + reach))
-    return Probe(found.within(0, 1), correct, classes, torch.tensor(directions).float(), chance)
+    return Probe(found.within(0, 1), correct, classes, directions, chance, offsets)
 
 
 def _folds(classes: np.ndarray, groups: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:

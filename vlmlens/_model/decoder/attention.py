@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from transformer_lens import FactoredMatrix
 from vlmlens_adapters.parts import AttentionPart, Layer
 
+from vlmlens._model.decoder.cuts import Cut, apply_cuts
 from vlmlens._model.decoder.heads import Mixer
 from vlmlens._model.decoder.mixing import Scores, Scoring, at_queries, attend, mixed, scores_of
 from vlmlens._model.decoder.span import Heads, KeysAndValues, Outlook, Past, Residual, Span
-from vlmlens._model.decoder.visibility import Cut, apply_cuts
 from vlmlens._model.decoder.weights import ComputeType, matrix
 from vlmlens._model.hooks.points import HookPoint, unless_changed
 from vlmlens._model.hooks.register import ROTATED_KEYS, VALUES

@@ -14,6 +14,7 @@ from vlmlens._model.adapter import Adapter
 from vlmlens._model.checksums import users_hooks
 from vlmlens._model.config import Sizes
 from vlmlens._model.decoder.block import Block
+from vlmlens._model.decoder.contrast import contrasted_logits
 from vlmlens._model.decoder.norm import Norm
 from vlmlens._model.decoder.rotary import Frequencies
 from vlmlens._model.decoder.span import Angles, Embedded, Outlook
@@ -117,6 +118,8 @@ class Decoder:
 
     def logits(self, normed: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
         """Every logit, in the model's own dtype, as transformers computes them."""
+        if self._is_contrasted(normed):
+            return self.precise_logits(normed)
         return self.capped(projected(self.unembed, normed.to(device_of(self.unembed))))
 
     def capped(self, logits: Tensor) -> Tensor:
@@ -125,6 +128,8 @@ class Decoder:
 
     def precise_logits(self, normed: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
         """Every logit, in float32. In bfloat16 a logit near 20 can only be a multiple of 0.125."""
+        if self._is_contrasted(normed):
+            return contrasted_logits(normed, lambda states: self.precise_logits(states.to(self.dtype)))
         if normed.dtype.itemsize >= 4 or not self._has_readable_weights():
             return self.logits(normed).float()
         normed = normed.to(device_of(self.unembed), torch.float32)
@@ -136,7 +141,7 @@ class Decoder:
         self, normed: Float[Tensor, "*variant batch d_model"], tokens: Int[Tensor, "batch token"]
     ) -> Float[Tensor, "*variant batch token"]:
         """Only the logits of each row's `tokens`, in float32."""
-        if not self._has_readable_weights():
+        if self._is_contrasted(normed) or not self._has_readable_weights():
             logits = self.precise_logits(normed)
             return logits.gather(-1, tokens.to(logits.device).expand(*normed.shape[:-1], -1))
         normed = normed.to(device_of(self.unembed), torch.float32)
@@ -152,6 +157,9 @@ class Decoder:
             parts = [part.chunk(2, dim=-1)[0].repeat_interleave(2, dim=-1) for part in parts]
         width = 0 if outlook.rotation is Rotation.NONE else None
         return Angles(*(part.to(text)[:, :, None, :width] for part in parts))
+
+    def _is_contrasted(self, normed: Tensor) -> bool:
+        return normed.shape[-1] == 2 * self.unembed.in_features + 2
 
     def _has_readable_weights(self) -> bool:
         return is_plain(self.unembed) and not users_hooks(self.unembed)

@@ -10,7 +10,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from vlmlens_adapters.parts import Rotation, Sight
 
-from vlmlens._model.decoder.visibility import Cut, Visibility
+from vlmlens._model.decoder.cuts import Cut
+from vlmlens._model.decoder.visibility import Visibility
 
 Residual = Float[Tensor, "batch pos d_model"]
 Heads = Float[Tensor, "batch pos head d_head"]

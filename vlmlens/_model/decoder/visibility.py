@@ -3,15 +3,12 @@
 A mask is built only for the queries that ask, so nothing here grows with the square of the tokens.
 """
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Self
 
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
-from torch.nn.functional import softplus
 from vlmlens_adapters.parts import Sight
 
 from vlmlens._inputs.batch import Inputs
@@ -82,61 +79,3 @@ class Visibility:
 
 def _at(columns: Columns, queries: Int[Tensor, "batch query"]) -> Int[Tensor, "batch 1 query 1"]:
     return columns.gather(1, queries.expand(len(columns), -1))[:, None, :, None]
-
-
-@dataclass(frozen=True)
-class Cut:
-    """A knock-out in one layer: in some heads, these queries do not see these keys."""
-
-    layer: int
-    queries: Bool[Tensor, "batch pos"]
-    keys: Bool[Tensor, "batch pos"]
-    heads: Bool[Tensor, " head"]
-    variants: slice | None = None  # None for all; see `Rewriter`
-
-    def to(self, device: torch.device) -> Self:
-        return replace(self, queries=self.queries.to(device), keys=self.keys.to(device), heads=self.heads.to(device))
-
-    def apply(self, scores: Tensor, is_query: Bool[Tensor, "batch head query"]) -> None:
-        """Change `[variant, batch, head, query, key]` scores in place."""
-        scores.masked_fill_(is_query[..., None] & _for_scores(self.keys, scores), -torch.inf)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Transfer(Cut):
-    """A partial cut: a portion of the attention to the keys goes to `receivers`, in proportion to what they had."""
-
-    receivers: Bool[Tensor, "batch pos"]
-    portion: float
-
-    def to(self, device: torch.device) -> Self:
-        return replace(super().to(device), receivers=self.receivers.to(device))
-
-    def apply(self, scores: Tensor, is_query: Bool[Tensor, "batch head query"]) -> None:
-        """Scaling a key's attention adds the factor's logarithm to its score. The softmax's total stays the same."""
-        keys = _for_scores(self.keys, scores)
-        receivers = _for_scores(self.receivers, scores)
-        lowest = torch.finfo(scores.dtype).min
-        finite = scores.clamp(min=lowest)
-        given, had = (finite.masked_fill(~part, lowest).logsumexp(-1, keepdim=True) for part in (keys, receivers))
-        gain = softplus(given - had + math.log(self.portion))
-        loss = math.log1p(-self.portion) if self.portion < 1 else -math.inf
-        is_changed = is_query[..., None] & (had > lowest / 2)  # a query that sees no receiver keeps its attention
-        scores += torch.where(is_changed & receivers, gain, 0).masked_fill(is_changed & keys, loss)
-
-
-def _for_scores(keys: Bool[Tensor, "batch pos"], scores: Tensor) -> Bool[Tensor, "batch 1 1 key"]:
-    return keys[:, None, None, : scores.shape[-1]]
-
-
-def apply_cuts(
-    scores: Tensor, cuts: Sequence[Cut], queries: Int[Tensor, "batch query"]
-) -> Bool[Tensor, "variant batch head query"]:
-    """Hide the cut keys in `[variant, batch, head, query, key]` scores, in place. Returns the queries that lost any."""
-    affected = torch.zeros_like(scores[..., 0], dtype=torch.bool)
-    for cut in cuts:
-        is_cut_query = cut.queries.gather(1, queries.expand(len(cut.queries), -1))[:, None] & cut.heads[:, None]
-        variants = cut.variants or slice(None)
-        cut.apply(scores[variants], is_cut_query)
-        affected[variants] |= is_cut_query
-    return affected

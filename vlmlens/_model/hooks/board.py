@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from vlmlens._inputs.batch import Inputs
 from vlmlens._model.config import Config
-from vlmlens._model.decoder.visibility import Cut
+from vlmlens._model.decoder.cuts import Cut
+from vlmlens._model.decoder.thinning import Drop
 from vlmlens._model.hooks.points import Cursor, Hook, HookPoint, Names, matching
 from vlmlens._model.hooks.register import activation_of
 
@@ -32,7 +33,28 @@ class Rewriter:
     goes_first: bool = False  # it changes the input, so it comes ahead of the open edits
 
 
-Change = Rewriter | Cut
+@dataclass(frozen=True)
+class Repaint:
+    """Other pictures in place of the rows' own, with the same tokens."""
+
+    apply: Callable[[Inputs], Inputs]
+    encoded: Callable[[Inputs], Inputs]  # remembers their features
+    variants: slice | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Contrast:
+    """The logits are set against those of another run, which is made under `setting` and `changes`."""
+
+    inputs: Inputs
+    changes: Sequence["Change"]
+    setting: "Setting"
+    alpha: float
+    cutoff: float
+    variants: slice | None = None
+
+
+Change = Rewriter | Cut | Drop | Repaint | Contrast
 
 
 class OpenEdit(Protocol):
@@ -40,6 +62,10 @@ class OpenEdit(Protocol):
 
     @property
     def _touches_tower(self) -> bool: ...
+
+    @property
+    def _first_drop(self) -> int | None:
+        """The first layer after which it drops tokens."""
 
     @property
     def sites(self) -> Sequence[Any]: ...
@@ -89,6 +115,11 @@ class HookBoard:
 
     def has_backward_hooks(self) -> bool:
         return any(module._backward_hooks or module._backward_pre_hooks for module in self.modules.values())
+
+    @property
+    def first_drop(self) -> int | None:
+        """The first layer after which an open edit drops tokens."""
+        return min((layer for edit in self.edits if (layer := edit._first_drop) is not None), default=None)
 
     def setting(self) -> Setting:
         return Setting(tuple(self.edits), _forward_hooks_of(self.modules.values()))

@@ -13,6 +13,7 @@ from transformer_lens import hook_points
 from vlmlens._conversion import listed
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.selectors import Where
+from vlmlens._model.decoder.thinning import Thinning
 from vlmlens._model.hooks.register import Activation, layer_of
 
 Hook = Callable[..., Tensor | None]
@@ -39,6 +40,8 @@ class Cursor:
     columns: slice = field(default_factory=lambda: slice(None))
     before_raw_hooks: Mapping[str, Sequence[Step]] = field(default_factory=dict)
     after_raw_hooks: Mapping[str, Sequence[Step]] = field(default_factory=dict)
+    thinning: Thinning | None = None  # in the layers after some tokens were dropped
+    shows_every_query: bool = True
 
 
 class HookPoint(hook_points.HookPoint):
@@ -61,6 +64,19 @@ class HookPoint(hook_points.HookPoint):
         return self.may_change or self.name in self.cursor.after_raw_hooks
 
     def __call__(self, x: Tensor) -> Tensor:
+        thinning = self.cursor.thinning
+        if thinning is None or not self.active:
+            return self._through_steps(x)
+        # Edits and hooks know each token by its own column, so they are shown the dropped ones too, as zeros.
+        if not self.activation.is_map:
+            return thinning.thinned(self._through_steps(thinning.restored(x)))
+        fill, has_queries = self.activation.hidden_value, self.cursor.shows_every_query
+        full = thinning.restored(x, 3, from_the_start=True, fill=fill)
+        full = self._through_steps(thinning.restored(full, 2, fill=fill) if has_queries else full)
+        hooked = thinning.thinned(thinning.thinned(full, 2) if has_queries else full, 3, from_the_start=True)
+        return torch.where((hooked == fill).all(-1, keepdim=True), x, hooked)  # padding must see something
+
+    def _through_steps(self, x: Tensor) -> Tensor:
         for step in self.cursor.before_raw_hooks.get(self.name, ()):
             x = step(x)
         if self.has_raw_hooks:  # a module call costs as much as a small product, so an idle point skips it
@@ -69,6 +85,8 @@ class HookPoint(hook_points.HookPoint):
 
     def after_edits(self, x: Tensor, columns: slice) -> Tensor:
         """Only the first stage of a call, on just some of the passing columns."""
+        if self.cursor.thinning is not None:
+            raise ValueError(f"{self.name} cannot be read or changed in a layer after tokens were dropped.")
         passing = self.cursor.columns
         self.cursor.columns = columns
         for step in self.cursor.before_raw_hooks.get(self.name, ()):
@@ -95,13 +113,23 @@ class HookPoint(hook_points.HookPoint):
         return layer
 
     def select(self, where: Where) -> Bool[Tensor, "batch pos"]:
-        """Inside a hook: which positions of this tensor `where` means, on any step of generation."""
+        """Inside a hook: which positions of this tensor `where` means, on any step of generation.
+
+        In a pattern or its scores, these are the queries. `select_keys` gives the keys.
+        """
+        return self._selected(where, self.cursor.columns)
+
+    def select_keys(self, where: Where) -> Bool[Tensor, "batch key"]:
+        """Inside a hook on a pattern or its scores: which keys `where` means. They include earlier steps' tokens."""
+        if not self.activation.is_map:
+            raise ValueError(f"{self.name} has no axis of keys; use `hook.select`.")
+        return self._selected(where, slice(self.cursor.columns.stop))
+
+    def _selected(self, where: Where, columns: slice) -> Bool[Tensor, "batch pos"]:
         if self.cursor.inputs is None:
             raise RuntimeError("hook.select works only inside a hook, while the model runs.")
         chosen = self.cursor.inputs.select(where, axis=self.activation.axis)
-        if not self.activation.in_tower:
-            chosen = chosen[:, self.cursor.columns]
-        return chosen.to(self.tensor_device)
+        return (chosen if self.activation.in_tower else chosen[:, columns]).to(self.tensor_device)
 
 
 def matching(names: Names, known: Collection[str]) -> list[str]:

@@ -201,6 +201,7 @@ PER_LAYER_OUT = Activation("per_layer_out", "blocks.{}.hook_per_layer_out", Feat
 _SCALE_OF_ATTENTION, _NORMED_ATTENTION = _norm("blocks.{}.ln1_post", Stage.BLOCK, past_the_heads=True)
 ATTENTION_SCALE = replace(_SCALE_OF_ATTENTION, is_site=True, past_the_heads=False)
 TOWER_RESID_POST = _tower("resid_post", "hook_resid_post", Features.TOWER_STREAM)
+TOWER_PATTERN = _tower("pattern", "attn.hook_pattern", Features.TOWER_MAP, on_request=True)
 HEAD_INPUTS = (
     _head_input("q_input", Features.STREAM_BY_HEAD),
     _head_input("k_input", Features.STREAM_BY_KEY_VALUE_HEAD),
@@ -258,7 +259,7 @@ ACTIVATIONS = (
     *_norm("ln_final", Stage.FINAL, past_the_heads=True),
     _tower("resid_pre", "hook_resid_pre", Features.TOWER_STREAM),
     TOWER_RESID_POST,
-    _tower("pattern", "attn.hook_pattern", Features.TOWER_MAP, on_request=True),
+    TOWER_PATTERN,
     _tower("mlp_post", "mlp.hook_post", Features.TOWER_NEURONS, on_request=True),
     _tower("z", "attn.hook_z", Features.TOWER_HEADS),
     Activation("vision.projected", "vision.hook_projected", Features.STREAM, Stage.TOWER, "image_token"),
