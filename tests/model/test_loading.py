@@ -99,10 +99,10 @@ def test_four_bit(checkpoint, device):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (lambda c: c.update(model_type="idefics"), r"'idefics'.*llava_onevision"),
-        (lambda c: c["text_config"].update(hidden_act="gelu"), r"hidden_act='gelu'.*'silu'"),
+        (lambda c: c.update(model_type="no_such_type"), "no_such_type"),
+        (lambda c: c["text_config"].update(hidden_act="prelu"), "weights of its own"),
         (lambda c: c["text_config"]["rope_parameters"].update(rope_type="dynamic", factor=2.0), "rope_type='dynamic'"),
-        (lambda c: c["text_config"].update(model_type="gemma2"), "gemma2"),
+        (lambda c: c["text_config"].update(model_type="deepseek_v3"), "q_a_proj"),
     ],
 )
 def test_what_is_unsupported_is_refused_before_the_weights(checkpoint, tmp_path, change, named):

@@ -9,7 +9,7 @@ import vlmlens as vl
 from tests.checkpoints import EVERY_PART
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import Site, at, plots
-from vlmlens._model.decoder.visibility import Transfer
+from vlmlens._model.decoder.cuts import Transfer
 
 METRIC = vl.logit_diff("red", "blue")
 PLANTED = at.image()[2]

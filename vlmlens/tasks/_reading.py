@@ -110,7 +110,7 @@ def yes_or_no(text: str) -> Said | None:
 def choice_in(text: str, choices: Sequence[str], letters: str = "") -> Said | None:
     """A letter that is called the answer, opens the reply or is its only one; or else the text of just one choice."""
     letter = rf"([{letters or ascii_uppercase[: len(choices)]}])\b(?!'|-\w)"
-    is_no_word = r"(?<!(?i:[ai])(?= (?!is\b)[a-z]))"  # as in "A red circle", or "the answer is a horse"
+    is_no_word = r"(?<!(?i:[ai])(?= (?!(?:is|or|and)\b)[a-z]))"  # as in "A red circle", or "the answer is a horse"
     called = rf"(?i:\b(?:answer|option|choice)(?: is)?[\s:*(\[]*|\\boxed{{)(?i:{letter}){is_no_word}"
     opens = rf"^[\s*(\[]*(?i:{letter})(?=[\s*]*(?:[.):\]\n]|$))"
     for pattern in (opens, called, rf"(?<![\w'-]){letter}{is_no_word}"):
