@@ -38,6 +38,7 @@ nav:
   - Recipes:
       - recipes/which-heads-read-a-box.md
       - recipes/where-the-picture-stops-mattering.md
+      - recipes/published-interventions.md
       - recipes/steer-a-generation.md
       - recipes/weigh-a-steering-vector.md
       - recipes/learn-a-subspace.md
@@ -67,6 +68,7 @@ nav:
   - Findings:
       - findings/calibration.md
       - findings/own-tasks.md
+      - findings/interventions.md
       - findings/saliency.md
       - findings/learning.md
       - findings/binding.md

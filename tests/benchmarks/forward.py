@@ -7,10 +7,10 @@ import torch
 from vlmlens_adapters import DEFAULT_MODEL
 
 from tests.benchmarks.measuring import agree, race, show
-from tests.benchmarks.subjects import SCENES, small
+from tests.benchmarks.subjects import SCENES, SMALL, small
 from tests.benchmarks.sweep import load_bridge
 from tests.plain import STEM, TEXT
-from vlmlens import HookedVLM
+from vlmlens import Edit, HookedVLM, at, drop_tokens, evaluate, logit_diff
 
 
 def forward(device):
@@ -76,3 +76,18 @@ def loading(device):
         done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
         imported, loaded = (int(kilobytes) / 1024 for kilobytes in done.stdout.split())
         print(f"  {name:<14}{loaded:.0f} MiB, of which imports {imported:.0f}")
+
+
+def dropping(device):
+    """The decoder's pass over about 1,000 image tokens on SmolVLM-256M, with nine in ten dropped after layer 2"""
+    model = HookedVLM.from_pretrained(SMALL, device=device)
+    inputs = model.encode(model.prepare(TEXT, SCENES[0], prefill=STEM))
+
+    def run(edit):
+        with model.edited(edit):
+            return evaluate(model, inputs, logit_diff("red", "blue"))
+
+    pruned = drop_tokens(at.image(), after_layer=2, keep=0.1)
+    times, _ = race({"pruned": lambda: run(pruned), "whole": lambda: run(Edit())}, 3)
+    show(f"{int(inputs.select(at.image()).sum())} image tokens, pruned", times["pruned"])
+    show("With every token", times["whole"], times["pruned"])

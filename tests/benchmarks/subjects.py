@@ -1,5 +1,7 @@
 """The models and prompts that are timed."""
 
+import os
+
 import psutil
 import torch
 import transformers as tf
@@ -7,6 +9,7 @@ from transformers.initialization import no_init_weights
 
 from tests import checkpoints
 from tests.plain import Plain
+from vlmlens._stimuli.annotations import read_annotations
 from vlmlens._stimuli.layouts import side_by_side
 
 SMALL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -56,3 +59,10 @@ def wide(device):
     return Plain(
         hf, tf.Qwen2VLProcessor(images, tiny.tokenizer, tf.Qwen2VLVideoProcessor(), chat_template=tiny.chat_template)
     )
+
+
+def photographs():
+    if "VLMLENS_COCO" not in os.environ:
+        print("  Skipped: set VLMLENS_COCO to a folder of photographs in COCO's layout.")
+        raise SystemExit
+    return read_annotations(os.environ["VLMLENS_COCO"])
