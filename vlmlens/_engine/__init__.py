@@ -4,7 +4,8 @@
 
 1. Score edits (`scoring.py`). `plan.py` says where each edited *variant* first differs from the unedited run, and
    `trunk.py` makes the unedited run once and branches the variants off it.
-2. Take gradients (`gradients.py`), at one point or integrated along a path.
+2. Take gradients (`gradients.py`), at one point or integrated along a path, or many from one linearised run
+   (`linear_run.py`).
 3. Learn an edit (`objective.py` and `training.py`), reusing the unedited run below it (`prefix.py`).
 4. Generate under edits (`generation.py`), sharing the prompt among them.
 """

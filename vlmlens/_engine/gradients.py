@@ -31,6 +31,10 @@ class Place(NamedTuple):
     layer: int
     before_edits: bool = False
 
+    @property
+    def hook_name(self) -> str:
+        return self.kind.hook_name(self.layer)
+
 
 class Gradients(NamedTuple):
     """On the CPU, with the hooks' own axes. A row that overflowed is NaN."""
@@ -73,9 +77,7 @@ def gradients(
 
     shapes: dict[Place, torch.Size] = {}
     steps = [(kept, place) for place in values] + [(anchored, place) for place in places]
-    watchers = [
-        Watcher(place.kind.hook_name(place.layer), partial(step, place), place.before_edits) for step, place in steps
-    ]
+    watchers = [Watcher(place.hook_name, partial(step, place), place.before_edits) for step, place in steps]
     overflowed = torch.zeros(len(job), dtype=torch.bool)
     count = 0
     for point in path:

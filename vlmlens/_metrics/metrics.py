@@ -4,6 +4,7 @@ A metric reads what comes after the end of each row. If the rows hold generated 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,6 +84,11 @@ def token_ids(model: HookedVLM, scored: Sequence[ScoredTokens]) -> Int[Tensor, "
     return ids
 
 
+def centered_logits(logits: _Logits, targets: _Targets, is_real: _IsReal) -> Scores:
+    """The evidence for an answer. Its log-probability would set it against its synonyms, which share that evidence."""
+    return (logits.gather(-1, targets)[..., 0] - logits.mean(-1)).where(is_real, 0).sum(-1)
+
+
 class _LogitDiff(Metric):
     _whole_vocabulary = False
 
@@ -138,12 +144,13 @@ class _AnswerLogprob(Metric):
         scored = self.tokens(inputs)
         ids = token_ids(model, scored).to(model.device)
 
-        def formula(normed: Normed) -> Scores:
+        def formula(of_answer: Callable[..., Scores], normed: Normed) -> Scores:
             logits = model.decoder.precise_logits(normed)
             targets = ids.to(logits.device).expand(len(logits), -1, -1)
-            return self.of_answer(logits, targets.clamp(min=0)[..., None], targets >= 0)
+            return of_answer(logits, targets.clamp(min=0)[..., None], targets >= 0)
 
-        return Reading(formula, [row.ids[:-1] for row in scored], width=ids.shape[1])
+        evidence = partial(formula, centered_logits) if type(self) is _AnswerLogprob else None
+        return Reading(partial(formula, self.of_answer), [row.ids[:-1] for row in scored], ids.shape[1], evidence)
 
     def _success(self) -> Success:
         return Success(_WholeMargin(self.answer))

@@ -33,6 +33,7 @@ class Reading:
     formula: Callable[[Normed], Scores]
     continuation: list[list[int]] | None = None  # tokens to append to each row before it is run
     width: int = 1  # how many of the last columns the formula reads
+    evidence: Callable[[Normed], Scores] | None = None  # what a map follows in its place; see `centered_logits`
 
     def continued(self, inputs: Inputs) -> Inputs:
         return inputs._appended(self.continuation) if self.continuation else inputs

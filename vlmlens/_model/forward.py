@@ -11,6 +11,7 @@ that generation and sweeps need.
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
@@ -31,6 +32,7 @@ from vlmlens._model.dropping import Dropping
 from vlmlens._model.hooks.board import Change, Contrast, HookBoard, Repaint, Rewriter
 from vlmlens._model.hooks.points import Cursor, Step
 from vlmlens._model.hooks.tower import Tower
+from vlmlens._model.linearized import HELD_HOOKS, Linearized
 from vlmlens._model.overflow import Trace
 
 
@@ -84,6 +86,7 @@ class Pass:
         changes: Iterable[Change] = (),
         watchers: Iterable[Watcher] = (),
         needs_graph: bool = False,
+        linearized: bool = False,
     ) -> None:
         model.decoder.check_ready()
         self.model = model
@@ -105,6 +108,10 @@ class Pass:
         after: dict[str, list[Step]] = defaultdict(list)
         for watcher in watchers:
             (before if watcher.before_edits else after)[watcher.hook_name].append(watcher.step)
+        for name in model.board.points if linearized else ():
+            if name.endswith(HELD_HOOKS):
+                after[name].append(Tensor.detach)
+        self.linearized = linearized
         for rewriter in rewriters:
             before[rewriter.hook_name].append(partial(_rewrite, rewriter, model.board.cursor, len(inputs)))
         self._cursor = Cursor(inputs, slice(0, inputs.shape[1]), dict(before), dict(after))
@@ -222,6 +229,7 @@ class Pass:
             cuts=self.cuts,
             watched_queries=None if watched is None else watched.to(cos.device),
             block_entries=segment.block_entries,
+            without_hook_points=Linearized if self.linearized else nullcontext,
         )
 
 

@@ -82,7 +82,8 @@ class Attention(Mixer):
 
     def forward(self, x: Residual, span: Span, past: Past, shifts: Sequence[Shift | None]) -> Residual:
         """`shifts` has an entry for each of `projections`. A layer without keys gets a `past` that is complete."""
-        (q, gate_logits), *own = (self.project(x, *pair) for pair in zip(self.projections, shifts, strict=True))
+        with span.without_hook_points():
+            (q, gate_logits), *own = (self.project(x, *pair) for pair in zip(self.projections, shifts, strict=True))
         q = self.hook_rot_q(_scaled(_rotate(self.hook_q(q), span), span))
         if own:
             k = self.hook_rot_k(_rotate(self.hook_k(own[0].heads), span))

@@ -57,7 +57,7 @@ class Block(nn.Module):
         entering = self.hook_resid_pre(x)
         x = self.hook_resid_mid(entering + self.hook_attn_out(self._attention_output(entering, span, past)))
         mlp_input = _own_copy(entering if self.layer.is_parallel else x, self.hook_mlp_in)
-        mlp_output = self.hook_mlp_out(self._mlp_output(mlp_input))
+        mlp_output = self.hook_mlp_out(self._mlp_output(mlp_input, span))
         x = x + mlp_output
         if self.layer.per_layer_input:  # it counts with the MLP, so it reads the MLP's copy of the stream
             x = x + self.hook_per_layer_out(self._per_layer_output(mlp_input + mlp_output, span))
@@ -118,8 +118,8 @@ class Block(nn.Module):
             output = attn(self.ln1(x), span, past, shifts)
         return self.ln1_post(output) if self.ln1_post else output
 
-    def _mlp_output(self, x: Residual) -> Residual:
-        output = self.mlp(self.ln2(x), x) if self.layer.experts else self.mlp(self.ln2(x))
+    def _mlp_output(self, x: Residual, span: Span) -> Residual:
+        output = self.mlp(self.ln2(x), x, span) if self.layer.experts else self.mlp(self.ln2(x))
         return self.ln2_post(output) if self.ln2_post else output
 
     def _per_layer_output(self, x: Residual, span: Span) -> Residual:

@@ -5,7 +5,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from vlmlens_adapters.parts import Layer
 
-from vlmlens._model.decoder.span import Residual
+from vlmlens._model.decoder.span import Residual, Span
 from vlmlens._model.decoder.weights import ComputeType, parameter
 from vlmlens._model.hooks.points import HookPoint, unless_changed
 from vlmlens._model.kernels import projected
@@ -27,19 +27,23 @@ class Experts(nn.Module):
         beside = ("router", "input_norm", "output_norm", "shared_gate", "shared_norm")
         self.beside = nn.ModuleDict({name: getattr(self.part, name) for name in beside})  # so that their hooks are seen
         self._compute_type = ComputeType(layer)
+        self.hook_in = HookPoint()
         self.hook_router_logits = HookPoint()
         self.hook_expert_weights = HookPoint()
         self.hook_expert_out = HookPoint()
         if self.shared:
             self.hook_shared_out = HookPoint()
 
-    def forward(self, normed: Residual, stream: Residual) -> Residual:
+    def forward(self, normed: Residual, stream: Residual, span: Span) -> Residual:
         part = self.part
+        normed = self.hook_in(normed)
         logits = part.router_logits(part.router, stream if part.input_norm else normed)
         weights = self.hook_expert_weights(self._weights(self.hook_router_logits(logits)))
-        output = self._routed(part.input_norm(stream) if part.input_norm else normed, weights)
-        if part.output_norm:
-            output = part.output_norm(output)
+        with span.without_hook_points():
+            entering = part.input_norm(stream) if part.input_norm else normed
+        output = self._routed(entering, weights)
+        with span.without_hook_points():
+            output = part.output_norm(output) if part.output_norm else output
         return output + self.hook_shared_out(self._shared(normed)) if self.shared else output
 
     def _weights(self, logits: Weights) -> Weights:

@@ -62,7 +62,8 @@ class LinearAttention(Mixer):
         earlier = past.recurrence or self._blank(inputs)
         state, latest_inputs = (part.repeat(len(x) // len(part), *[1] * (part.ndim - 1)) for part in earlier)
         inputs = torch.cat([latest_inputs, inputs], dim=1)
-        q, k, v = self._convolved(inputs)
+        with span.without_hook_points():
+            q, k, v = self._convolved(inputs)
         queries = self._by_head(real(self.hook_linear_q(q))) * self.d_key**-0.5
         hooked = (
             self.hook_linear_k(k),
@@ -79,7 +80,9 @@ class LinearAttention(Mixer):
         past.recurrence = Recurrence(last_state, inputs[:, x.shape[1] :].clone())
 
         gate = self.hook_gate(silu(projected(self.gate_proj, x)).unflatten(-1, (self.n_heads, -1)))
-        return self.output(real(self._normed(outputs.transpose(1, 2)).to(gate.dtype) * gate))
+        with span.without_hook_points():
+            normed = self._normed(outputs.transpose(1, 2))
+        return self.output(real(normed.to(gate.dtype) * gate))
 
     def past_from(self, recorded: Sequence[Tensor], start: int) -> Past:
         """From a run's `remembered` activations, with zeros for padding and their heads ahead of their tokens."""

@@ -18,12 +18,14 @@ class MLP(nn.Module):
         self.down_proj = layer.mlp.down_proj
         self.activation = layer.activation
         self._compute_type = ComputeType(layer)
+        self.hook_in = HookPoint()
         self.hook_pre = HookPoint()
         if self.gate_proj is not None:
             self.hook_pre_linear = HookPoint()
         self.hook_post = HookPoint()
 
     def forward(self, x: Residual) -> Residual:
+        x = self.hook_in(x)
         if self.gate_proj is None:
             return projected(self.down_proj, self.hook_post(self.activation(self.hook_pre(projected(self.up_proj, x)))))
         gate = self.activation(self.hook_pre(projected(self.gate_proj, x)))

@@ -1,9 +1,10 @@
 """What a block needs to know about the tokens passing through it, and about those before them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -63,6 +64,7 @@ class Span:
     cuts: Sequence[Cut] = ()  # on the CPU
     watched_queries: Int[Tensor, "batch query"] | None = None  # the only queries whose maps the hooks are shown
     block_entries: int = DEFAULT_BLOCK_ENTRIES  # the most query-key pairs that attention holds at once
+    without_hook_points: Callable[[], Any] = nullcontext  # the context for a norm or an activation that has none
     _masks: dict[tuple[int, int], Tensor] = field(default_factory=dict, init=False)
 
     @property

@@ -189,6 +189,10 @@ KEYS = _attention("k", Features.KEY_VALUE_HEADS, feeds_attention=True)
 PATTERN = _attention("pattern", Features.ATTENTION_MAP, is_site=False)
 NEURONS = Activation("mlp_post", "blocks.{}.mlp.hook_post", Features.NEURONS)
 MLP_INPUT = Activation("mlp_in", "blocks.{}.hook_mlp_in", Features.STREAM, in_stream=True, on_request=True)
+NORMED_MLP_INPUT = Activation("mlp_normed", "blocks.{}.mlp.hook_in", Features.STREAM, on_request=True)
+EXPERT_OUTPUTS = _experts("expert_out", Features.STREAM_BY_EXPERT, on_request=True)
+SHARED_EXPERT_OUTPUT = _experts("shared_out", Features.STREAM)
+_SCALE_BEFORE_MLP, _NORMALIZED_BEFORE_MLP = _norm("blocks.{}.ln2", Stage.BLOCK)
 MIXER_INPUT = Activation("attn_in", "blocks.{}.hook_attn_in", Features.STREAM, in_stream=True, on_request=True)
 OUTPUT_GATE = _attention("gate", Features.QUERY_HEADS)
 CONVOLUTION_INPUT = _attention("conv_in", Features.CONVOLUTION_CHANNELS)
@@ -244,8 +248,9 @@ ACTIVATIONS = (
     MLP_INPUT,
     _experts("router_logits", Features.EXPERTS),
     _experts("expert_weights", Features.EXPERTS, no_gradient="the experts that were not chosen are not run"),
-    _experts("expert_out", Features.STREAM_BY_EXPERT, on_request=True),
-    _experts("shared_out", Features.STREAM),
+    NORMED_MLP_INPUT,
+    EXPERT_OUTPUTS,
+    SHARED_EXPERT_OUTPUT,
     PER_LAYER_IN,
     PER_LAYER_OUT,
     Activation("mlp_pre", "blocks.{}.mlp.hook_pre", Features.NEURONS),
@@ -254,7 +259,8 @@ ACTIVATIONS = (
     *_norm("blocks.{}.ln1", Stage.BLOCK),
     ATTENTION_SCALE,
     _NORMED_ATTENTION,
-    *_norm("blocks.{}.ln2", Stage.BLOCK),
+    _SCALE_BEFORE_MLP,
+    replace(_NORMALIZED_BEFORE_MLP, is_site=True),
     *_norm("blocks.{}.ln2_post", Stage.BLOCK),
     *_norm("ln_final", Stage.FINAL, past_the_heads=True),
     _tower("resid_pre", "hook_resid_pre", Features.TOWER_STREAM),
