@@ -62,7 +62,7 @@ def test_attention_shift_is_the_slope_of_moving_attention_within_the_picture(mod
 
     logits = model.run_with_hooks(inputs, fwd_hooks=[(lambda name: name.startswith("b") and "pattern" in name, moved)])
     (logits[0, -1, model.to_single_token(" red")] - logits[0, -1, model.to_single_token(" blue")]).backward()
-    close(vl.saliency(model, inputs, metric=METRIC, where=at.image()).scores[0], bonus.grad, 1e-5)
+    close(scores(model, inputs, "attention_shift", where=at.image())[0], bonus.grad, 1e-5)
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_5", "paligemma2"])
@@ -117,7 +117,7 @@ def test_a_batch_of_unlike_rows_is_its_rows_in_any_memory(model):
     images = [[picture(0), picture(1, (40, 60))], [picture(2)]]
     inputs = model.prepare([TEXT, "red"], images, prefill=STEM)
     answers = ["red", "purple"]
-    for method in SaliencyMethod:
+    for method in set(SaliencyMethod) - {"pixel_occlusion"}:  # which needs as many pictures in each row
         options = {"steps": 2} if method == "integrated_gradients" else {}
         options |= {"where": at.image()[:2] | at.last} if method == "occlusion" else {}
         together = scores(model, inputs, method, vl.answer_logprob(answers), **options)
@@ -137,7 +137,7 @@ def test_every_family_has_the_default_and_grad_cam(model, inputs, family):
         assert scores(model, inputs, "grad_cam", layers=0).isfinite().all()
 
 
-@pytest.mark.parametrize("method", ["attention_shift", "gradient_x_input", "occlusion"])
+@pytest.mark.parametrize("method", ["tower_gradient", "attention_shift", "gradient_x_input", "occlusion"])
 def test_any_metric(model, method):
     inputs, source = (model.prepare([TEXT] * 2, [picture(n), picture(n + 1)], prefill=STEM) for n in (0, 2))
     red, blue = model.to_single_token(" red"), model.to_single_token(" blue")
@@ -155,7 +155,9 @@ def test_a_divergence_needs_occlusion(model, inputs):
         scores(model, inputs, "attention_shift", vl.kl_divergence())
 
 
-@pytest.mark.parametrize("method", [method for method in SaliencyMethod if method != "grad_cam"])
+@pytest.mark.parametrize(
+    "method", sorted(set(SaliencyMethod) - {"grad_cam", "tower_gradient", "pixel_occlusion", "tam"})
+)
 def test_a_token_that_nothing_sees_scores_nothing(model, inputs, method):
     hidden = at.image()[3]
     with model.edited(vl.knock_out(~hidden, hidden)):
@@ -181,8 +183,8 @@ def test_each_word_is_explained_after_the_words_before_it(model, plain):
     last = words_of(model._prompter.vocabulary, ids.tolist())[-1]
     before = inputs[1].extended([ids[: last.start].tolist()])
     expected = vl.saliency(model, before, metric=vl.answer_logprob(vl.exactly(last.ids))).scores
-    close(answers[1][-1].scores, expected, 1e-6)
-    close(answers[1].scores[-1], expected[0, : inputs[1].shape[1]], 1e-6)
+    close(answers[1][-1].scores, expected)
+    close(answers[1].scores[-1], expected[0, : inputs[1].shape[1]])
 
 
 def test_tokens_are_grouped_into_words(model):

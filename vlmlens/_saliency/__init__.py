@@ -1,5 +1,5 @@
 """Where the model looked: saliency maps, attention sinks, and the heads that localise a phrase.
 
-`saliency.py` is the entry, and `words.py` repeats it for each word of an answer. The methods are in `attention.py`,
-`embeddings.py`, `grad_cam.py` and `occlusion.py`. `passes.py` holds the runs that they share.
+`saliency.py` is the entry, and `words.py` repeats it for each word of an answer. The default method is in
+`tower_gradient.py`, and each other kind has its own file. `cells.py` carries scores between patches, tokens and pixels.
 """

@@ -1,17 +1,13 @@
 """Grad-CAM on the tower's residual stream."""
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 from vlmlens._engine.gradients import Place, gradients
 from vlmlens._engine.job import Job
 from vlmlens._inputs.batch import left_padded
-from vlmlens._inputs.rows import Picture
 from vlmlens._model.hooks.register import TOWER_RESID_POST
+from vlmlens._saliency.cells import mean_by_token
 from vlmlens._saliency.maps import MapOptions, Maps
-
-_TOKENS_AT_ONCE = 64  # each is compared with every patch
 
 
 def grad_cam(rows: Job, settings: MapOptions) -> Maps:
@@ -30,21 +26,7 @@ def grad_cam(rows: Job, settings: MapOptions) -> Maps:
             patches += torch.cat([(values @ gradient.mean(0)).clamp(min=0) for values, gradient in pairs])
         tokens = torch.zeros(len(row))
         for number, (picture, scores) in enumerate(zip(row.pictures, patches.split(sizes), strict=True)):
-            tokens[row.image_index == number] = scores.mean() if row.placeless else _by_token(picture, scores)
+            tokens[row.image_index == number] = scores.mean() if row.placeless else mean_by_token(picture, scores)
         by_token.append(tokens)
         by_patch.append(patches)
     return Maps(left_padded(by_token, 0), left_padded(by_patch, 0))
-
-
-def _by_token(picture: Picture, scores: Float[Tensor, " patch"]) -> Float[Tensor, " token"]:
-    """The mean over each token's cell, in its own step of a clip. Where tiles and a thumbnail overlap, both count."""
-    patches = picture.patch_boxes
-    found = []
-    for tokens in torch.arange(len(picture.token_boxes)).split(_TOKENS_AT_ONCE):
-        cells = picture.token_boxes[tokens, None]
-        sides = torch.minimum(cells[..., 2:], patches[:, 2:]) - torch.maximum(cells[..., :2], patches[:, :2])
-        overlap = sides.nan_to_num().clamp(min=0).prod(-1)
-        if footage := picture.footage:
-            overlap *= footage.token_steps[tokens, None] == footage.patch_steps
-        found.append(overlap @ scores / overlap.sum(1).clamp(min=1e-9))
-    return torch.cat(found)

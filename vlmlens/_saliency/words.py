@@ -1,6 +1,6 @@
 """Saliency for each word of an answer that the model writes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,17 +12,20 @@ from torch import Tensor
 from vlmlens import at
 from vlmlens._conversion import indices, quoted
 from vlmlens._engine.generation import written_tokens
+from vlmlens._engine.gradients import check_has_a_gradient
 from vlmlens._engine.job import NO_METRIC, Job
 from vlmlens._inputs.answers import exactly
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.selectors import Where
 from vlmlens._inputs.words import Word, words_of
 from vlmlens._measurement import Measurement
-from vlmlens._metrics.metrics import answer_logprob
+from vlmlens._metrics.metrics import answer_logprob, centered_logits
+from vlmlens._model.forward import Stream, final_normed
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.identity import ModelIdentity
 from vlmlens._model.methods import method
-from vlmlens._saliency.saliency import DEFAULT_METHOD, Saliency, saliency
+from vlmlens._saliency.saliency import DEFAULT_METHOD, Saliency, SaliencyMethod, map_options, saliency, saliency_of
+from vlmlens._saliency.tower_gradient import maps_of
 from vlmlens._work.progress import progress
 
 
@@ -86,20 +89,54 @@ def answer_saliency(
 
     def explain(part: Job) -> AnswerSaliency:
         words = words_of(part.base.rows[0].vocabulary, written[part.places[0]])
-        maps = by_each_word(
-            model, part.base, words, method=method, where=where, layers=layers, steps=steps, memory=memory
-        )
+        options: dict[str, Any] = {"where": where, "layers": layers, "steps": steps, "memory": memory}
+        maps = by_each_word(model, part.base, words, method, **options)
         return AnswerSaliency([word.text for word in words], maps, identity=ModelIdentity.of(model))
 
     return job.map(explain, 1, "Explaining")
 
 
-def by_each_word(model: HookedVLM, row: Inputs, words: list[Word], **options: Any) -> list[Saliency]:
+def by_each_word(model: HookedVLM, row: Inputs, words: list[Word], method: str, **options: Any) -> list[Saliency]:
     """Each word of an answer to one row, explained after the words before it. The options are those of `saliency`."""
     ids = [token for word in words for token in word.ids]
-    maps = []
-    for word in progress("Explaining", words, unit="word"):
-        before = row.extended([ids[: word.start]])
-        found = saliency(model, before, metric=answer_logprob(exactly(word.ids)), **options)
-        maps.append(replace(found, explained=repr(word.text.strip())))
-    return maps
+    prompts = [row.extended([ids[: word.start]]) for word in words]
+    if method == SaliencyMethod.TOWER_GRADIENT and words:
+        maps = _from_one_run(model, prompts, words, **options)
+    else:
+        maps = (
+            saliency(model, before, metric=answer_logprob(exactly(word.ids)), method=method, **options)
+            for before, word in zip(prompts, words, strict=True)
+        )
+    made = progress("Explaining", maps, total=len(words), unit="word")
+    return [replace(found, explained=repr(word.text.strip())) for found, word in zip(made, words, strict=True)]
+
+
+def _from_one_run(
+    model: HookedVLM,
+    prompts: list[Inputs],
+    words: list[Word],
+    *,
+    where: Where = at.all,
+    layers: int | Iterable[int] | None = None,
+    steps: int | None = None,
+    memory: int | None = None,
+) -> Iterator[Saliency]:
+    """No word sees a later one, so one run of the whole answer serves them all."""
+    chosen = SaliencyMethod.TOWER_GRADIENT
+    answer = [token for word in words for token in word.ids]
+    job = Job.of(
+        model, prompts[0]._unencoded(), metric=answer_logprob(exactly(answer)), memory=memory, needs_tower=True
+    )
+    check_has_a_gradient(job, chosen, instead="method='occlusion'")
+
+    def evidence(stream: Stream) -> Iterator[Tensor]:
+        normed = final_normed(model, stream, len(answer))[0]
+        for word in words:
+            logits = model.decoder.precise_logits(normed[word.start :][: len(word.ids)])
+            ids = torch.tensor(word.ids, device=logits.device)
+            yield centered_logits(logits, ids[:, None], ids >= 0)
+
+    maps = maps_of(job, map_options(model, chosen, layers, steps).layers, evidence)
+    for found, before in zip(maps, prompts, strict=True):
+        own = found._replace(tokens=found.tokens[:, : before.shape[1]])
+        yield saliency_of(model, own, chosen, "", before, before.select(where))

@@ -18,6 +18,7 @@ from vlmlens.plots._panels import Panel, located, panels_of
 from vlmlens.plots._style import color_scale, finished, layer_slider, numbers, text
 
 _PANELS_ACROSS = 4
+_SMOOTH = 64  # cells along each side of a blurred map
 
 
 def overlay(
@@ -61,11 +62,24 @@ def overlay(
 def saliency_overlay(
     saliency: Saliency, *, row: int = 0, image: int = 0, sinks: Sinks | None = None, title: str | None = None
 ) -> go.Figure:
-    """A saliency map over one of a row's pictures. Grad-CAM's is drawn by patch, unless sinks are to be marked."""
+    """A saliency map over one of a row's pictures. One that is finer than the tokens is so drawn, but for `sinks`."""
     title = f"{saliency.method} for {saliency.explained}" if title is None else title
+    if saliency._is_smooth and sinks is None:
+        return _smooth_overlay(saliency, row, image, title)
     if saliency.patch_scores is not None and sinks is None:
         return overlay(saliency.inputs, saliency.patch_scores, row=row, image=image, patches=True, title=title)
     return overlay(saliency.inputs, saliency.scores, row=row, image=image, title=title, sinks=sinks)
+
+
+def _smooth_overlay(saliency: Saliency, row: int, image: int, title: str) -> go.Figure:
+    picture, _, boxes, steps = located(saliency.inputs, row, image, patches=True)
+    panels = panels_of(picture, boxes, steps) if picture.footage else [Panel(0, picture.image, [], "")]
+    maps = [numbers(saliency._heatmap(row, image, panel.frame, (_SMOOTH, _SMOOTH))) for panel in panels]
+    x, y = (np.linspace(0, side, _SMOOTH + 1) for side in picture.size)
+    figure = _canvas(panels)
+    for panel, values in zip(panels, maps, strict=True):
+        figure.add_trace(go.Heatmap(x=x, y=y, z=values, coloraxis="coloraxis", opacity=0.65), **_place(panel))
+    return finished(figure, title, coloraxis=color_scale(np.stack(maps)))
 
 
 def lens_overlay(lens: Lens, *, row: int = 0, image: int = 0, title: str = "") -> go.Figure:

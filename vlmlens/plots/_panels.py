@@ -27,6 +27,7 @@ class Panel(NamedTuple):
     image: Image.Image
     tokens: list[int]
     title: str
+    frame: int | None = None  # the first that it shows of a clip
 
 
 def located(inputs: Inputs, row: int, image: int, patches: bool) -> Located:
@@ -54,7 +55,7 @@ def panels_of(picture: Picture, boxes: np.ndarray, steps: np.ndarray) -> list[Pa
             f"frame{'s' * (len(frames) > 1)} {' and '.join(map(str, frames))}, {footage.clip.times[frames[0]]:.2f} s"
         )
         tokens = np.flatnonzero((steps == step) & np.isfinite(boxes[:, 0])).tolist()
-        panels.append(Panel(number, footage.clip.frames[frames[0]], tokens, title))
+        panels.append(Panel(number, footage.clip.frames[frames[0]], tokens, title, frames[0]))
     return panels
 
 
