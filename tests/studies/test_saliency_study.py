@@ -8,9 +8,10 @@ import torch
 import vlmlens as vl
 from tests.binding.data import write_coco
 from tests.plain import STEM, TEXT, close, picture
-from vlmlens import at, studies
+from vlmlens import studies
 from vlmlens._model.identity import ModelIdentity
 from vlmlens._saliency import saliency as maps
+from vlmlens.studies._saliency_report import Score
 
 study = import_module("vlmlens.studies._saliency")
 
@@ -23,22 +24,21 @@ def test_the_command_writes_a_report(vlmlens, checkpoint, tmp_path):
     assert "The pointing game" in (tmp_path / "results/saliency/report.html").read_text()
 
 
-def test_a_method_that_knows_the_answer_wins_and_a_blind_one_fails_the_checks(model, tmp_path, monkeypatch):
-    def planted(model, inputs, *, metric, method, where, steps):
-        box = at.box(30, 30, 60, 60) if metric.answer == "cat" else at.box(130, 30, 160, 60)
-        knows = inputs.select(box) + 0.01 * inputs.select(at.all)
-        blind = torch.arange(inputs.shape[1], dtype=torch.float)[None]
-        return vl.Saliency(
-            knows if method == "rollout" else blind, method, "", inputs, identity=ModelIdentity.of(model)
+def test_a_map_that_knows_the_answer_passes_and_a_blind_one_does_not(model, tmp_path, monkeypatch):
+    def planted(model, inputs, *, metric, method, where):
+        corner = {"cat": (30, 30), "dog": (130, 30)}.get(
+            metric.answer if method == "tower_gradient" else "cat", (99, 99)
         )
+        token = (inputs.boxes[0, :, :2] - torch.tensor(corner)).norm(dim=1).nan_to_num(1e9).argmin()
+        scores = (torch.arange(inputs.shape[1]) == token).float()[None]
+        return vl.Saliency(scores, method, "", inputs, identity=ModelIdentity.of(model))
 
     monkeypatch.setattr(maps, "saliency", planted)
-    result = studies.saliency(model, coco=write_coco(tmp_path), trials=2)
-    rows = {row["map"]: row for row in result.tables["The maps, on the test half"]}
-    assert result.headline["chosen_method"] == "rollout" and result.headline["chosen_pointing"] == 1
-    assert result.headline["default_pointing"] == 0
-    assert rows["rollout"]["agreement with another word's map"]["mean"] < 0
-    assert rows["occlusion"]["agreement with another word's map"]["mean"] == pytest.approx(1)
+    result = studies.saliency(model, coco=write_coco(tmp_path), methods=["rollout"], trials=2)
+    knowing, blind, *_ = result.tables["The maps, on the test half"]
+    assert [row[key]["mean"] for row in (knowing, blind) for key in (Score.POINTING, Score.ABSENT)] == [1, 0, 1, 1]
+    assert blind[Score.RANDOMISED]["mean"] == pytest.approx(1)
+    assert "second object when it is named in 1.00" in result.findings[1] and "named in 0.00" in result.findings[2]
 
 
 def test_the_randomising_edit_is_a_shuffle_of_the_weights(model, plain):
