@@ -41,6 +41,8 @@ def is_column(value: Any) -> bool:
     """Whether `value` holds several entries in a row, as a list, a pandas Series or a `datasets` column does."""
     if isinstance(value, str | bytes | bytearray | memoryview | Mapping) or hasattr(value, "read"):
         return False
+    if isinstance(value, torch.nn.Module):  # an sae-lens autoencoder can be unpacked into itself and its config
+        return isinstance(value, torch.nn.ModuleList)
     return isinstance(value, Iterable) and getattr(value, "ndim", 1) != 0
 
 

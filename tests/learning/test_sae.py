@@ -11,7 +11,7 @@ from tests.checkpoints import EVERY_PART
 from tests.memory import Meter
 from tests.plain import STEM, TEXT, close, picture
 from vlmlens import HookedVLM, Site, at, circuits, plots
-from vlmlens._dictionaries import shards
+from vlmlens._dictionaries import shards, training
 from vlmlens._dictionaries.features import _in_context
 
 METRIC = vl.logit_diff("red", "blue")
@@ -106,14 +106,16 @@ def test_a_killed_run_resumes_to_the_same_weights(model, tmp_path, monkeypatch):
     assert done[115:] == list(range(100, 130))
     close(found.sae.W_dec, expected.sae.W_dec, 1e-6)
     assert {path.suffix for path in tmp_path.glob("[!.]*")} == {".safetensors"}
-    with pytest.raises(ValueError, match="other data or settings"):
-        vl.train_sae(model, SITE, batches(), folder=tmp_path, **options | {"k": 5})
+    monkeypatch.setattr(shards, "tokens_of", None)  # so that nothing can be recorded again
+    other = vl.train_sae(model, SITE, batches(), folder=tmp_path, **options | {"k": 5, "steps": 3})
+    assert float(other.frequency.sum()) == pytest.approx(5, abs=0.1)
     with pytest.raises(ValueError, match="another model, site or data"):
         vl.train_sae(model, SITE, rows(model, range(20, 23)), folder=tmp_path, **options)
 
 
 def test_memory_does_not_grow_with_the_data(model, monkeypatch):
     monkeypatch.setattr(shards, "BUFFER_BYTES", 200_000)
+    monkeypatch.setattr(training, "_THRESHOLD_TOKENS", 500)
     peaks = []
     for count in (4, 24):
         batches = (model.prepare(f"{n}" + " one two" * 150) for n in range(count))

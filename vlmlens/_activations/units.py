@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vlmlens._activations.dictionary import Dictionary
 from vlmlens._activations.sites import as_heads
 from vlmlens._activations.wiring import UnitKind, Wiring, layer_and_place
 from vlmlens._conversion import plain, quoted
@@ -36,22 +37,23 @@ class Units:
     wiring: Wiring | None  # None for features
     sizes: tuple[int, ...] = ()  # of the autoencoders
     checksum: str = ""  # of their weights
-    saes: tuple[Any, ...] = field(default=(), compare=False)  # a file does not hold them
+    saes: tuple[Dictionary, ...] = field(default=(), compare=False)  # a file does not hold them
 
     @classmethod
     def of_features(cls, saes: Sequence[Any]) -> Self:
-        checksum = tensors_checksum({str(place): sae.sae.W_dec for place, sae in enumerate(saes)}, {})
-        return cls(UnitKind.FEATURES, None, tuple(len(sae.frequency) for sae in saes), checksum, tuple(saes))
+        own = tuple(map(Dictionary.of, saes))
+        checksum = tensors_checksum({str(place): each.sae.W_dec for place, each in enumerate(own)}, {})
+        return cls(UnitKind.FEATURES, None, tuple(each.size for each in own), checksum, own)
 
     @cached_property
     def counts(self) -> list[int]:
         """How many each layer or autoencoder has."""
         if self.wiring is None:
-            return list(self.sizes or (len(sae.frequency) for sae in self.autoencoders))
+            return list(self.sizes or (sae.size for sae in self.autoencoders))
         return [self.wiring.count(self.kind)] if self.kind == UnitKind.EDGES else self.wiring.counts_by_layer(self.kind)
 
     @property
-    def autoencoders(self) -> tuple[Any, ...]:
+    def autoencoders(self) -> tuple[Dictionary, ...]:
         if not self.saes:
             raise ValueError("This needs the circuit's autoencoders. Open it with Circuit.load(path, saes).")
         return self.saes

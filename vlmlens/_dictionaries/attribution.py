@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vlmlens._activations.dictionary import Dictionary
 from vlmlens._activations.units import Units
 from vlmlens._conversion import integer, listed
 from vlmlens._dictionaries.shards import tokens_of
-from vlmlens._dictionaries.trained import TrainedSae
 from vlmlens._edits.changes import Edit
+from vlmlens._edits.features import without_features
 from vlmlens._edits.target import Target
 from vlmlens._edits.units import UnitPatch
 from vlmlens._engine.gradients import (
@@ -40,7 +42,7 @@ from vlmlens.tasks._pairing import PairsLike, as_pairs
 @method
 def feature_attribution(
     model: HookedVLM,
-    sae: TrainedSae,
+    sae: Any,
     inputs: Rows,
     *,
     metric: MetricLike | None = None,
@@ -51,24 +53,23 @@ def feature_attribution(
     """Estimate the metric's change when each feature is ablated, as `[row, feature]`, from one backward pass.
 
     A feature that supports the metric has a negative score, or a positive one given `Pairs`. `rescore` ablates that
-    many of the strongest for real, as `.exact`.
+    many of the strongest for real, as `.exact`. `sae` is a `TrainedSae`, or any sae-lens autoencoder or transcoder.
     """
-    site = sae._at(where)
-    job = _job(model, [sae], inputs, None, metric, memory)
+    own = Dictionary.of(sae).at(where)
+    job = _job(model, [own], inputs, None, metric, memory)
     check_has_one_scale(model, job.metric)
-    rescore = min(integer(rescore, "`rescore`", minimum=0), len(sae.frequency))
+    rescore = min(integer(rescore, "`rescore`", minimum=0), own.size)
+    read, written = Place(own.site.kind, own.layer), Place(own.output.kind, own.layer)
 
     def estimate(part: Job) -> tuple[Tensor, Tensor]:
-        place = _place(model, sae)
-        found = gradients(part, [place], values=[place])
-        rows = zip(site.select(part.inputs), found.values[place], found.at[place], strict=True)
-        lost = [_products(sae, sae.encode(values[mask].flatten(1)), gradient[mask]) for mask, values, gradient in rows]
-        return -torch.stack(lost), found.metric
+        found = gradients(part, [written], values=[read])
+        rows = zip(own.site.select(part.inputs), found.values[read], found.at[written], strict=True)
+        return -torch.stack([_lost(own, x[mask], gradient[mask]) for mask, x, gradient in rows]).detach(), found.metric
 
     changes = Changes(
         *map(torch.cat, zip(*job.map(estimate, partial(graph_bytes_a_row, job.encoded), "Attributing"), strict=True))
     )
-    axes = {"feature": list(range(len(sae.frequency)))}
+    axes = {"feature": list(range(own.size))}
     sweep = Sweep._of(
         job, axes, changes, "ablating a feature", removes=True, estimate=True, _among=Units.of_features([sae])
     )
@@ -76,14 +77,14 @@ def feature_attribution(
         return sweep
     top = sweep.top(rescore, by="absolute")
     return replace(
-        sweep, exact=Sweep._of(job, {"edit": top}, score_edits(job, [sae.ablate(each, where=where) for each in top]))
+        sweep, exact=Sweep._of(job, {"edit": top}, score_edits(job, [without_features(own, [each]) for each in top]))
     )
 
 
 @method
 def feature_circuit(
     model: HookedVLM,
-    saes: TrainedSae | Sequence[TrainedSae],
+    saes: Any,
     pairs: PairsLike,
     *,
     size: int | None = 10,
@@ -95,14 +96,14 @@ def feature_circuit(
     A score is the feature's change times the lead's gradient, averaged over `steps` runs in which all its autoencoder's
     features are part of the way to the source's.
     """
-    chosen = listed(saes)
+    chosen = list(map(Dictionary.of, listed(saes)))
     if not chosen:
         raise ValueError("A circuit of features needs an autoencoder.")
     steps = integer(steps, "`steps`", minimum=1)
     pairs = as_pairs(model, pairs, memory=memory)
     job = _job(model, chosen, pairs, pairs.source, None, memory)
     by_pair = job.map(
-        lambda pair: torch.cat([_patching_effects(sae, pair, steps) for sae in chosen]), 1, "Ranking features"
+        lambda pair: torch.cat([_patching_effects(sae, pair, steps) for sae in chosen]).detach(), 1, "Ranking features"
     )
     ranking = Circuit._ranking(
         Units.of_features(chosen), torch.stack(by_pair).mean(0, keepdim=True), ModelIdentity.of(model)
@@ -112,38 +113,31 @@ def feature_circuit(
 
 def _job(
     model: HookedVLM,
-    saes: Sequence[TrainedSae],
+    saes: Sequence[Dictionary],
     rows: Rows,
     source: Inputs | None,
     metric: MetricLike | None,
     memory: int | None,
 ) -> Job:
-    for sae in saes:
-        sae.identity.check(model, "This autoencoder")
-    job = Job.of(
-        model, rows, source, metric=metric, memory=memory, needs_tower=any(sae.site.kind.in_tower for sae in saes)
-    )
+    in_tower = [sae.check(model).site.kind.in_tower for sae in saes]
+    job = Job.of(model, rows, source, metric=metric, memory=memory, needs_tower=any(in_tower))
     check_has_a_gradient(job, "Scoring features", [sae.site for sae in saes])
     return job
 
 
-def _place(model: HookedVLM, sae: TrainedSae) -> Place:
-    (layer,) = sae.site.heads_by_layer(model)
-    return Place(sae.site.kind, layer)
+def _lost(sae: Dictionary, x: Tensor, gradient: Tensor) -> Float[Tensor, " feature"]:
+    """What each feature writes at some tokens, times the gradient there."""
+    return sae.effects(sae.encode(x.flatten(1)), x.flatten(1), gradient.flatten(1)).sum(0)
 
 
-def _products(sae: TrainedSae, codes: Float[Tensor, "token feature"], gradient: Tensor) -> Float[Tensor, " feature"]:
-    return (codes * (gradient.flatten(1).float() @ sae.sae.W_dec.T)).sum(0)
-
-
-def _patching_effects(sae: TrainedSae, pair: Job, steps: int) -> Float[Tensor, " feature"]:
+def _patching_effects(sae: Dictionary, pair: Job, steps: int) -> Float[Tensor, " feature"]:
     model = pair.model
-    place = _place(model, sae)
+    place = Place(sae.output.kind, sae.layer)
     target = Target.of(model, sae.site, pair.inputs)
     patch = UnitPatch("patch", Units.of_features([sae]), torch.empty(0), pair.source)._fetched(model, pair.budget.bytes)
-    path = (Edit((replace(patch, patched=torch.full((1, len(sae.frequency)), share)),)) for share in midpoints(steps))
+    path = (Edit((replace(patch, patched=torch.full((1, sae.size), share)),)) for share in midpoints(steps))
     gradient = gradients(pair, [place], path=path).at[place][target.mask]
-    theirs = patch.operands[0].lined_up(target)(place.layer)[0].flatten(1)
-    return _products(
-        sae, sae.encode(tokens_of(model, pair.inputs, sae.site, pair.budget.bytes)) - sae.encode(theirs), gradient
+    theirs = patch.operands[0].lined_up(target)(place.layer)[0]
+    return _lost(sae, tokens_of(model, pair.inputs, sae.site, pair.budget.bytes), gradient) - _lost(
+        sae, theirs, gradient
     )

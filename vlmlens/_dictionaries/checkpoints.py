@@ -11,15 +11,15 @@ _COUNTS = ("n_training_steps", "n_training_samples", "n_frac_active_samples")
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
-def save_trainer(trainer: Any, path: Path, label: str) -> None:
+def save_trainer(trainer: Any, path: Path) -> None:
     tensors = {name: getattr(trainer, name) for name in _TALLIES}
     for name, weights in trainer.sae.named_parameters():
         tensors[name] = weights
         tensors |= {f"{name} {moment}": trainer.optimizer.state[weights][moment] for moment in _MOMENTS}
-    write_tensors(path, tensors, {"training": label, **{name: str(getattr(trainer, name)) for name in _COUNTS}})
+    write_tensors(path, tensors, {name: str(getattr(trainer, name)) for name in _COUNTS})
 
 
-def resume_trainer(trainer: Any, path: Path, label: str) -> None:
+def resume_trainer(trainer: Any, path: Path) -> None:
     """Put a new trainer where the saved one was, if there is one."""
     try:
         tensors, notes = read_tensors(path)
@@ -28,14 +28,12 @@ def resume_trainer(trainer: Any, path: Path, label: str) -> None:
     except DamagedFileError as error:
         warnings.warn(f"{error} Training starts again.", stacklevel=4)
         return
-    if notes.get("training") != label:
-        raise ValueError(f"{path.parent} holds a training run with other data or settings. Give a new folder.")
     for name in _TALLIES:
         getattr(trainer, name).copy_(tensors[name])
     for name in _COUNTS:
         setattr(trainer, name, int(notes[name]))
     names = [name for name, _ in trainer.sae.named_parameters()]
-    trainer.sae.load_state_dict({name: tensors[name] for name in names})
+    trainer.sae.load_state_dict(trainer.sae.state_dict() | {name: tensors[name] for name in names})
     moments = {place: {moment: tensors[f"{name} {moment}"] for moment in _MOMENTS} for place, name in enumerate(names)}
     trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": moments})
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch expects an update before each step

@@ -3,16 +3,17 @@
 import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
-from PIL import ImageOps
-from PIL.Image import Image
+from PIL import ImageDraw, ImageOps
+from PIL.Image import Image, new as new_image
 from torch import Tensor
-from torch.nn.functional import normalize, pad
 
 from vlmlens._activations.budget import Budget
+from vlmlens._activations.dictionary import Dictionary
+from vlmlens._activations.promoted import BROKEN, promoted_words, top_words
 from vlmlens._conversion import default_device_set_aside, indices, integer
 from vlmlens._dictionaries.shards import tokens_of
 from vlmlens._dictionaries.trained import Features, TrainedSae
@@ -27,9 +28,7 @@ from vlmlens._work.progress import progress
 _N_DESCRIBED = 40
 _COMMON = 0.1  # a feature that is active on more of the tokens says little about any
 _N_WORDS = 8
-_RANDOM_DIRECTIONS = 19  # so that one more beats them all once in 20
 _LEAST_LOSS = 0.01  # of probability
-_BROKEN = "\ufffd"  # what a part of a character decodes to
 _SIDE = 240  # pixels of an example's picture
 _CONTEXT = 8  # tokens
 
@@ -44,6 +43,9 @@ class Sighting(NamedTuple):
     before: str
     token: str
     why_no_box: str = ""
+    shading: Image | None = (
+        None  # of the picture: white where the feature is as strong as here, and black where it is off
+    )
 
 
 @dataclass(frozen=True)
@@ -70,21 +72,25 @@ class Feature:
 @default_device_set_aside
 def describe_features(
     model: HookedVLM,
-    sae: TrainedSae,
+    sae: Any,
     data: Inputs | Iterable[Inputs],
     *,
     features: Features | None = None,
     n_examples: int = 6,
     memory: int | None = None,
 ) -> list[Feature]:
-    """Find some features' strongest tokens, in data that is read once. `plots.feature_page` shows the result.
+    """Find some features' strongest tokens in some data. `plots.feature_page` shows the result.
 
-    By default the features are the 40 with the largest frequency × largest value, among those active on under a tenth
-    of the tokens.
+    `sae` is a `TrainedSae`, or any sae-lens autoencoder or transcoder. By default the features are the 40 with the
+    largest frequency × largest value, among those active on under a tenth of the tokens. If those are not yet
+    measured, the data is held and read twice. Otherwise it is read once.
     """
-    sae.identity.check(model, "This autoencoder")
+    if not getattr(sae, "n_tokens", 0):
+        data = data if isinstance(data, Inputs) else list(data)
+        sae = TrainedSae.of(model, sae, data, where=Dictionary.of(sae).site.where, memory=memory)
+    own = Dictionary.of(sae).check(model)
     n_examples = integer(n_examples, "`n_examples`", minimum=1)
-    chosen = _notable(sae) if features is None else indices(features, len(sae.frequency), "features")
+    chosen = _notable(sae) if features is None else indices(features, own.size, "features")
     examples: dict[int, list[Sighting]] = {feature: [] for feature in chosen}
     strongest_rows: dict[int, Inputs] = {}
     rows = (row for batch in ([data] if isinstance(data, Inputs) else data) for row in batch.chunks(1))
@@ -93,33 +99,33 @@ def describe_features(
     for number, row in enumerate(progress("Reading features", rows, total=total)):
         check_sweepable(model, row)
         row = row if sae.site.kind.in_tower else model._encoded_if_possible(row)
-        values, tokens = sae.encode(tokens_of(model, row, sae.site, memory))[:, list(examples)].max(0)
+        codes = own.encode(tokens_of(model, row, sae.site, memory))[:, list(examples)]
         entries, places = _entries(row, sae)
-        for (feature, best), value, token in zip(examples.items(), values.tolist(), tokens.tolist(), strict=True):
-            if value > (best[-1].value if len(best) == n_examples else 0):
-                best.append(_example(value, number, entries, places[token]))
+        for (feature, best), values in zip(examples.items(), codes.T, strict=True):
+            if values.max() > (best[-1].value if len(best) == n_examples else 0):
+                best.append(
+                    _example(torch.zeros(len(entries)).index_copy(0, torch.tensor(places), values), number, entries)
+                )
                 best[:] = heapq.nlargest(n_examples, best, key=lambda example: example.value)
                 if best[0].row == number:
                     strongest_rows[feature] = row
 
     if number < 0:
         raise ValueError("`data` has no rows. A generator can be read only once, so make a new one after training.")
-    is_direct = sae.site.kind.in_stream
-    budget = Budget.of(model.cfg, memory)
-    least = _by_chance(model) if is_direct else _LEAST_LOSS
-    about = f"{model._name}, {sae.site.hook_name(*sae.site.heads_by_layer(model))}"
-    described = []
-    for feature, best in progress("Finding words", examples.items(), unit="feature"):
-        promoted = (
-            _unembedded(model, sae.sae.W_dec[feature, None])[0]
-            if is_direct
-            else _lost(model, sae, feature, strongest_rows.get(feature), budget)
+    is_direct = own.output.kind.in_stream
+    if is_direct:
+        words = promoted_words(model, own.directions[list(examples)], _N_WORDS)
+    else:
+        budget = Budget.of(model.cfg, memory)
+        lost = (
+            _lost(model, sae, each, strongest_rows.get(each), budget) for each in progress("Finding words", examples)
         )
-        top = promoted.topk(_N_WORDS)
-        words = model._prompter.vocabulary.pieces(top.indices[top.values > least].tolist())
-        words = [word for word in words if _BROKEN not in word]
-        described.append(Feature(feature, float(sae.frequency[feature]), best, words, is_direct, about))
-    return described
+        words = [top_words(model, each, _N_WORDS, _LEAST_LOSS) for each in lost]
+    about = f"{model._name}, {sae.site.hook_name(own.layer)}"
+    return [
+        Feature(feature, float(sae.frequency[feature]), best, own_words, is_direct, about)
+        for (feature, best), own_words in zip(examples.items(), words, strict=True)
+    ]
 
 
 def _notable(sae: TrainedSae) -> list[int]:
@@ -138,7 +144,8 @@ def _entries(row: Inputs, sae: TrainedSae) -> tuple[Row, list[int]]:
     return own.as_patches() if sae.site.kind.axis == "patch" else own, places.tolist()
 
 
-def _example(value: float, number: int, entries: Row, place: int) -> Sighting:
+def _example(values: Float[Tensor, " entry"], number: int, entries: Row) -> Sighting:
+    value, place = float(values.max()), int(values.argmax())
     index = int(entries.image_index[place])
     if index < 0:
         is_text = entries.image_index < 0
@@ -146,15 +153,27 @@ def _example(value: float, number: int, entries: Row, place: int) -> Sighting:
         return Sighting(value, number, None, None, *spelled)
     picture = entries.pictures[index]
     image = picture.image
+    is_shown = entries.image_index == index
     if footage := picture.footage:
+        is_shown = entries.steps_of(index) == entries.steps_of(index)[place]
         image = footage.clip.frames[max(0, int(entries.steps_of(index)[place])) * footage.frames_a_step]
     box = entries.boxes[place] / torch.tensor(image.size * 2)
     small = ImageOps.contain(image, (_SIDE, _SIDE))
     if box.isfinite().all():
-        return Sighting(value, number, small, tuple(box.tolist()), "", "")
+        shading = _shading(values[is_shown] / value, entries.boxes[is_shown] * small.width / image.width, small.size)
+        return Sighting(value, number, small, tuple(box.tolist()), "", "", shading=shading)
     return Sighting(
         value, number, small, None, "", "", entries.placeless or "this token stands for no part of the picture"
     )
+
+
+def _shading(shares: Float[Tensor, " entry"], boxes: Float[Tensor, "entry 4"], size: tuple[int, int]) -> Image:
+    shading = new_image("L", size)
+    brush = ImageDraw.Draw(shading)
+    for entry in shares.argsort().tolist():
+        if shares[entry] > 0 and boxes[entry].isfinite().all():
+            brush.rectangle(boxes[entry].tolist(), fill=int(255 * shares[entry].sqrt()))
+    return shading
 
 
 def _in_context(vocabulary: Vocabulary, ids: list[int], place: int) -> tuple[str, str]:
@@ -162,24 +181,11 @@ def _in_context(vocabulary: Vocabulary, ids: list[int], place: int) -> tuple[str
     whole = [
         end
         for end in range(max(0, place - 3), min(len(ids), place + 4) + 1)
-        if not vocabulary.decode(ids[max(0, end - 4) : end]).endswith(_BROKEN)
+        if not vocabulary.decode(ids[max(0, end - 4) : end]).endswith(BROKEN)
     ]
     start = max((end for end in whole if end <= place), default=place)
     stop = min((end for end in whole if end > place), default=place + 1)
-    return vocabulary.decode(ids[max(0, start - _CONTEXT) : start]).lstrip(_BROKEN), vocabulary.decode(ids[start:stop])
-
-
-def _unembedded(model: HookedVLM, directions: Float[Tensor, "direction d_model"]) -> Float[Tensor, "direction vocab"]:
-    scaled = pad(model.ln_final.centered(directions) * model.ln_final.weight.float().cpu(), (0, 0, 0, 1))
-    logits = model.decoder.precise_logits(scaled.to(model.dtype)).cpu()
-    changes = logits[:-1] - logits[-1]
-    return changes - changes.mean(1, keepdim=True)
-
-
-def _by_chance(model: HookedVLM) -> float:
-    """Any direction has a top word, so a feature's must score higher than those of random ones."""
-    directions = torch.randn(_RANDOM_DIRECTIONS, model.cfg.d_model, generator=torch.Generator().manual_seed(0))
-    return float(_unembedded(model, normalize(directions, dim=1)).max())
+    return vocabulary.decode(ids[max(0, start - _CONTEXT) : start]).lstrip(BROKEN), vocabulary.decode(ids[start:stop])
 
 
 def _lost(

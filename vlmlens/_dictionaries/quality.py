@@ -1,14 +1,15 @@
 """How good an autoencoder is on held-out rows, beside PCA and an autoencoder that was never trained."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vlmlens._activations.dictionary import Dictionary, is_usual
 from vlmlens._activations.sites import Site
-from vlmlens._dictionaries.shards import Shards, Tokens, is_usual, tokens_of
+from vlmlens._dictionaries.shards import Shards, Tokens, tokens_of
 from vlmlens._edits.changes import Edit, Rewrite
 from vlmlens._edits.rules import Formula
 from vlmlens._engine.generation import written_tokens
@@ -21,6 +22,7 @@ from vlmlens._metrics.reading import Metric
 from vlmlens._model.generation import Ending
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._storage.values import storable
+from vlmlens._work.progress import progress
 from vlmlens.analysis._intervals import Interval, bootstrap, ratio
 
 SAE, PCA, UNTRAINED = "autoencoder", "PCA", "untrained"
@@ -45,17 +47,18 @@ class Quality(NamedTuple):
 class Tallies(NamedTuple):
     frequency: Float[Tensor, " feature"]
     largest: Float[Tensor, " feature"]
+    n_tokens: int
 
 
 @torch.no_grad()
-def feature_tallies(sae: Any, shards: Shards) -> Tallies:
-    counts = torch.zeros(sae.cfg.d_sae)
-    largest = torch.zeros(sae.cfg.d_sae)
-    for part in (part for tokens in shards for part in tokens.split(_TOKENS_AT_ONCE)):
-        codes = sae.encode(part)
-        counts += (codes > 0).sum(0)
-        largest = largest.maximum(codes.amax(0))
-    return Tallies(counts / shards.n_tokens, largest)
+def feature_tallies(dictionary: Dictionary, data: Iterable[Tokens]) -> Tallies:
+    counts, largest, n_tokens = torch.zeros(dictionary.size), torch.zeros(dictionary.size), 0
+    for part in progress("Counting features", (part for tokens in data for part in tokens.split(_TOKENS_AT_ONCE))):
+        codes = dictionary.encode(part)
+        counts += (codes != 0).sum(0)
+        largest = largest.maximum(codes.amax(0)) if len(part) else largest
+        n_tokens += len(part)
+    return Tallies(counts / max(1, n_tokens), largest, n_tokens)
 
 
 @torch.no_grad()
@@ -64,13 +67,14 @@ def quality(
     site: Site,
     sae: Any,
     untrained: Any,
+    k: int,
     shards: Shards,
     rows: Inputs,
     metric: Metric | None,
     memory: int | None,
 ) -> dict[str, Quality]:
     """PCA keeps as many components as the autoencoder has features active."""
-    components = _components(shards, sae.cfg.k)
+    components = _components(shards, k)
     encoders: dict[str, Rebuild] = {
         SAE: sae.encode,
         PCA: lambda x: (x - shards.mean) @ components,
@@ -95,8 +99,8 @@ def quality(
             errors[name].append((tokens - rebuild(tokens)).square().sum())
             active[name].append((encoders[name](tokens) != 0).sum(1).float().mean().nan_to_num())
 
-    edits = {name: spliced(site, rebuild, shards.longest) for name, rebuild in rebuilds.items()}
-    edits["mean"] = spliced(site, shards.mean.expand_as, shards.longest)
+    edits = {name: _spliced(site, rebuild, shards.longest) for name, rebuild in rebuilds.items()}
+    edits["mean"] = _spliced(site, shards.mean.expand_as, shards.longest)
     job = Job.of(
         model,
         rows,
@@ -124,7 +128,7 @@ def _components(shards: Shards, count: int) -> Float[Tensor, "feature component"
     return torch.linalg.eigh(covariance).eigenvectors[:, -count:]
 
 
-def spliced(site: Site, rebuild: Rebuild, longest: float) -> Edit:
+def _spliced(site: Site, rebuild: Rebuild, longest: float) -> Edit:
     def rebuilt(x: Tensor) -> Tensor:
         flat = x.flatten(3).cpu().float()
         return rebuild(flat).where(is_usual(flat, longest), flat).to(x).view_as(x)

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from vlmlens._activations.collecting import collect
+from vlmlens._activations.dictionary import is_usual
 from vlmlens._activations.sites import Site
 from vlmlens._inputs.batch import Inputs
 from vlmlens._model.checksums import digest
@@ -22,10 +23,10 @@ from vlmlens._work.progress import progress
 
 Tokens = Float[Tensor, "token feature"]  # a site's heads lie side by side
 
-BUFFER_BYTES = 2**28
+BUFFER_BYTES = 2**30
 _SHARD_BYTES = 2**24
 _SHARD_ROWS = 16
-_OUTSIZED = 5  # times the length of a typical row's third-longest token
+_OUTSIZED = 5  # times a typical length
 
 
 class Shard(NamedTuple):
@@ -61,10 +62,6 @@ class Shards:
         return tokens[is_usual(tokens, self.longest)[:, 0]]
 
 
-def is_usual(x: Float[Tensor, "*token feature"], longest: float) -> Bool[Tensor, "*token 1"]:
-    return x.norm(dim=-1, keepdim=True) <= longest
-
-
 def tokens_of(model: HookedVLM, rows: Inputs, site: Site, memory: int | None) -> Tokens:
     """The selected tokens of every row, one after another."""
     found = collect(model, rows, site, memory=memory)
@@ -87,7 +84,7 @@ def write_shards(
 ) -> Shards:
     """Run the rows whose files are missing or damaged. `stamp` stands for the model."""
     files = []
-    lengths = []  # of each row's longest tokens
+    lengths = []  # each row's longest, and its typical one
     with progress("Recording") as bar:
         for number, rows in enumerate(small_chunks(model, batches, site)):
             selected = site.select(rows).tolist()
@@ -104,11 +101,16 @@ def write_shards(
             tokens = _read(path)
             files.append(Shard(path, label, tokens.numel()))
             by_row = tokens.norm(dim=1).split(list(map(sum, selected)))
-            lengths += [row.topk(min(3, len(row))).values.tolist() for row in by_row if len(row)]
+            lengths += [(float(row.max()), _typical(row, site)) for row in by_row if len(row)]
             bar.update(len(rows))
     limit = _OUTSIZED * float(np.median([row[-1] for row in lengths])) if lengths else 0
     is_needed = limit and any(row[0] > limit for row in lengths)
     return _measured(Shards(files, 0, torch.empty(0), 1, limit if is_needed else math.inf), site)
+
+
+def _typical(lengths: Float[Tensor, " token"], site: Site) -> float:
+    """A tower has dozens of registers. A decoder has a sink or two, and its image tokens may all be long."""
+    return float(lengths.median() if site.kind.axis == "patch" else lengths.topk(min(3, len(lengths))).values[-1])
 
 
 def _measured(shards: Shards, site: Site) -> Shards:

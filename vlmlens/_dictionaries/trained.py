@@ -3,22 +3,28 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vlmlens import at
+from vlmlens._activations.dictionary import Dictionary
 from vlmlens._activations.sites import Site
-from vlmlens._conversion import indices, number, tensor
-from vlmlens._dictionaries.quality import Quality, spliced
-from vlmlens._dictionaries.shards import is_usual
-from vlmlens._edits.changes import Edit, Rewrite, for_one_model
+from vlmlens._conversion import default_device_set_aside, indices, number, tensor
+from vlmlens._dictionaries.quality import Quality, feature_tallies
+from vlmlens._dictionaries.shards import small_chunks, tokens_of
+from vlmlens._edits.changes import Edit
+from vlmlens._edits.features import ThroughDictionary, spliced_in, without_features
 from vlmlens._edits.rules import Formula
 from vlmlens._extras import require
+from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.selectors import Where
 from vlmlens._measurement import Measurement
+from vlmlens._model.hooked import HookedVLM
+from vlmlens._model.identity import ModelIdentity
 from vlmlens._storage.files import PathLike
 from vlmlens._storage.values import fields_of
 from vlmlens.analysis._intervals import Interval
@@ -28,10 +34,13 @@ Features = int | Iterable[int]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TrainedSae(Measurement):
-    """What `train_sae` returns. Each of its edits applies at its own site, or at other tokens if given `where`."""
+    """What `train_sae` returns, or a published dictionary.
+
+    Each of its edits applies at its own site, or at other tokens if given `where`.
+    """
 
     sae: Any
-    """The sae-lens `SAE`, on the CPU. Its decoder's rows have length 1."""
+    """The sae-lens `SAE`. One from `train_sae` is on the CPU, and its decoder's rows have length 1."""
     site: Site
     quality: Mapping[str, Quality]
     """`explained_variance`, `loss_recovered` and `active_features` of the "autoencoder", "PCA" and "untrained"."""
@@ -44,6 +53,30 @@ class TrainedSae(Measurement):
     longest: float = math.inf
     """A token longer than this was left out of the training. It has no features, and no edit but `steer` changes it."""
 
+    @classmethod
+    @default_device_set_aside
+    def of(
+        cls,
+        model: HookedVLM,
+        sae: Any,
+        data: Inputs | Iterable[Inputs] = (),
+        *,
+        where: Where = at.all,
+        memory: int | None = None,
+    ) -> "TrainedSae":
+        """Adopt an sae-lens autoencoder or transcoder, at the site that its metadata names.
+
+        Each feature's frequency and largest value are measured on `data`. Only `steer` needs those.
+        """
+        own = Dictionary.of(sae).at(where).check(model)
+        chunks = small_chunks(model, [data] if isinstance(data, Inputs) else data, own.site)
+        tallies = feature_tallies(own, (tokens_of(model, rows, own.site, memory) for rows in chunks))
+        return cls(own.sae, own.site, {}, *tallies, own.longest, identity=ModelIdentity.of(model, with_layers=True))
+
+    @cached_property
+    def _dictionary(self) -> Dictionary:
+        return Dictionary(self.sae, self.site, self.identity, self.longest)
+
     @property
     def dead(self) -> float:
         """The share of the features that are active on no training token."""
@@ -51,33 +84,32 @@ class TrainedSae(Measurement):
 
     def encode(self, x: Float[Tensor, "... feature"]) -> Float[Tensor, "... sae_feature"]:
         """The features of some activations, on their device. Heads lie side by side."""
-        x = tensor(x)
-        flat = x.cpu().float()
-        return (self.sae.encode(flat) * is_usual(flat, self.longest)).to(x.device)
+        return self._dictionary.encode(tensor(x))
 
     def splice(self, *, where: Where | None = None) -> Edit:
-        """Replace the activation by its reconstruction."""
-        return self._own(spliced(self._at(where), self.sae, self.longest))
+        """Replace the activation by its reconstruction, or an MLP's output by a transcoder's."""
+        return spliced_in(self._dictionary.at(where))
 
     def ablate(self, features: Features, *, where: Where | None = None) -> Edit:
         """Subtract what some features write. All else stays, the reconstruction's error included."""
-        chosen = indices(features, len(self.frequency), "features")
-        rule = Formula(partial(self._without, sorted(set(chosen))))
-        return self._own(Edit((Rewrite("ablate_features", self._at(where), rule),)))
+        return without_features(self._dictionary.at(where), indices(features, len(self.frequency), "features"))
 
     def steer(self, features: Features, *, strength: float = 1, where: Where | None = None) -> Edit:
         """Add each feature's direction, at `strength` times the feature's largest value."""
         chosen = indices(features, len(self.frequency), "features")
         if dead := [feature for feature in chosen if not self.largest[feature]]:
-            raise ValueError(f"Feature {dead[0]} is dead, so it has no size to steer by.")
-        vector = number(strength, "`strength`") * self.largest[chosen] @ self.sae.W_dec[chosen]
-        return self._own(Edit((Rewrite("steer_features", self._at(where), Formula(partial(_plus, vector))),)))
+            raise ValueError(
+                f"Feature {dead[0]} was active on none of {self.n_tokens:,} tokens, so it has no size to steer by."
+            )
+        own = self._dictionary.at(where)
+        vector = number(strength, "`strength`") * self.largest[chosen] @ own.directions[chosen].cpu()
+        return Edit((ThroughDictionary("steer_features", own, Formula(partial(_plus, own, vector))),))
 
     @classmethod
     def load(cls, path: PathLike, *, where: Where | None = None) -> Self:
         """Open a file that `save` wrote. A selector that depends on the rows, such as a box, must be given again."""
         found = super().load(path)
-        return replace(found, site=found._at(where))
+        return replace(found, site=found._dictionary.at(where).site)
 
     def _stored(self) -> dict[str, Any]:
         plain = {name: value for name, value in fields_of(self).items() if name != "sae"}
@@ -89,7 +121,7 @@ class TrainedSae(Measurement):
         from sae_lens import SAE
 
         with torch.random.fork_rng(devices=[]):  # building one draws weights, which are then replaced
-            sae = SAE.from_dict(config)
+            sae = SAE.from_dict(config | {"device": "cpu"})
         sae.load_state_dict({name: weights[name] for name in sae.state_dict()})
         sae.cfg.metadata.hook_name = plain["site"].hook_name(*plain["site"].layers)
         return cls(sae.requires_grad_(False).eval(), **plain)
@@ -101,21 +133,12 @@ class TrainedSae(Measurement):
             for name, found in self.quality.items()
         }
 
-    def _at(self, where: Where | None) -> Site:
-        return self.site if where is None else replace(self.site, where=where)
-
-    def _own(self, edit: Edit) -> Edit:
-        return for_one_model(edit, self.identity, "This autoencoder")
-
-    def _without(self, features: list[int], x: Tensor) -> Tensor:
-        written = self.encode(x.flatten(3))[..., features] @ self.sae.W_dec[features].to(x.device)
-        return x - written.view_as(x)
-
     def _heading(self) -> str:
         sizes = f"{len(self.frequency):,} features at {self.site}, from {self.n_tokens:,} tokens"
         left_out = f"; tokens longer than {self.longest:.3g} left out" if self.longest < math.inf else ""
-        return f"TrainedSae({sizes}; {self.dead:.0%} dead{left_out}), on held-out rows"
+        dead = f"; {self.dead:.0%} dead" if self.n_tokens else ""
+        return f"TrainedSae({sizes}{dead}{left_out}), on held-out rows"
 
 
-def _plus(vector: Float[Tensor, " feature"], x: Tensor) -> Tensor:
-    return x + vector.to(x).view(x.shape[3:])
+def _plus(dictionary: Dictionary, vector: Float[Tensor, " width"], y: Tensor, x: Tensor) -> Tensor:
+    return y + (vector.to(y) * dictionary.scale(x.flatten(3))).view_as(y)

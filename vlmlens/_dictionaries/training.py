@@ -1,4 +1,4 @@
-"""Training a top-k sparse autoencoder with sae-lens's trainer."""
+"""Training a Matryoshka BatchTopK autoencoder (Bussmann et al., 2025) with sae-lens's trainer."""
 
 import math
 import os
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from filelock import FileLock, Timeout
 
+from vlmlens._activations.dictionary import Dictionary
 from vlmlens._activations.sites import Site
 from vlmlens._conversion import default_device_set_aside, integer
 from vlmlens._dictionaries.checkpoints import resume_trainer, save_trainer
@@ -33,6 +34,8 @@ from vlmlens._work.processes import is_main, rank_and_count
 
 _STEPS_A_BUFFER = 100  # then the trainer is saved, and other shards are drawn
 _EXPANSION = 4
+_NESTED_SHARES = (1 / 16, 1 / 4, 1)  # each of these first parts must rebuild a token alone, which keeps broad features
+_THRESHOLD_TOKENS = 4096
 
 
 @default_device_set_aside
@@ -54,8 +57,8 @@ def train_sae(
 ) -> TrainedSae:
     """Train a sparse autoencoder on one layer of a site, and score it on held-out rows. It needs the "sae" extra.
 
-    A model may give a token or two in each row, such as the first, a length far beyond the others'. These would decide
-    both the fit and the score, so they are left out of both, and the autoencoder's edits leave them as they are.
+    A model may give a few tokens, such as the first or a tower's registers, a length far beyond the others'. These
+    would decide both the fit and the score, so they are left out of both, and the autoencoder's edits leave them alone.
 
     Args:
         model: The model, with no edits open and no raw hooks.
@@ -63,14 +66,15 @@ def train_sae(
         data: One batch, or an iterable of batches, which is read once.
         held_out: Rows to score on. For one batch, it may be a share of its pictures or a list of its rows.
         n_features: The size of the dictionary; by default 4 times the site's width.
-        k: The most features that are active on one token.
+        k: How many features are active on a token, on average.
         steps: The number of updates.
         learning_rate: Adam's, for activations that are scaled to entries of about 1.
         batch_size: The tokens in one update.
         metric: What "loss recovered" is measured on. By default, the log-probability of the model's own answer.
         folder: Where the activations and the trainer's state are kept. After a kill, the same call resumes from it.
+            A call with other settings reuses the activations.
         seed: Fixes the split, the starting point and the batches.
-        memory: Bytes to spend on a run of the model. Training also holds up to 256 MiB of activations.
+        memory: Bytes to spend on a run of the model. Training also holds up to 1 GiB of activations.
     """
     require("sae_lens", "sae")
     schedule = Schedule.of(steps, learning_rate, batch_size, seed)
@@ -92,12 +96,12 @@ def train_sae(
         sae = _for_inference(
             _fitted(_new_sae(width, size, k, schedule.seed), shards, schedule, place, model.device), shards
         )
-        tallies = feature_tallies(sae, shards)
-        scores = quality(model, site, sae, untrained, shards, unseen, bound, memory)
+        frequency, largest, _ = feature_tallies(Dictionary(sae, site), shards)
+        scores = quality(model, site, sae, untrained, k, shards, unseen, bound, memory)
     sae.cfg.metadata.hook_name = site.hook_name(layer)
     identity = ModelIdentity.of(model, with_layers=True)
     return TrainedSae(
-        sae, replace(site, layers=layer), scores, *tallies, shards.n_tokens, shards.longest, identity=identity
+        sae, replace(site, layers=layer), scores, frequency, largest, shards.n_tokens, shards.longest, identity=identity
     )
 
 
@@ -153,27 +157,31 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _new_sae(width: int, n_features: int, k: int, seed: int) -> Any:
-    from sae_lens import TopKTrainingSAE, TopKTrainingSAEConfig
+    from sae_lens import MatryoshkaBatchTopKTrainingSAE, MatryoshkaBatchTopKTrainingSAEConfig
 
+    widths = sorted({int(share * n_features) for share in _NESTED_SHARES if share == 1 or share * n_features >= 4 * k})
+    config = MatryoshkaBatchTopKTrainingSAEConfig(
+        d_in=width, d_sae=n_features, k=k, decoder_init_norm=1.0, matryoshka_widths=widths
+    )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return TopKTrainingSAE(TopKTrainingSAEConfig(d_in=width, d_sae=n_features, k=k, decoder_init_norm=1.0))
+        return MatryoshkaBatchTopKTrainingSAE(config)
 
 
 def _fitted(sae: Any, shards: Shards, schedule: Schedule, folder: Path, device: torch.device) -> Any:
     from sae_lens.config import SAETrainerConfig
     from sae_lens.training.sae_trainer import SAETrainer
 
-    path = folder / "trainer.safetensors"
     left_out = [shards.longest] if shards.longest < math.inf else []
     label = digest([shard.label for shard in shards.files], astuple(schedule), sae.cfg.d_sae, sae.cfg.k, *left_out)
+    path = folder / f"trainer-{label}.safetensors"
 
     def batches() -> Iterator[Tokens]:
         """Each depends on its step's number alone. The trainer asks for one between steps, when it can be saved."""
         held: list[int] = []
         for step in count(trainer.n_training_steps):
             if step % _STEPS_A_BUFFER == 0 and held:
-                save_trainer(trainer, path, label)
+                save_trainer(trainer, path)
             drawn = shards.drawn(np.random.default_rng([schedule.seed, 0, step // _STEPS_A_BUFFER]))
             if drawn != held:
                 held = drawn
@@ -191,10 +199,10 @@ def _fitted(sae: Any, shards: Shards, schedule: Schedule, folder: Path, device: 
         device=str(device),
     )
     trainer = SAETrainer(settings, sae.to(device), batches())
-    resume_trainer(trainer, path, label)
+    resume_trainer(trainer, path)
     with torch.enable_grad():
         trainer.fit()
-    save_trainer(trainer, path, label)
+    save_trainer(trainer, path)
     return sae.to("cpu")
 
 
@@ -211,4 +219,9 @@ def _for_inference(training: Any, shards: Shards) -> Any:
     sae.load_state_dict(weights)
     sae.b_enc *= shards.scale
     sae.b_dec.mul_(shards.scale).add_(shards.mean)
+    # The trainer's own threshold is a slow average, which a short run leaves far too low.
+    sample = torch.cat([tokens[:: math.ceil(shards.n_tokens / _THRESHOLD_TOKENS)].clone() for tokens in shards])
+    sae.threshold.zero_()
+    values = sae.encode(sample)
+    sae.threshold += values.flatten().topk(min(values.numel(), training.cfg.k * len(sample) + 1)).values[-1]
     return sae.requires_grad_(False).eval()

@@ -119,14 +119,16 @@ class ThroughSae:
             codes = self.sae.encode(flat.to(self.sae.device, self.sae.dtype))  # each decode uses up an encode's norms
             if edit is not None:
                 codes = edit.applied(codes, target, columns)
-            return self.sae.decode(codes).to(x).view_as(x)
+            skipped = flat @ self.sae.W_skip.T.to(x) if hasattr(self.sae, "W_skip") else 0
+            return self.sae.decode(codes).to(x).view_as(x) + skipped
 
         def apply(x: Tensor, columns: slice, operands: Sequence[Tensor]) -> Tensor:
-            output = rebuilt(x, columns, self.edit_features)
+            read = operands[0] if operands else x  # a transcoder's input
+            output = rebuilt(read, columns, self.edit_features)
             if not self.keep_error:
                 return output
             # The error is that of the SAE as it was trained. With its hooks on, it would cancel what they do.
             with only_hooks(list(self.sae.modules()) if isinstance(self.sae, nn.Module) else [], Setting()):
-                return output + (x - rebuilt(x, columns, None))
+                return output + (x - rebuilt(read, columns, None))
 
         return apply

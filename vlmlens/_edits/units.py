@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import torch
 from jaxtyping import Float
@@ -14,6 +13,7 @@ from vlmlens._activations.sites import Site
 from vlmlens._activations.units import Units
 from vlmlens._activations.wiring import UnitKind
 from vlmlens._edits.changes import Rewrite
+from vlmlens._edits.features import features_moved
 from vlmlens._edits.operands import ByLayer, Given, Operand
 from vlmlens._edits.rewiring import SenderChanges, rewiring, sending_activations
 from vlmlens._edits.rules import Formula
@@ -44,7 +44,7 @@ class UnitPatch:
     @property
     def sites(self) -> list[Site]:
         if self.units.kind == UnitKind.FEATURES:
-            return [sae.site for sae in self.units.autoencoders]
+            return [sae.site for sae in self.units.autoencoders]  # a transcoder writes later in the same layer
         kinds = [RESID_POST, EMBED] if self.units.kind == UnitKind.EDGES else [ACTIVATION_OF[self.units.kind]]
         return [Site(kind.name, where=at.all if self.source is None else WITH_A_SOURCE) for kind in kinds]
 
@@ -73,8 +73,9 @@ class UnitPatch:
             yield from rewiring(model, inputs, patched > 0, self.operands, self.sites[0]._selector)
         elif self.units.kind == UnitKind.FEATURES:
             for place, (sae, shares) in enumerate(zip(self.units.autoencoders, by_group, strict=True)):
-                rule = Formula(partial(_features_moved, sae, shares))
-                yield from Rewrite(self.verb, sae.site, rule, self.operands[place : place + 1])._compile(model, inputs)
+                yield from features_moved(self.verb, sae, shares, self.operands[place : place + 1])._compile(
+                    model, inputs
+                )
         else:
             operands = *self.operands, _Marks(by_group)
             yield from Rewrite(self.verb, self.sites[0], Formula(_where_marked), operands)._compile(model, inputs)
@@ -95,9 +96,3 @@ class _Marks:
 
 def _where_marked(x: Tensor, source: Tensor, marks: Tensor) -> Tensor:
     return torch.where(marks > 0, source, x)
-
-
-def _features_moved(sae: Any, shares: Tensor, x: Tensor, source: Tensor | None = None) -> Tensor:
-    """What the autoencoder fails to reconstruct is never patched."""
-    change = (0 if source is None else sae.encode(source.flatten(2).cpu())) - sae.encode(x.flatten(3).cpu())
-    return x + ((change * shares) @ sae.sae.W_dec).to(x).view_as(x)

@@ -13,10 +13,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmlens._activations.collecting import Data
+from vlmlens._activations.dictionary import Dictionary
 from vlmlens._activations.sites import Site
 from vlmlens._activations.values import Activations
-from vlmlens._conversion import integer, quoted, tensor
+from vlmlens._conversion import integer, listed, quoted, tensor
 from vlmlens._edits.changes import Edit, Rewrite
+from vlmlens._edits.features import ThroughDictionary
 from vlmlens._edits.operands import Drawn, MeanOver, Operand, Recorded, Strength, Value, operand_of
 from vlmlens._edits.rules import (
     Formula,
@@ -150,10 +152,19 @@ def splice_sae(
 
     `edit_features` changes the codes on their way, as `transform` would. With `keep_error`, what the SAE misses is
     added back, so that only that change, or a hook on the SAE, has an effect. An SAE whose metadata names another hook
-    point is refused, unless `carry_over` is set.
+    point is refused, unless `carry_over` is set. A transcoder takes the place of the site's MLP.
     """
     function = None if edit_features is None else TokenFunction(edit_features)
-    return _edit("splice_sae", site, ThroughSae(sae, function, keep_error, carry_over))
+    rule = ThroughSae(sae, function, keep_error, carry_over)
+    if "transcoder" not in type(sae).__name__.lower():
+        return _edit("splice_sae", site, rule)
+    own = Dictionary.of(sae)
+    if site.activation not in (own.site.activation, own.output.activation) or len(listed(site.layers)) != 1:
+        raise ValueError(f"A transcoder takes the place of one MLP; give Site('mlp_out', layers={own.layer}).")
+    if site.layers != own.site.layers and not carry_over:
+        raise ValueError(f"This transcoder is of layer {own.layer}. To use it elsewhere, pass carry_over=True.")
+    moved = replace(own, site=replace(site, activation=own.site.activation))
+    return Edit((ThroughDictionary("splice_sae", moved, replace(rule, carry_over=True)),))
 
 
 def _edit(verb: str, site: Site, rule: Rule, *operands: Operand) -> Edit:

@@ -78,7 +78,7 @@ class Circuit(Measurement):
             neurons: The same for the neurons at "mlp_post".
             edges: `Edge`s, or names such as "L23H2 → logits".
             features: The numbers of features, or `(sae, feature)` pairs if there are several autoencoders.
-            saes: The autoencoder of those features, or a list of them.
+            saes: The autoencoder or transcoder of those features, ours or sae-lens's; or a list of them.
         """
         given = {"heads": heads, "neurons": neurons, "edges": edges, "features": features}
         given = {kind: units for kind, units in given.items() if units is not None}
@@ -87,7 +87,7 @@ class Circuit(Measurement):
         ((kind, units),) = given.items()
         among = Units(UnitKind(kind), Wiring.of(model.cfg)) if saes is None else Units.of_features(listed(saes))
         for sae in among.saes:
-            sae.identity.check(model, "This autoencoder")
+            sae.check(model)
         identity = ModelIdentity.of(model)
         entries = list(units) if kind == UnitKind.EDGES and isinstance(units, list | tuple) else listed(units)
         if is_mask(entries):
