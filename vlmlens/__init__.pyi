@@ -38,6 +38,9 @@ from ._edits.verbs import (
 from ._engine.evaluation import evaluate as evaluate
 from ._engine.kept import keep_runs as keep_runs
 from ._explorer.exploring import explore as explore
+from ._explorer.graph_page import graph_page as graph_page
+from ._graphs.graph import AttributionGraph as AttributionGraph
+from ._graphs.tracing import attribution_graph as attribution_graph
 from ._inputs.answers import exactly as exactly
 from ._inputs.batch import Inputs as Inputs
 from ._inputs.clips import Clip as Clip

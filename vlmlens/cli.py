@@ -82,17 +82,33 @@ def explore(given: Namespace) -> int:
     """Write one offline page that shows why the model wrote each word of its answer."""
     from vlmlens._saliency.saliency import DEFAULT_METHOD, method_named
 
+    method = method_named(given.method or DEFAULT_METHOD)
+    model, inputs = _for_a_page(given)
+    vlmlens.explore(model, inputs, method=method, max_new_tokens=given.max_new_tokens).save(given.out)
+    print(f"Page: {given.out}")
+    return 0
+
+
+def graph(given: Namespace) -> int:
+    """Write one offline page with the attribution graph of the answer's next word."""
+    model, inputs = _for_a_page(given)
+    inputs = model.encode(inputs)
+    answer = given.answer or vlmlens.exactly([int(model(inputs)[0, -1].argmax())])
+    metric = vlmlens.logit_diff(answer, given.versus) if given.versus else vlmlens.logit_margin(answer)
+    found = vlmlens.attribution_graph(model, inputs, metric=metric, size=given.size)
+    vlmlens.graph_page(found).save(given.out)
+    print(f"{found}\nPage: {given.out}")
+    return 0
+
+
+def _for_a_page(given: Namespace) -> tuple["vlmlens.HookedVLM", "vlmlens.Inputs"]:
     if given.out.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"--out names the page to write, so it ends in .html; not {given.out}.")
-    method = method_named(given.method or DEFAULT_METHOD)
     shown: Any = (
         {"videos": vlmlens.load_video(given.image)} if given.video else {"images": vlmlens.load_image(given.image)}
     )
     model = _load(given) if given.split_images else _load(given).without_splitting()
-    inputs = model.prepare(given.prompt, **shown, prefill=given.prefill)
-    vlmlens.explore(model, inputs, method=method, max_new_tokens=given.max_new_tokens).save(given.out)
-    print(f"Page: {given.out}")
-    return 0
+    return model, model.prepare(given.prompt, **shown, prefill=given.prefill)
 
 
 def list_studies(given: Namespace) -> int:
@@ -171,8 +187,13 @@ def parser() -> ArgumentParser:
             own.add_argument(
                 "--load", type=Path, action="append", default=[], help="A Python file that registers your own studies."
             )
-        if function in (run, explore):
+        if function in (run, explore, graph):
             own.add_argument("--model", help=f"{_MODEL_HELP} By default a 500M model.")
+        if function in (explore, graph):
+            own.add_argument("image", type=Path, help="A picture, or a video with --video.")
+            own.add_argument("prompt", help="What to ask about it.")
+            own.add_argument("--prefill", help="The opening of the model's answer.")
+            own.add_argument("--video", action="store_true", help="Read the file as a video.")
         return own.add_argument
 
     add = command("run", run, loads_a_model=True, add_help=False)
@@ -186,13 +207,14 @@ def parser() -> ArgumentParser:
     add("--overwrite", action="store_true", help="Replace what OUT/STUDY/ holds.")
     add("--features", type=Path, help="Keep image features here between runs.")
     add = command("explore", explore, loads_a_model=True)
-    add("image", type=Path, help="A picture, or a video with --video.")
-    add("prompt", help="What to ask about it.")
     add("--out", type=Path, default=Path("explorer.html"), help="The page to write.")
-    add("--prefill", help="The opening of the model's answer.")
-    add("--method", help="The saliency method. By default attention_shift.")
+    add("--method", help="The saliency method. By default tower_gradient.")
     add("--max-new-tokens", type=_at_least(1), default=32, help="The longest answer.")
-    add("--video", action="store_true", help="Read the file as a video.")
+    add = command("graph", graph, loads_a_model=True)
+    add("--out", type=Path, default=Path("graph.html"), help="The page to write.")
+    add("--answer", help="The word to explain. By default the model's own next token.")
+    add("--versus", help="The word to compare it with. By default its strongest rival.")
+    add("--size", type=_at_least(1), default=100, help="How many nodes to keep.")
     command("list", list_studies, loads_a_model=False)
     command("check", check, loads_a_model=True)("model", help=_MODEL_HELP)
     command("report", report, loads_a_model=False)("folder", type=Path, help="An --out folder, or one study's.")

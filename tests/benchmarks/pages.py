@@ -1,6 +1,5 @@
-"""The explorer's page, and a real sparse autoencoder with its page of features."""
+"""The explorer's page."""
 
-import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,8 +8,7 @@ from playwright.sync_api import sync_playwright
 
 from tests.benchmarks.measuring import Timing, timed
 from tests.benchmarks.subjects import SMALL
-from vlmlens import HookedVLM, Site, at, describe_features, explore, plots, train_sae
-from vlmlens._stimuli.annotations import read_annotations
+from vlmlens import HookedVLM, explore
 
 PHOTOGRAPH = Path(__file__).parents[2] / "examples" / "photographs" / "coffee.jpg"
 REQUEST = "Describe the image."
@@ -39,18 +37,3 @@ def opening(page):
             assert tab.inner_text("#summary")
             tab.close()
     return Timing.of(seconds)
-
-
-def autoencoder(device):
-    """A sparse autoencoder on SmolVLM-256M's image tokens, from pixels to its page of features"""
-    if not (coco := os.environ.get("VLMLENS_COCO")):
-        print("  Skipped: set VLMLENS_COCO to a folder of photographs in COCO's layout.")
-        return
-    model = HookedVLM.from_pretrained(SMALL, device=device).without_splitting()
-    paths = [photograph.path for photograph in read_annotations(coco)][:50]
-    site = Site("resid_post", layers=model.cfg.n_layers // 2, where=at.image())
-    encoding, data = timed(lambda: model.encode(model.prepare([REQUEST] * len(paths), paths)))
-    training, sae = timed(lambda: train_sae(model, site, data))
-    describing, page = timed(lambda: plots.feature_page(describe_features(model, sae, data)))
-    page.save(Path("results", "features.html"))
-    print(f"  Encoding {encoding:.0f} s, training and scoring {training:.0f} s, the page {describing:.0f} s\n  {sae}")

@@ -11,7 +11,7 @@ from vlmlens._conversion import default_device_set_aside, integer, listed, quote
 from vlmlens._edits.changes import Edit
 from vlmlens._engine.plan import check_sweepable
 from vlmlens._explorer.measuring import N_GUESSES, PageOptions, measured
-from vlmlens._explorer.packing import BYTES_A_GUESS, BYTES_A_SHARE, prompt_parts, run_data, views_of
+from vlmlens._explorer.packing import BYTES_A_GUESS, BYTES_A_SHARE, heat_data, prompt_parts, run_data, views_of
 from vlmlens._inputs.batch import Inputs
 from vlmlens._lenses.logit_lens import Reader, Unembedding
 from vlmlens._model.hooked import HookedVLM
@@ -19,7 +19,7 @@ from vlmlens._saliency.saliency import DEFAULT_METHOD, method_named
 from vlmlens.plots._page import Page, rendered
 
 _LENS_SHARE = 0.2  # of the page's bytes
-_AROUND_THE_DATA = 60_000  # bytes of script, styles and text
+_AROUND_THE_DATA = 70_000  # bytes of script, styles and text
 
 
 @default_device_set_aside
@@ -63,6 +63,8 @@ def explore(
             with model.edited(change):
                 runs[name] = measured(model, inputs if change._touches_tower else encoded, settings)
     cfg = model.cfg
+    views = views_of(inputs)
+    heat = {name: heat_data(run, views) for name, run in runs.items()}
     data = {
         "model": PurePath(model._name).name,
         "method": settings.method,
@@ -70,15 +72,15 @@ def explore(
         "nLayers": cfg.n_layers,
         "nHeads": cfg.n_heads,
         "placeless": inputs.rows[0].placeless,
-        "views": views_of(inputs),
+        "views": views,
         "prompt": prompt_parts(inputs),
-        "runs": [run_data(run, name, 0) for name, run in runs.items()],
+        "runs": [run_data(run, name, 0, heat[name]) for name, run in runs.items()],
     }
     needed = len(json.dumps(data)) + _AROUND_THE_DATA
     a_head = sum(BYTES_A_SHARE * run.attention[0, 0].numel() + 8 for run in runs.values())
     if needed > limit:
         raise ValueError(f"This page needs {needed:,} bytes before any head's map; raise `max_bytes` from {limit:,}.")
-    data["runs"] = [run_data(run, name, int((limit - needed) / a_head)) for name, run in runs.items()]
+    data["runs"] = [run_data(run, name, int((limit - needed) / a_head), heat[name]) for name, run in runs.items()]
     return rendered("vlmlens._explorer", "assets", "explorer.html", "Why did the model say that?", data=data)
 
 

@@ -21,6 +21,7 @@ from vlmlens._metrics.reading import final_states
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.register import ROTATED_QUERIES
 from vlmlens._saliency.attention import patterns_from
+from vlmlens._saliency.saliency import Saliency
 from vlmlens._saliency.sinks import find_sinks
 from vlmlens._saliency.words import by_each_word
 
@@ -43,6 +44,8 @@ class Measured:
     inputs: Inputs
     words: list[Word]
     queries: list[int]
+    is_cut: bool  # the answer reached `max_new_tokens`
+    by_word: list[Saliency]
     saliency: Float[Tensor, "word pos"]
     probability: Float[Tensor, " word"]
     attention: Float[Tensor, "layer head word pos"]  # NaN for a head with no pattern, or one that the layer lacks
@@ -61,7 +64,7 @@ def measured(model: HookedVLM, prompt: Inputs, settings: PageOptions) -> Measure
     whole = prompt.extended([ids])
     width = whole.shape[1]
     queries = [prompt.shape[1] - 1 + word.start for word in words]
-    by_word = by_each_word(model, prompt, words, method=settings.method, memory=settings.memory)
+    by_word = by_each_word(model, prompt, words, settings.method, memory=settings.memory)
     maps = [pad(found.scores[0], (0, width - found.scores.shape[1])) for found in by_word]
     is_query = torch.isin(torch.arange(width), torch.tensor(queries))
     first_tokens = torch.tensor([word.ids[0] for word in words])
@@ -69,6 +72,8 @@ def measured(model: HookedVLM, prompt: Inputs, settings: PageOptions) -> Measure
         inputs=whole,
         words=words,
         queries=queries,
+        is_cut=len(ids) >= settings.max_new_tokens,
+        by_word=by_word,
         saliency=torch.stack(maps),
         probability=_probabilities(model, whole, words, ids, settings.memory),
         attention=_attention(model, whole, queries, settings.memory),

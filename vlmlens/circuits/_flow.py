@@ -13,10 +13,10 @@ from torch import Tensor
 from vlmlens._activations.budget import Budget
 from vlmlens._activations.sites import Site
 from vlmlens._conversion import integer
+from vlmlens._edits.attention import knock_out
 from vlmlens._edits.changes import Edit, Rewrite
 from vlmlens._edits.rules import Formula, replaced
 from vlmlens._edits.sources import Aligned, fetched_together
-from vlmlens._edits.attention import knock_out
 from vlmlens._engine.job import Job
 from vlmlens._engine.scoring import score_edits
 from vlmlens._inputs.prompt_regions import PICTURE, Region, in_regions

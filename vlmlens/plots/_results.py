@@ -6,6 +6,7 @@ from typing import Any
 
 import plotly.graph_objects as go
 
+from vlmlens._graphs.graph import AttributionGraph
 from vlmlens._lenses.direct_effects import DirectEffects
 from vlmlens._lenses.logit_lens import Lens
 from vlmlens._measurement import Measurement
@@ -21,7 +22,7 @@ from vlmlens.plots._graphs import circuit_graph
 from vlmlens.plots._maps import head_map, sweep_map
 from vlmlens.plots._overlays import lens_overlay, saliency_overlay
 from vlmlens.plots._steering import steering_curves
-from vlmlens.plots._style import finished, numbers, text
+from vlmlens.plots._style import color_scale, finished, numbers, text
 
 _MOST_BARS = 40
 _MOST_EDGES = 50
@@ -109,3 +110,18 @@ def _of_an_answer(answer: AnswerSaliency, *, word: int | str = 0, **options: Any
 def _of_an_agreement(agreement: Agreement, *, title: str = "") -> go.Figure:
     points = go.Scatter(x=numbers(agreement.estimated), y=numbers(agreement.real), mode="markers")
     return finished(go.Figure(points), title or repr(agreement), xaxis_title="estimated", yaxis_title="real")
+
+
+@figure_of.register
+def _of_a_graph(graph: AttributionGraph, *, title: str = "") -> go.Figure:
+    table = graph.frame()
+    hover = [f"{text(node.token)}: {node.kind} {node.unit}<br>effect {node.effect:.3g}" for node in table.itertuples()]
+    marker = {"color": table["effect"], "coloraxis": "coloraxis", "size": 11, "line": {"width": 1}}
+    points = go.Scatter(x=table["position"], y=table["layer"], mode="markers", marker=marker, hovertext=hover)
+    return finished(
+        go.Figure(points),
+        title or f"The nodes for {graph.explained}",
+        xaxis_title="position",
+        yaxis_title="layer",
+        coloraxis=color_scale(numbers(graph.effects)),
+    )

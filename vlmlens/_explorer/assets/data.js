@@ -14,6 +14,10 @@ function rowOf(values, row, width) {
   return values.subarray(row * width, (row + 1) * width);
 }
 
+function totalAt(values, positions) {
+  return positions.reduce((total, position) => total + values[position], 0);
+}
+
 class Lens {
   constructor(packed) {
     Object.assign(this, packed);
@@ -43,6 +47,7 @@ class Run {
     Object.assign(this, packed);
     this.nAllHeads = nAllHeads;
     this.saliency = unpacked(packed.saliency, Float32Array);
+    this.heat = packed.heat && { ...packed.heat, values: unpacked(packed.heat.values, Float32Array) };
     this.directEffects = packed.directEffects && unpacked(packed.directEffects, Float32Array);
     this.pictureAttention = unpacked(packed.pictureAttention, Float32Array);
     this.attention = unpacked(packed.attention, Uint16Array);
@@ -51,6 +56,21 @@ class Run {
 
   saliencyOf(word) {
     return rowOf(this.saliency, word, this.width);
+  }
+
+  /** A word's map of pixels in every view, one after another; or null. */
+  heatOf(word) {
+    return this.heat && rowOf(this.heat.values, word, this.heat.values.length / this.words.length);
+  }
+
+  /** Each head's attention to some positions together. It is NaN if the head's map was left out. */
+  attentionTo(word, positions) {
+    const totals = new Float32Array(this.nAllHeads).fill(NaN);
+    this.keptHeads.forEach((head, place) => {
+      const shares = rowOf(this.attention, place * this.words.length + word, this.width);
+      totals[head] = totalAt(shares, positions) / FULL_SHARE;
+    });
+    return totals;
   }
 
   /** Null if the head's map was left out. */

@@ -38,7 +38,26 @@ function mapsOf(data, state) {
   const scale = isSaliency
     ? new Scale({ top, above: SUPPORTS, below: OPPOSES, format: signed, lowText: "against", highText: "supports" })
     : attentionScale(top);
-  return all.map((values) => values && { values, scale, describe: (position) => scale.format(values[position]) });
+  const heats = data.runs.map((run) => (isSaliency ? run.heatOf(wordIn(run, state)) : null));
+  const heatScale = new Scale({ ...scale, top: Math.max(...heats.map((heat) => (heat ? largestSize(heat) : 0))) });
+  return all.map(
+    (values, number) =>
+      values && {
+        values,
+        scale,
+        isAttention: !isSaliency,
+        textScale: new Scale({ ...scale, top: largestInText(data, values, !isSaliency) }),
+        heat: heats[number] && { values: heats[number], side: data.runs[number].heat.side, scale: heatScale },
+        describe: (position) => scale.format(values[position]),
+      },
+  );
+}
+
+/** Text has a scale of its own, since one word can outweigh any region. */
+function largestInText(data, values, withPictures) {
+  const parts = data.prompt.filter((part) => withPictures || !part.isPicture);
+  const totals = parts.map(({ first, stop }) => totalOver(values, first, stop));
+  return largestSize([...totals, ...values.slice(data.prompt.at(-1).stop)]);
 }
 
 function openingSentence(data, state, run) {
@@ -50,24 +69,38 @@ function openingSentence(data, state, run) {
   return `The model wrote ${quoted(word.text)} with probability ${percent(word.probability)}.`;
 }
 
+function strongestInWords(data, state, map) {
+  const what = state.mode === "saliency" ? "that supports it most" : "with the most attention";
+  const strongest = strongestRegion(data, map.values);
+  if (!strongest) return state.mode === "saliency" ? "No region supports it." : "No region gets any attention.";
+  const view = data.views[strongest.view];
+  const place = `${placeInWords(strongest.cell, view.size)}${data.views.length > 1 ? ` of “${view.name}”` : ""}`;
+  return `The region ${what} is at the ${place} (${map.describe(strongest.cell.position)}).`;
+}
+
+function chosenInWords(regions, map) {
+  if (regions.length === 1 || map.wordAt) return `The chosen region has ${map.describe(regions.at(-1))}.`;
+  return `The ${regions.length} chosen regions have ${map.scale.format(totalAt(map.values, regions))}.`;
+}
+
 function summary(data, state, run, map) {
-  const view = data.views[state.view];
   const sentences = [data.runs.length > 1 ? `${run.name}:` : "", openingSentence(data, state, run)];
-  if (data.placeless) sentences.push(`The picture has no map, since ${data.placeless}.`);
+  if (data.placeless) sentences.push(`The picture has no regions, since ${data.placeless}.`);
   else if (state.mode === "attention" && !map) sentences.push("This page does not hold that head's map.");
-  else if (map && state.position !== null) sentences.push(`The chosen region has ${map.describe(state.position)}.`);
-  else if (map && !map.wordAt) {
-    const cell = strongestCell(view, map.values);
-    const what = state.mode === "saliency" ? "that supports it most" : "with the most attention";
-    sentences.push(`The region ${what} is at the ${placeInWords(cell, view.size)} (${map.describe(cell.position)}).`);
-  }
+  else if (map && state.regions.length) sentences.push(chosenInWords(state.regions, map));
+  else if (map && !map.wordAt) sentences.push(strongestInWords(data, state, map));
+  if (map?.isAttention) sentences.push(attentionAccount(data, state, map.values));
   return sentences.join(" ").trim();
 }
 
 function marksInWords(data, state) {
+  const view = data.views[state.view];
   const marks = [];
   if (state.mode === "saliency" || state.mode === "attention") marks.push("Solid frame: the strongest region.");
-  if (state.position !== null) marks.push("Dashed frame: your choice.");
+  if (state.regions.length) marks.push("Dashed frames: your choice. Hold Shift to add regions.");
+  if (state.mode === "lens" && view.cells.length > MOST_WORDS_ON_A_PICTURE)
+    marks.push("Choose a region to see its word.");
+  if (unseenPart(view)) marks.push("Dark: cropped away, so the model never saw it.");
   if (data.runs.some((run) => run.sinks.length)) marks.push("✕ or dotted underline: an attention sink.");
   return marks.join(" ");
 }
@@ -85,24 +118,22 @@ function leftOut(data) {
   return notes.join(" ");
 }
 
-/** The word with the strongest region, in the view that holds that region, and the head that pushes it most. */
+/** The word with the strongest region, and the head that pushes it most. */
 function firstState(data) {
   const [run] = data.runs;
   const word = run.firstWord;
-  const saliency = run.saliencyOf(word);
-  const strongest = data.views.map((view) => saliency[strongestCell(view, saliency)?.position] ?? 0);
   const effects = run.directEffectsOf(word);
   const attention = run.pictureAttentionOf(word);
   return {
     run: 0,
     word,
-    view: indexOfLargest(strongest),
+    view: 0,
     head: indexOfLargest(
-      effects.map((effect, head) => (run.keptHeads.includes(head) ? effect * attention[head] : NaN)),
+      attention.map((share, head) => (run.keptHeads.includes(head) ? share * (effects?.[head] ?? 1) : NaN)),
     ),
     layer: Math.floor(FIRST_LENS_DEPTH * data.nLayers),
     lens: 0,
-    position: null,
+    regions: [],
     mode: "saliency",
     headMeasure: "effect",
   };
@@ -119,9 +150,14 @@ function start() {
 
   function choose(change) {
     Object.assign(state, change);
+    if ("word" in change && state.mode !== "attention") Object.assign(state, { mode: "saliency", regions: [] });
     const maps = mapsOf(data, state);
     const run = data.runs[state.run];
     const map = maps[state.run];
+    if (("word" in change || "head" in change) && map && !state.regions.length) {
+      state.view = strongestRegion(data, map.values)?.view ?? state.view;
+    }
+    byId("view").value = state.view;
     data.runs.forEach((each, number) => {
       answers[number].draw(wordIn(each, state), maps[number]);
       pictures[number].draw(state, maps[number]);
@@ -137,12 +173,11 @@ function start() {
   }
 
   byId("view").append(...data.views.map((view, number) => element("option", { value: number }, view.name)));
-  byId("view").value = state.view;
   byId("view-choice").hidden = data.views.length === 1;
-  byId("view").addEventListener("change", (event) => choose({ view: Number(event.target.value), position: null }));
+  byId("view").addEventListener("change", (event) => choose({ view: Number(event.target.value) }));
   byId("modes").addEventListener("change", (event) => choose({ mode: event.target.value }));
   byId("left-out").textContent = leftOut(data);
-  choose({});
+  choose({ word: state.word });
 }
 
 start();

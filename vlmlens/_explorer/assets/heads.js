@@ -2,6 +2,7 @@
 
 const MOST_HEAD_NUMBERS = 12;
 const MOST_LAYER_NUMBERS = 16;
+const HEADS_RANKED = 3;
 
 function headName(data, head) {
   return `layer ${Math.floor(head / data.nHeads)}, head ${head % data.nHeads}`;
@@ -15,11 +16,18 @@ class HeadsView {
   constructor(data, choose) {
     this.data = data;
     const { nLayers, nHeads } = data;
+    const chooseHead = (head) => choose({ head, layer: Math.floor(head / nHeads), mode: "attention" });
     this.buttons = Array.from({ length: nLayers * nHeads }, (_, head) => {
       const button = element("button", { type: "button", class: "head", "data-head": head });
-      button.addEventListener("click", () => choose({ head, layer: Math.floor(head / nHeads), mode: "attention" }));
+      button.addEventListener("click", () => chooseHead(head));
       return button;
     });
+    this.ranked = Array.from({ length: HEADS_RANKED }, () => {
+      const button = element("button", { type: "button", class: "ranked" });
+      button.addEventListener("click", () => chooseHead(Number(button.value)));
+      return button;
+    });
+    byId("head-ranking").append(...this.ranked);
     followArrows(this.buttons, nHeads, true);
     const grid = byId("head-grid");
     grid.style.gridTemplate = `auto repeat(${nLayers}, minmax(5px, 26px)) auto / 30px repeat(${nHeads}, minmax(5px, 1fr))`;
@@ -38,11 +46,15 @@ class HeadsView {
   draw(state, run, word) {
     const effects = run.directEffectsOf(word);
     const attention = run.pictureAttentionOf(word);
-    const showsEffects = effects && state.headMeasure === "effect";
-    const values = showsEffects ? effects : attention;
-    const scale = showsEffects ? effectScale(effects) : attentionScale(1);
-    byId("head-measure").value = showsEffects ? "effect" : "attention";
-    byId("head-measure").disabled = !effects;
+    const regional = state.regions.length ? run.attentionTo(word, state.regions) : null;
+    const measures = { effect: effects, attention, regions: regional };
+    const measure = measures[state.headMeasure] ? state.headMeasure : effects ? "effect" : "attention";
+    const values = measures[measure];
+    const scale =
+      measure === "effect" ? effectScale(effects) : attentionScale(measure === "regions" ? largestSize(values) : 1);
+    byId("head-measure").value = measure;
+    for (const option of byId("head-measure").options) option.disabled = !measures[option.value];
+    this.rank(values, scale, measure === "regions" && run.keptHeads.length < run.nPatterns);
     this.buttons.forEach((button, head) => {
       const isAbsent = Number.isNaN(values[head]);
       button.classList.toggle("absent", isAbsent);
@@ -53,6 +65,19 @@ class HeadsView {
     markChosen(this.buttons, state.head);
     scale.drawLegend(byId("head-legend"), 1);
     byId("head-reading").textContent = this.reading(state.head, run.words[word], effects, attention);
+  }
+
+  rank(values, scale, isPartial) {
+    const heads = [...values.keys()].filter((head) => !Number.isNaN(values[head]));
+    heads.sort((first, second) => values[second] - values[first]);
+    byId("ranking-label").textContent = isPartial ? "Highest of those whose maps this page holds:" : "Highest:";
+    this.ranked.forEach((button, rank) => {
+      button.hidden = rank >= heads.length;
+      button.value = heads[rank];
+      button.textContent = button.hidden
+        ? ""
+        : `${headName(this.data, heads[rank])}: ${scale.format(values[heads[rank]])}`;
+    });
   }
 
   reading(head, word, effects, attention) {

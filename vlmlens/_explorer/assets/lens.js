@@ -20,7 +20,7 @@ class LensView {
     byId("lens-choice").hidden = names.length === 1;
     byId("lens-method").addEventListener("change", (event) => choose({ lens: Number(event.target.value) }));
     byId("back-to-word").addEventListener("click", () => {
-      choose({ position: null });
+      choose({ regions: [], mode: "saliency" });
       this.buttons.find((button) => button.tabIndex === 0).focus();
     });
     probabilityScale().drawLegend(byId("lens-legend"));
@@ -41,16 +41,19 @@ class LensView {
 
   draw(state, run, word) {
     const lens = run.lenses[state.lens];
-    const position = state.position ?? run.words[word].query;
+    const region = state.regions.at(-1);
+    const position = region ?? run.words[word].query;
+    byId("lens-method").value = state.lens;
     this.layOut(lens.layers);
     lens.layers.forEach((layer, place) => {
       const number = element("span", { class: "axis" }, element("span", { class: "unseen" }, "layer "), `${layer}`);
       this.buttons[place].replaceChildren(number, ...lens.guessesAt(layer, position).map(guessCell));
     });
     markChosen(this.buttons, lens.layers.indexOf(lens.nearestLayer(state.layer)));
-    const subject = state.position === null ? `when ${quoted(run.words[word].text)} was begun` : "at the chosen region";
+    const subject =
+      region === undefined ? `when ${quoted(run.words[word].text)} was begun` : "at the region last chosen";
     const whose = this.data.runs.length > 1 ? ` (${run.name.toLowerCase()})` : "";
     byId("lens-subject").textContent = `The ${lens.name}'s best guesses ${subject}${whose}, by layer.`;
-    byId("back-to-word").hidden = state.position === null;
+    byId("back-to-word").hidden = region === undefined;
   }
 }
