@@ -28,6 +28,7 @@ class Target:
     inputs: Inputs
     mask: Bool[Tensor, "row pos"]
     dependences: dict[Any, Any] = field(default_factory=dict)  # what each `TokenFunction` has learnt of itself here
+    marks: dict[Any, Tensor] = field(default_factory=dict)  # what a sweep's variants last changed here
     _on_device: dict[torch.device, Selection] = field(default_factory=dict)
 
     @classmethod

@@ -86,18 +86,27 @@ def one_unit_each(layer_edit: LayerEdit, target: Target, rank: int | None, units
 
     def apply(x: Tensor, columns: slice) -> Tensor:
         variants = x.unflatten(0, (len(units) if units else 1, -1))
-        selection = target.on(x.device)
-        tokens = selection.mask if rank is None else selection.mask & (selection.rank == rank)
-        chosen = tokens[:, target.within(columns), None]
-        if units:
-            chosen = chosen & _one_hot(units, target.site.kind.by_position(x).shape[2], x.device)[:, None, None]
-        if target.site.has_heads:
-            chosen = chosen[..., None]
-        if target.site.kind.is_map:
-            chosen = chosen.transpose(2, 3)
-        return torch.where(chosen, layer_edit(variants[0], columns), variants).flatten(0, 1)
+        n_units = target.site.kind.by_position(x).shape[2]
+        key = rank, tuple(units or ()), n_units, columns.start, columns.stop, x.device
+        if key not in target.marks:  # every layer asks for the same
+            target.marks.clear()
+            target.marks[key] = _marks(target, rank, units, n_units, columns, x.device)
+        return torch.where(target.marks[key], layer_edit(variants[0], columns), variants).flatten(0, 1)
 
     return apply
+
+
+def _marks(
+    target: Target, rank: int | None, units: Sequence[int] | None, n_units: int, columns: slice, device: torch.device
+) -> Tensor:
+    selection = target.on(device)
+    tokens = selection.mask if rank is None else selection.mask & (selection.rank == rank)
+    chosen = tokens[:, target.within(columns), None]
+    if units:
+        chosen = chosen & _one_hot(units, n_units, device)[:, None, None]
+    if target.site.has_heads:
+        chosen = chosen[..., None]
+    return chosen.transpose(2, 3) if target.site.kind.is_map else chosen
 
 
 def _one_hot(heads: Sequence[int], n_heads: int, device: torch.device) -> Tensor:

@@ -155,7 +155,8 @@ class Pass:
         whole = {outlook: self._span(embedded, segment, outlook, per_layer_inputs) for outlook in decoder.outlooks}
         spans, n_rows = dict(whole), len(embedded.tokens)
 
-        sums = [_row_sums(x)]
+        traced = Tensor.detach if segment.keep_keys and x.shape[1] == 1 else _row_sums
+        sums = [traced(x)]
         lent: dict[int, tuple[Past, Thinning | None]] = {}
         for layer in range(len(decoder.blocks))[segment.first_layer : segment.stop_layer]:
             block = decoder.blocks[layer]
@@ -178,7 +179,7 @@ class Pass:
             if layer in decoder.lending_layers:
                 lent[layer] = past, thinning
             x = block(x, span, past)
-            sums.append(_row_sums(x))
+            sums.append(traced(x))
         return Stream(self._with_every_token(x), Trace(self.inputs, x.dtype, segment.first_layer, sums), self.contrast)
 
     def _with_every_token(self, x: Residual) -> Residual:

@@ -25,11 +25,20 @@ def fast_linears() -> AbstractContextManager[Any]:
     return _FastLinears() if _IS_FASTER else nullcontext()
 
 
-def projected(linear: nn.Module, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
-    if not (_IS_FASTER and _has_enough_rows(x)):  # the mode itself costs time, which shows in generation
-        return linear(x)
-    with _FastLinears():
-        return linear(x)
+def projected(linear: Any, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
+    if _IS_FASTER and _has_enough_rows(x):  # the mode itself costs time, which shows in generation
+        with _FastLinears():
+            return linear(x)
+    if _is_bare(linear) and not x.requires_grad:  # torch's way to the same product takes several steps more
+        weights = linear._parameters
+        rows = nn.functional.linear(x.reshape(-1, x.shape[-1]), weights["weight"], weights["bias"])
+        return rows.view(*x.shape[:-1], rows.shape[1])
+    return linear(x)
+
+
+def _is_bare(linear: nn.Module) -> bool:
+    own = vars(linear)
+    return type(linear) is nn.Linear and not ("forward" in own or own["_forward_hooks"] or own["_forward_pre_hooks"])
 
 
 class _FastLinears(TorchFunctionMode):

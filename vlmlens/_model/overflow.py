@@ -23,17 +23,22 @@ class Trace:
     """The sum of each row's residual stream, before the first block that was run and after each.
 
     A sum is finite only if all its terms are. Keeping it takes one small kernel a layer, and never makes the host
-    wait. In a sweep there is an entry for each row of each variant that has joined so far.
+    wait. In a sweep there is an entry for each row of each variant that has joined so far. A step of generation keeps
+    its one token's stream, which takes no kernel.
     """
 
     inputs: Inputs
     dtype: torch.dtype
     first_layer: int
-    sums: list[Float[Tensor, " entry"]]
+    sums: list[Float[Tensor, "entry ..."]]
 
     def bad_entries(self) -> Bool[Tensor, " entry"]:
         last = self.sums[-1]
-        return torch.zeros(len(last), dtype=torch.bool) if last.is_meta else ~last.isfinite().cpu()
+        return (
+            torch.zeros(len(last), dtype=torch.bool)
+            if last.is_meta
+            else ~last.isfinite().view(len(last), -1).all(1).cpu()
+        )
 
     def warn_if_bad(self, is_bad: Bool[Tensor, " entry"] | None = None) -> None:
         """Warn about the first of the bad entries. By default those are the ones whose stream is not finite."""
@@ -45,7 +50,9 @@ class Trace:
         warnings.warn(self.explanation(entry), NonFiniteWarning, stacklevel=4)
 
     def explanation(self, entry: int) -> str:
-        bad_steps = [step for step, sums in enumerate(self.sums) if entry < len(sums) and not sums[entry].isfinite()]
+        bad_steps = [
+            step for step, sums in enumerate(self.sums) if entry < len(sums) and not sums[entry].isfinite().all()
+        ]
         if not bad_steps:
             place = f"in the final norm or the logits, after layer {self.first_layer + len(self.sums) - 2}"
         elif bad_steps[0] > 0:

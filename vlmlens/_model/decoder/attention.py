@@ -84,9 +84,11 @@ class Attention(Mixer):
         """`shifts` has an entry for each of `projections`. A layer without keys gets a `past` that is complete."""
         with span.without_hook_points():
             (q, gate_logits), *own = (self.project(x, *pair) for pair in zip(self.projections, shifts, strict=True))
-        q = self.hook_rot_q(_scaled(_rotate(self.hook_q(q), span), span))
+        q = self.hook_q(q)
+        q, k = _both_rotated(q, self.hook_k(own[0].heads), span) if own else (_rotate(q, span), q)
+        q = self.hook_rot_q(_scaled(q, span))
         if own:
-            k = self.hook_rot_k(_rotate(self.hook_k(own[0].heads), span))
+            k = self.hook_rot_k(k)
             v = self.hook_v(own[1].heads)
             past.append(*(span.visibility.without_padding(heads, span.columns) for heads in (k, v)))
 
@@ -204,8 +206,16 @@ def _rotate(x: Heads, span: Span) -> Heads:
 
 
 def _rotate_rows(x: Tensor, span: Span) -> Tensor:
-    partners = x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) if span.is_interleaved else x.roll(x.shape[-1] // 2, -1)
-    return (x * span.cos).add_(partners * span.signed_sin)
+    pairs = span.in_pairs(x)
+    first, second = (pairs.narrow(span.pair_axis, place, 1) for place in (0, 1))
+    return (first * span.turns[0]).addcmul_(second, span.turns[1]).flatten(-2)
+
+
+def _both_rotated(q: Heads, k: Heads, span: Span) -> tuple[Heads, Heads]:
+    if q.shape[1] > 1:
+        return _rotate(q, span), _rotate(k, span)
+    both = _rotate(torch.cat([q, k], dim=2), span)  # for one token, a kernel costs more than the copy
+    return both[:, :, : q.shape[2]], both[:, :, q.shape[2] :]
 
 
 def _scaled(q: Heads, span: Span) -> Heads:

@@ -45,7 +45,7 @@ class Decoder:
             for index in range(len(language.layers))
         ]
         self.blocks: Any = nn.ModuleList(blocks)
-        self.ln_final = Norm(language.norm, ends, ends.logit_multiplier)
+        self.ln_final = Norm(language.norm, ends, ends.logit_multiplier, is_final=True)
         self.unembed = hf.get_output_embeddings()
         self.frequencies = Frequencies(hf)
         self.sizes = tuple(block.sizes for block in blocks)
@@ -54,6 +54,9 @@ class Decoder:
         self.has_linear_attention = any(block.is_linear for block in blocks)
         self.lending_layers = {block.keys_from for block in blocks if block.keys_from is not None}
         self._adopted = [(parent, *named) for parent in (hf, *language.modules()) for named in parent.named_children()]
+        for module in self.blocks.modules():
+            if type(module).__module__.startswith(__package__ or ""):
+                vars(module).update(module._modules)  # torch's own lookup of a child takes as long as a small kernel
         self._bypassed = [module for block in blocks for module in block.bypassed]
 
     @property

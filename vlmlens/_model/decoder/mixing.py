@@ -35,10 +35,10 @@ def attend(q: Heads, past: Past, span: Span, scoring: Scoring) -> Heads:
     n_queries = q.shape[1]
     if scoring.cap is not None:  # no fused kernel caps its scores
         return torch.cat(list(_spelled_out_blocks(q, past, span, scoring)), dim=1)
+    if n_queries == 1 and (past.shared or (q.dtype == torch.float32 and not q.is_cuda)):
+        return _for_one_query(q, past, span, scoring.scale)
     if past.shared and n_queries <= FEW_QUERIES:
-        scores = scores_of(q, past, span.rows, scoring)
-        if n_queries > 1 or not span.visibility.is_causal_only:
-            scores.masked_fill_(~span.mask(slice(0, n_queries)), -torch.inf)
+        scores = scores_of(q, past, span.rows, scoring).masked_fill_(~span.mask(slice(0, n_queries)), -torch.inf)
         return mixed(scores.softmax(-1), past).to(q.dtype)
 
     keys, values = _joined(past)
@@ -89,6 +89,33 @@ def mixed(pattern: Scores, past: Past) -> Heads:
 def at_queries(x: Heads, places: Int[Tensor, "batch query"]) -> Int[Tensor, "batch query head d_head"]:
     """An index that gathers, or scatters, some of a span's queries in every variant."""
     return places.repeat(len(x) // len(places), 1)[:, :, None, None].expand(-1, -1, *x.shape[2:])
+
+
+def _for_one_query(q: Heads, past: Past, span: Span, scale: float) -> Heads:
+    """Each group of heads, and all variants, stand in for many queries. So no key is copied, and no score is moved."""
+    assert past.private is not None
+    dtype = torch.promote_types(q.dtype, torch.float32)
+    n_entries, n_kv_heads, n_private, d_head = past.private.keys.shape
+    hidden = None if span.visibility.is_causal_only else ~span.mask(slice(0, 1))
+    if past.shared is None:
+        keys, values = (x.flatten(0, 1) for x in past.private)
+        scores = torch.baddbmm(keys[:, :1, :1], q.reshape(len(keys), -1, d_head), keys.mT, beta=0, alpha=scale)
+        if hidden is not None:
+            scores.view(-1, span.rows, q.shape[2], 1, n_private).masked_fill_(hidden, -torch.inf)
+        return torch.bmm(scores.softmax(-1), values).view(q.shape)
+
+    def by_row(x: Tensor) -> Float[Tensor, "row kv_head variant entry d_head"]:
+        return x.to(dtype).unflatten(0, (-1, span.rows)).permute(1, 2, 0, 3, 4)
+
+    queries = by_row(q.reshape(n_entries, n_kv_heads, -1, d_head)).contiguous() * scale
+    keys, values = map(by_row, past.private)
+    own = (queries * keys).sum(-1, keepdim=True) if n_private == 1 else queries @ keys.mT
+    earlier = (queries.flatten(2, 3) @ past.shared.keys.to(dtype).mT).unflatten(2, queries.shape[2:4])
+    scores = torch.cat([earlier, own], dim=-1)
+    pattern = (scores if hidden is None else scores.masked_fill_(hidden[:, None], -torch.inf)).softmax(-1)
+    z = (pattern[..., :-n_private].flatten(2, 3) @ past.shared.values.to(dtype)).view(queries.shape)
+    z = z.addcmul(pattern[..., -1:], values) if n_private == 1 else z + pattern[..., -n_private:] @ values
+    return z.permute(2, 0, 1, 3, 4).reshape(q.shape).to(q.dtype)
 
 
 def _takes_groups(q: Heads) -> bool:

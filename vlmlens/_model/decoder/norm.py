@@ -1,5 +1,7 @@
 """RMSNorm and LayerNorm, and their hook points."""
 
+import math
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,13 +11,13 @@ from vlmlens_adapters.parts import Ends
 
 from vlmlens._model.decoder.span import Residual
 from vlmlens._model.decoder.weights import parameter
-from vlmlens._model.hooks.points import HookPoint
+from vlmlens._model.hooks.points import HookPoint, unless_changed
 
 
 class Norm(nn.Module):
     """As in TransformerLens, `hook_normalized` comes before the gain. A multiplier after the norm joins the gain."""
 
-    def __init__(self, hf: Any, ends: Ends, multiplier: float = 1) -> None:
+    def __init__(self, hf: Any, ends: Ends, multiplier: float = 1, *, is_final: bool = False) -> None:
         super().__init__()
         self.hf = hf
         self.gain_offset = ends.gain_offset
@@ -23,21 +25,29 @@ class Norm(nn.Module):
         self.uses_rms_norm = not ends.centers  # TransformerLens's decompositions ask this, and for `weight`
         self.has_bias = getattr(hf, "bias", None) is not None
         self.epsilon: float = hf.eps if hasattr(hf, "eps") else hf.variance_epsilon
+        self.is_final = is_final
+        self._root_width = math.sqrt(hf.weight.shape[-1])
+        self._least_length = torch.tensor(math.sqrt(self.epsilon) * self._root_width, device="cpu")
         self.hook_scale = HookPoint()
         self.hook_normalized = HookPoint()
 
     def forward(self, x: Residual) -> Residual:
         gain = self.weight
         precise = self.centered(x.to(gain.device, torch.promote_types(x.dtype, torch.float32)))
-        scale = self.hook_scale(self._length(precise))
-        normed = self.hook_normalized((precise / scale).to(x.dtype)) * gain
+        length = self._length(precise, is_guarded=self.is_final or x.shape[1] > 1)
+        if self.hook_scale.active:
+            scale = length / self._root_width
+            hooked = self.hook_scale(scale.clone())
+            length = unless_changed(length, hooked * self._root_width, hooked != scale)
+            length = length if hooked.requires_grad else length.detach()
+        normed = self.hook_normalized(self._divided(precise, length).to(x.dtype)) * gain
         normed = normed + self.b if self.has_bias else normed
         return normed.to(x.dtype) if self.gain_offset else normed
 
     def unhooked(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
         """What `forward` computes, in float32 and without passing a hook point."""
         precise = self.centered(x.to(torch.promote_types(x.dtype, torch.float32)))
-        normed = precise * (self.weight / self._length(precise))
+        normed = self._divided(precise, self._length(precise)) * self.weight
         return normed + self.b if self.has_bias else normed
 
     def centered(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
@@ -45,11 +55,18 @@ class Norm(nn.Module):
         return x if self.uses_rms_norm else x - x.mean(-1, keepdim=True)
 
     def scale_of(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... 1"]:
-        return self._length(self.centered(x))
+        return self._length(self.centered(x)) / self._root_width
 
-    def _length(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... 1"]:
-        scale = (x * x).mean(-1, keepdim=True).add_(self.epsilon).sqrt()
-        return scale.nan_to_num(nan=torch.nan, posinf=torch.nan)  # dividing by infinity would give a tidy zero
+    def _length(self, x: Float[Tensor, "... d_model"], *, is_guarded: bool = True) -> Float[Tensor, "... 1"]:
+        """√d_model times the scale, which takes fewer kernels than the scale does.
+
+        Dividing by infinity would give a tidy zero. A lone token needs no guard, since the final norm also sees it.
+        """
+        length = torch.hypot(torch.linalg.vector_norm(x, dim=-1, keepdim=True), self._least_length)
+        return length.nan_to_num(nan=torch.nan, posinf=torch.nan) if is_guarded else length
+
+    def _divided(self, x: Float[Tensor, "... d_model"], length: Float[Tensor, "... 1"]) -> Float[Tensor, "... d_model"]:
+        return torch.addcdiv(_zero_on(x.device), x, length, value=self._root_width)
 
     @property
     def weight(self) -> Float[Tensor, " d_model"]:
@@ -78,3 +95,9 @@ class NoNorm(nn.Module):
 
     def unhooked(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
         return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+@cache
+def _zero_on(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.zeros((), device=device)

@@ -72,12 +72,17 @@ class Span:
         return len(self.cos)
 
     @cached_property
-    def signed_sin(self) -> Float[Tensor, "batch pos 1 rotated"]:
-        """With the first of each pair negated, which spares each layer a negation."""
-        if self.is_interleaved:
-            return torch.stack([-self.sin[..., ::2], self.sin[..., 1::2]], dim=-1).flatten(-2)
-        first_half, second_half = self.sin.chunk(2, dim=-1)
-        return torch.cat([-first_half, second_half], dim=-1)
+    def turns(self) -> tuple[Tensor, ...]:
+        """What the first and what the second of each pair of dimensions is multiplied by, to give both rotated ones."""
+        (cos, other_cos), (sin, other_sin) = (self.in_pairs(x).unbind(self.pair_axis) for x in (self.cos, self.sin))
+        return tuple(torch.stack(pair, self.pair_axis) for pair in ((cos, other_sin), (-sin, other_cos)))
+
+    @property
+    def pair_axis(self) -> int:
+        return -1 if self.is_interleaved else -2
+
+    def in_pairs(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, 2) if self.is_interleaved else (2, -1))
 
     def mask(self, queries: slice) -> Tensor:
         """What a block of this span's queries sees. Every layer asks for the same, so small ones are kept."""

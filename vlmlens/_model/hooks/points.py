@@ -61,11 +61,21 @@ class HookPoint(hook_points.HookPoint):
 
     @property
     def active(self) -> bool:
-        return self.may_change or self.name in self.cursor.after_raw_hooks
+        """Most points are idle, and a run asks a thousand times, so this is spelt out."""
+        name, cursor = self.name, self.cursor
+        return bool(
+            name in cursor.before_raw_hooks
+            or name in cursor.after_raw_hooks
+            or self._forward_hooks
+            or self._forward_pre_hooks
+            or self._backward_hooks
+            or self._backward_pre_hooks
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
-        thinning = self.cursor.thinning
-        if thinning is None or not self.active:
+        if not self.active:
+            return x
+        if (thinning := self.cursor.thinning) is None:
             return self._through_steps(x)
         # Edits and hooks know each token by its own column, so they are shown the dropped ones too, as zeros.
         if not self.activation.is_map:
