@@ -4,6 +4,7 @@ import shutil
 import sys
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,13 @@ from vlmlens import HookedVLM, cli
 os.environ["OMP_NUM_THREADS"] = "1"  # for child processes; the tests run two at a time
 torch.set_num_threads(1)
 QUICK_FAMILIES = {"qwen2_vl", *checkpoints.EVERY_PART}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def on_the_cpu():
+    """Even beside a GPU. The tests that want one ask for it."""
+    with mock.patch("vlmlens._model.devices.default_device", return_value=None):
+        yield
 
 
 @pytest.fixture(scope="session")

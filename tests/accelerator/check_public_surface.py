@@ -175,7 +175,9 @@ def other_parts(model, base, source):
 
 
 def relevance(model, base, source):
-    found = [vl.saliency(model, base, metric=METRIC, method=method).scores for method in SaliencyMethod]
+    methods = [method for method in SaliencyMethod if method != "pixel_occlusion"]
+    found = [vl.saliency(model, base, metric=METRIC, method=method).scores for method in methods]
+    found.append(vl.saliency(model, base[1], metric=METRIC, method="pixel_occlusion", steps=2).heatmap() * 1000)
     sinks = vl.find_sinks(model, base)
     heads = vl.localising_heads(model, base[1:], where=at.last)
     _, cache = model.run_with_cache(base[1], names_filter=lambda name: "vision.blocks.1" in name and "_p" in name)
@@ -185,6 +187,11 @@ def relevance(model, base, source):
 def exploring(model, base, source):
     page = vl.explore(model, base[1], edit=vl.ablate(Site("z", heads=[(1, 0)])), max_new_tokens=2)
     return torch.tensor(list(map(float, re.findall(r'"probability": ([^,}]+)', page.html))), device="cpu")
+
+
+def graphs(model, base, source):
+    graph = vl.attribution_graph(model, base[1], metric=METRIC, size=1, where=at.last)
+    return graph.effects, graph.edges.tokens, len(vl.graph_page(graph).title)
 
 
 def interventions(model, base, source):
@@ -247,6 +254,7 @@ def autoencoders(model, base, source):
 CALLS = [
     relevance,
     exploring,
+    graphs,
     interventions,
     learning,
     autoencoders,

@@ -8,7 +8,7 @@ import re
 import resource
 import subprocess
 import sys
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 PARTS = {
@@ -30,8 +30,11 @@ PARTS = {
     "autoencoder": "dictionary",
     "features": "dictionary",
     "sweep_7b": "sweep",
-    "circuit_7b": "studies",
+    "discover": "release",
+    "host": "release",
+    "gpu": "gpu",
 }
+LIBRARIES = ("torch", "transformers", "transformer-lens", "nnsight")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
@@ -40,7 +43,7 @@ parser.add_argument("--default-kernel", action="store_true", help="use torch's o
 options = parser.parse_args()
 if unknown := set(options.parts) - set(PARTS):
     parser.error(f"there is no part {unknown.pop()}")
-parts = options.parts or (list(PARTS)[:-1] if options.device == "cpu" else ["sweep_7b", "circuit_7b"])
+parts = options.parts or (list(PARTS)[:-1] if options.device == "cpu" else ["gpu"])
 
 if len(parts) > 1:
     command = [sys.executable, "-m", "tests.benchmarks", "--device", options.device]
@@ -57,7 +60,7 @@ hardware = f"{named[1] if named else platform.processor()}, {torch.get_num_threa
 hardware = hardware if options.device == "cpu" else torch.cuda.get_device_name(options.device)
 print(
     f"\n{part.__doc__}\n  {hardware};",
-    *(f"{name} {version(name)}" for name in ("torch", "transformers", "transformer-lens", "nnsight")),
+    *(f"{each.name} {each.version}" for name in LIBRARIES for each in list(distributions(name=name))[:1]),
     flush=True,
 )
 with torch.no_grad():

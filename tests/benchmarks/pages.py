@@ -6,7 +6,8 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from tests.benchmarks.measuring import Timing, timed
+import vlmlens
+from tests.benchmarks.measuring import Timing, race, show, timed
 from tests.benchmarks.subjects import SMALL
 from vlmlens import HookedVLM, explore
 
@@ -16,12 +17,10 @@ _DRAWN = "new Promise(done => requestAnimationFrame(() => setTimeout(() => done(
 
 
 def explorer(device):
-    """The explorer of one photograph and a 32-token answer on SmolVLM-256M"""
-    model = HookedVLM.from_pretrained(SMALL, device=device)
-    for name, own in {"One tile": model.without_splitting(), "Split into tiles": model}.items():
-        inputs = own.prepare(REQUEST, PHOTOGRAPH)
-        seconds, page = timed(lambda own=own, inputs=inputs: explore(own, inputs))
-        print(f"  {name}, {inputs.shape[1]} tokens: {page} in {seconds:.0f} s; opens in {opening(page)}", flush=True)
+    """The explorer of one photograph, as one tile, and a 32-token answer on SmolVLM-256M"""
+    model = HookedVLM.from_pretrained(SMALL, device=device).without_splitting()
+    seconds, page = timed(lambda: explore(model, model.prepare(REQUEST, PHOTOGRAPH)))
+    print(f"  {page} in {seconds:.0f} s; opens in {opening(page)}", flush=True)
 
 
 def opening(page):
@@ -37,3 +36,14 @@ def opening(page):
             assert tab.inner_text("#summary")
             tab.close()
     return Timing.of(seconds)
+
+
+def saliency(device):
+    """One word's saliency map on SmolVLM-256M, from the picture's file to its pixels' scores"""
+    model = HookedVLM.from_pretrained(SMALL, device=device).without_splitting()
+
+    def heatmap():
+        inputs = model.prepare(REQUEST, PHOTOGRAPH, prefill="There is a")
+        return vlmlens.saliency(model, inputs, metric=vlmlens.answer_logprob("spoon")).heatmap()
+
+    show("vlmlens", race({"vlmlens": heatmap}, 3)[0]["vlmlens"])

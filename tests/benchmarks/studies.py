@@ -4,7 +4,7 @@ import torch
 from scipy.stats import spearmanr
 
 from tests.benchmarks.measuring import Timing, agree, show, timed
-from tests.benchmarks.subjects import small, wide
+from tests.benchmarks.subjects import small
 from vlmlens import HookedVLM, Site, analysis, at, attribution_sweep, binding, collect, logit_diff, patch_sweep
 from vlmlens._stimuli.asking import trial_inputs
 from vlmlens._stimuli.description import grid_trial
@@ -36,14 +36,6 @@ def rsa(device):
         ours,
         agree("HF", torch.stack(theirs), found, torch.float32),
     )
-
-
-def circuit_7b(device):
-    """The whole circuit study, 50 trials, at Qwen2-VL-7B's shape"""
-    plain = wide(device)
-    model = HookedVLM.from_hf(plain.hf, plain.processor)
-    binding.circuit(model, trials=2)
-    show("vlmlens", Timing.of([timed(lambda: binding.circuit(model, trials=50))[0] for _ in range(3)]))
 
 
 def attribution(device):

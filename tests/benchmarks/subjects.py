@@ -25,17 +25,24 @@ def small(device):
     return plain
 
 
-def wide(device):
+def wide(device, *, is_narrow=False):
     """Qwen2-VL-7B's shape with random weights: whole in bfloat16 on a GPU, and as deep as fits on a CPU."""
     config, tiny = checkpoints.config_and_processor("qwen2_vl")
     layers = 28 if device != "cpu" else min(28, int((psutil.virtual_memory().available - 12e9) / 0.94e9))
+    layers = 2 if is_narrow else layers
     if layers < 1:
         raise SystemExit("This needs 13 GB of free memory.")
     sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
+    sizes |= (
+        {"hidden_size": 512, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+        if is_narrow
+        else {}
+    )
+    tower = {"hidden_size": sizes["hidden_size"]} | ({"depth": 1, "embed_dim": 32, "num_heads": 2} if is_narrow else {})
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
     text = sizes | {
         "num_hidden_layers": layers,
-        "vocab_size": 152064,
+        "vocab_size": config.text_config.vocab_size if is_narrow else 152064,
         "rope_parameters": rope,
         "bos_token_id": 1,
         "eos_token_id": 2,
@@ -44,7 +51,7 @@ def wide(device):
         f"{name}_token_id": getattr(config, f"{name}_token_id")
         for name in ("image", "video", "vision_start", "vision_end")
     }
-    config = tf.Qwen2VLConfig(text_config=text, vision_config={"hidden_size": 3584}, tie_word_embeddings=False, **marks)
+    config = tf.Qwen2VLConfig(text_config=text, vision_config=tower, tie_word_embeddings=False, **marks)
     torch.manual_seed(0)
     with torch.device(device), no_init_weights():
         hf = tf.AutoModelForImageTextToText.from_config(

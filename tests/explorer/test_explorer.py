@@ -1,9 +1,14 @@
 """The page is used in headless Chromium, and what it shows is compared with the library and with plain transformers."""
 
 import re
+import shutil
+from urllib.request import urlopen
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
+from playwright.sync_api import sync_playwright
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import vlmlens as vl
@@ -90,6 +95,15 @@ def test_a_heads_map_is_transformers_own_attention(use, checkpoint, family, mode
         page.select_option("#head-measure", "attention")
         torch.testing.assert_close(on_the_heads(page), percentages.sum(-1).flatten(), atol=0.06, rtol=0)
 
+        page.locator(".cell").nth(1).click()
+        page.locator(".cell").nth(7).click(modifiers=["Shift"])
+        page.locator("figure svg").press("Shift+ArrowRight")
+        regional = percentages[..., [1, 7, 8]].sum(-1).flatten()
+        torch.testing.assert_close(on_the_heads(page), regional, atol=0.06, rtol=0)
+        page.locator(".ranked").first.press("Enter")
+        assert "layer {}, head {} looked".format(*divmod(int(regional.argmax()), 4)) in page.inner_text("#summary")
+        assert f"3 chosen regions have {regional.max():.1f}%" in page.inner_text("#summary")
+
 
 @pytest.mark.parametrize("through", [None, vl.Patchscope()], ids=["logit lens", "patchscope"])
 def test_a_region_and_a_layer_lead_to_the_lens(use, model, inputs, through):
@@ -112,7 +126,7 @@ def test_a_region_and_a_layer_lead_to_the_lens(use, model, inputs, through):
 def test_each_region_lies_on_its_own_pixels(use, inputs):
     @use
     def check(page):
-        frame = page.locator("svg image").bounding_box()
+        frame = page.locator("svg image").first.bounding_box()
         assert frame["width"] / frame["height"] == pytest.approx(1.4, abs=0.01)
         for cell in page.locator(".cell").all()[::5]:
             box = cell.bounding_box()
@@ -151,7 +165,7 @@ def test_the_keyboard_reaches_every_view_and_all_fits_a_laptop(use):
         )
         page.locator(".word").first.click()
         changed = set()
-        for _ in range(12):
+        for _ in range(16):
             before = page.inner_text("main")
             page.keyboard.press("ArrowRight")
             if page.inner_text("main") == before:
@@ -209,7 +223,7 @@ def test_two_pictures_in_every_kind_of_model(use, model):
 
     def check(page):
         every_view_and_mode(page)
-        assert ("has no map" in page.inner_text("#summary")) == bool(model.adapter.placeless)
+        assert ("has no regions" in page.inner_text("#summary")) == bool(model.adapter.placeless)
         assert "Picture 2" in page.text_content("#view")
 
     use(check, inputs, edit=vl.add(Site("resid_post", layers=1), torch.ones(model.cfg.d_model)))
@@ -250,3 +264,115 @@ def test_what_it_cannot_show_is_named(model, inputs):
         vl.explore(model, model.prepare(TEXT))
     with model.edited(vl.ablate(Site("z"))), pytest.raises(ValueError, match="`edit=`"):
         vl.explore(model, inputs)
+
+
+def test_the_map_that_is_drawn_is_the_heatmap(use, model, inputs):
+    _, words = answer(model, inputs)
+    heatmap = vl.saliency(model, inputs, metric=vl.answer_logprob(vl.exactly(words[0].ids))).heatmap()
+    expected = torch.nn.functional.adaptive_avg_pool2d(heatmap[None], 48)[0].abs()
+
+    @use
+    def check(page):
+        page.locator(".word").first.click()
+        drawn = Image.open(urlopen(page.get_attribute(".heat", "href")))
+        opacity = torch.tensor(np.array(drawn.getchannel("A"))).float()
+        torch.testing.assert_close(opacity / opacity.max(), expected / expected.max(), atol=0.08, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["idefics3"])
+def test_under_tiling_a_heads_attention_adds_up_and_its_text_can_be_read(use, model, inputs, monkeypatch):
+    _, cache = model.run_with_cache(inputs, names_filter="blocks.1.attn.hook_pattern")
+    attention = 100 * cache["blocks.1.attn.hook_pattern"][0, 2, -1]
+    is_image = inputs.image_index[0] >= 0
+    first, last = is_image.nonzero()[[0, -1], 0].tolist()
+
+    @use
+    def check(page):
+        page.locator(".word").first.click()
+        page.click(f"[data-head='{model.cfg.n_heads + 2}']")
+        account = page.inner_text("#summary").partition("Its attention: ")[2]
+        parts = {name: float(share) for name, share in re.findall(r"(\w[^,\d]*) ([\d.]+)%", account)}
+        assert sum(parts.values()) == pytest.approx(100, abs=0.4)
+        assert parts["markers inside the picture"] == pytest.approx(
+            float(attention[first:last][~is_image[first:last]].sum()), abs=0.1
+        )
+        shown = page.locator("#prompt span").evaluate_all(
+            "all => all.map(s => [s.dataset.share, s.style.backgroundColor])"
+        )
+        after = zip(shown[::-1], attention[last + 1 :].flip(0).tolist(), strict=False)
+        assert all(text == (f"{share:.1f}%" if share >= 1 else "") for (text, _), share in after)
+        assert len({color for text, color in shown if text}) > 2
+
+
+def test_the_strongest_region_is_that_of_all_pictures(use, model):
+    inputs = model.prepare(TEXT, [picture(0), picture(1)], prefill=STEM)
+    (found,) = vl.answer_saliency(model, inputs, max_new_tokens=N_TOKENS, where=at.image())
+
+    def check(page):
+        for number, scores in enumerate(found.scores):
+            page.locator(".word").nth(number).click()
+            strongest = int(inputs.image_index[0, scores.argmax()])
+            assert page.input_value("#view") == str(strongest)
+            page.select_option("#view", str(1 - strongest))
+            assert f"Picture {strongest + 1}" in page.inner_text("#summary") and not page.locator(".outline").count()
+            as_printed(torch.tensor(last_number(page.inner_text("#summary"))), scores.max())
+
+    use(check, inputs)
+
+
+def test_a_region_among_very_many_shows_its_word_when_it_is_chosen(use, model, monkeypatch):
+    monkeypatch.setattr(model.processor.image_processor.size, "longest_edge", 400**2)
+    inputs = model.prepare(TEXT, picture(0, (400, 400)), prefill=STEM)
+
+    def check(page):
+        page.check("[value=lens]")
+        assert page.locator(".cell").count() > 150 and "see its word" in page.inner_text("#marks")
+        page.locator(".cell").nth(40).click()
+        word = page.locator(".cell-word").text_content()
+        assert f"“{word}”" in page.locator(".layer[aria-pressed=true] .guess").first.get_attribute("title")
+
+    use(check, inputs)
+
+
+def test_the_controls_agree_with_the_picture_after_going_back(use):
+    @use
+    def check(page):
+        page.click("[data-layer='1']")
+        page.locator(".word").first.click()
+        assert page.is_checked("[value=saliency]") and "supports" in page.inner_text("#map-legend")
+        page.check("[value=lens]")
+        page.goto("data:text/html,elsewhere")
+        page.go_back()
+        assert page.is_checked("[value=lens]") == ("probability" in page.inner_text("#map-legend"))
+
+
+@pytest.mark.parametrize("family", ["llava"])
+def test_a_crop_an_empty_map_a_cut_answer_and_a_typed_marker_are_shown_for_what_they_are(use, model):
+    marker = model.tokenizer.eos_token
+    inputs = model.prepare(f"red {marker} blue", picture(0, (200, 100)), prefill=STEM)
+
+    def check(page):
+        assert "never saw it" in page.inner_text("#marks") and "M50 0H150V100H50Z" in page.locator(
+            ".cropped"
+        ).first.get_attribute("d")
+        assert marker in page.inner_text("#prompt") and "cut off" in page.inner_text("#answers")
+        page.get_by_role("group", name="With the edit", exact=True).locator(".word").first.click()
+        assert "No region supports it" in page.inner_text("#summary")
+        assert not page.locator("figure").last.locator(".outline").count()
+
+    use(check, inputs, edit=vl.ablate(Site("embed", where=at.image())))
+
+
+@pytest.mark.slow
+def test_firefox_shows_the_same_numbers(model, inputs, tmp_path):
+    if not (program := shutil.which("firefox-esr") or shutil.which("firefox")):
+        pytest.skip("Firefox is not installed")
+    vl.explore(model, inputs, max_new_tokens=N_TOKENS).save(tmp_path / "page.html")
+    (found,) = vl.answer_saliency(model, inputs, max_new_tokens=N_TOKENS)
+    unemulated = dict.fromkeys(("color_scheme", "reduced_motion", "forced_colors", "contrast"), "null")
+    with sync_playwright() as playwright:
+        page = playwright.firefox.launch(channel="moz-firefox", executable_path=program).new_page(**unemulated)
+        page.goto((tmp_path / "page.html").as_uri())
+        page.locator(".word").first.click()
+        as_printed(on_the_picture(page), found.scores[0, inputs.image_index[0] >= 0])
+        every_view_and_mode(page)

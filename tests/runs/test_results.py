@@ -7,12 +7,18 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from sae_lens.config import SAETrainerConfig
+from sae_lens.training.sae_trainer import SAETrainer
 from safetensors.torch import load_file
 
 import vlmlens as vl
 from tests.plain import STEM, TEXT, close, picture
 from tests.studies.taught import taught, write_table
 from vlmlens import Site, at, binding, circuits
+from vlmlens._dictionaries import training
+from vlmlens._dictionaries.checkpoints import resume_trainer
+from vlmlens._storage.files import read_tensors
+from vlmlens._storage.old_formats.studies import trainer_file
 
 HERE = Path(__file__).parent
 METRIC = vl.logit_diff("red", "blue")
@@ -39,6 +45,7 @@ def one_of_each_kind(model, task):
         vl.logit_attribution(model, pairs),
         vl.saliency(model, pairs[0]),
         *vl.answer_saliency(model, rows[0], max_new_tokens=2),
+        vl.attribution_graph(model, pairs[0], size=3),
         vl.find_sinks(model, rows[0]),
         vl.find_registers(model, rows[:2], ratio=1.1),
         vl.probe_sweep(model, model.prepare(task), task.answers, layers=[1, 3], folds=2, shuffles=3),
@@ -117,6 +124,15 @@ def test_circuits_of_format_2_keep_their_units(model):
     inputs = model.prepare(TEXT, picture(0, (28, 28)), prefill=STEM)
     edits = {"circuit": vl.ablate(features), "by number": sae.ablate([0, 2, 7])}
     close(*vl.edit_grid(model, inputs, edits, metric=METRIC).scores[0])
+
+
+def test_a_training_run_of_format_2_is_resumed_from_its_weights(tmp_path):
+    folder = shutil.copytree(HERE / "format_2" / "sae_training", tmp_path / "training")
+    stored, notes = read_tensors(folder / "trainer.safetensors")
+    trainer = SAETrainer(SAETrainerConfig(total_training_samples=2560), training._new_sae(64, 8, 2, 0), iter([]))
+    assert trainer_file(folder / "new", "other settings") == folder / "new"
+    resume_trainer(trainer, trainer_file(folder / "new", notes["training"]))
+    assert trainer.n_training_steps == 5 and trainer.sae.W_dec.equal(stored["W_dec"])
 
 
 def test_features_that_were_stored_in_format_2_spare_the_tower(model, tmp_path):

@@ -96,6 +96,8 @@ def _collect_batch(
     fullest_pack = max((len(pack.paths) for pack in packs or ()), default=1)
 
     def size_at(start: int, budget: Budget) -> int:
+        if model.device.type == "cpu" and any(site.kind.in_tower for site in sites):
+            return 1  # one picture fills the cores, and several would be encoded twice; see `Tower.features`
         width = len(packs[start].row) if packs else inputs.shape[1]
         return budget.count(width * budget.working + budget.tower(inputs) + fullest_pack * kept_a_row, share=0.5)
 

@@ -30,6 +30,7 @@ from vlmlens._metrics.metrics import MetricLike, as_metric
 from vlmlens._model.checksums import digest
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.identity import ModelIdentity, digests
+from vlmlens._storage.old_formats.studies import trainer_file
 from vlmlens._work.processes import is_main, rank_and_count
 
 _STEPS_A_BUFFER = 100  # then the trainer is saved, and other shards are drawn
@@ -199,7 +200,7 @@ def _fitted(sae: Any, shards: Shards, schedule: Schedule, folder: Path, device: 
         device=str(device),
     )
     trainer = SAETrainer(settings, sae.to(device), batches())
-    resume_trainer(trainer, path)
+    resume_trainer(trainer, trainer_file(path, label))
     with torch.enable_grad():
         trainer.fit()
     save_trainer(trainer, path)

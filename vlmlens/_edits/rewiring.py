@@ -39,6 +39,7 @@ from vlmlens._model.hooks.register import (
 )
 from vlmlens._model.memory import check_fits
 
+_FEW_KEPT = 0.06  # of the edges. Up to here, a CPU does better to read just those senders
 _COPIES_OF_A_PORT = 6  # while it is changed and normed
 
 
@@ -68,6 +69,8 @@ class SenderChanges:
         self._changes: Float[Tensor, "row sender pos d_model"] = torch.empty(0)
         self._depth = 0  # how many blocks' scaling of the stream the changes have had
         self._waiting_heads: Compared | None = None  # for the scale of the norm after them
+        self._total: Float[Tensor, "row pos d_model"] = torch.empty(0)  # of some senders, which the input is not among
+        self._n_totalled = 1
 
     @staticmethod
     def bytes_a_token(cfg: Config) -> int:
@@ -99,6 +102,12 @@ class SenderChanges:
         self._carry_to(port.depth, device)
         return self._changes[:, senders].flatten(2)
 
+    def total(self, stop: int) -> Float[Tensor, "row 1 pos*d_model"]:
+        """The sum over the senders before `stop`, which only grows. Each is read once."""
+        self._total = self._total + self._changes[:, self._n_totalled : stop].sum(1)
+        self._n_totalled = stop
+        return (self._total + self._changes[:, 0]).flatten(1)[:, None]
+
     def _start(self, change: Float[Tensor, "row pos d_model"]) -> None:
         rows, tokens, d_model = change.shape
         self._changes = torch.empty(0)  # frees the earlier tokens' first
@@ -108,12 +117,14 @@ class SenderChanges:
         self._changes = change.new_empty(rows, self.wiring.n_senders, tokens, d_model)
         self._changes[:, 0] = change
         self._depth = 0
+        self._total, self._n_totalled = torch.zeros_like(change), 1
 
     def _carry_to(self, depth: int, device: torch.device) -> None:
-        self._changes = self._changes.to(device)
+        self._changes, self._total = self._changes.to(device), self._total.to(device)
         for layer in range(self._depth, depth):
             if (block := self.model.blocks[layer]).layer.stream_scale:
                 self._changes[:, : self.wiring.first_sender(layer + 1)] *= block.stream_scale.to(device)
+                self._total = self._total * block.stream_scale.to(device)
         self._depth = max(self._depth, depth)
 
     def _after_their_norm(self, block: Any, scales: Compared) -> Float[Tensor, "row pos head d_model"]:
@@ -201,7 +212,13 @@ class _Receivers:
 
     def _summed(self, is_patched: Bool[Tensor, "row receiver sender"], first: int, device: torch.device) -> Tensor:
         senders = slice(first, first + is_patched.shape[2])
-        return is_patched.to(device).float() @ self.changes.of(senders, self.ports[0], device)
+        changes = self.changes.of(senders, self.ports[0], device)
+        if first or not changes.is_cpu or changes.requires_grad or (~is_patched).float().mean() > _FEW_KEPT:
+            return is_patched.to(device).float() @ changes
+        summed = self.changes.total(senders.stop).repeat(1, is_patched.shape[1], 1)
+        for row, receiver, sender in (~is_patched).nonzero().tolist():
+            summed[row, receiver] -= changes[row, sender]
+        return summed
 
 
 def overwrites_the_stream(model: HookedVLM) -> bool:

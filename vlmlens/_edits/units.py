@@ -45,8 +45,12 @@ class UnitPatch:
     def sites(self) -> list[Site]:
         if self.units.kind == UnitKind.FEATURES:
             return [sae.site for sae in self.units.autoencoders]  # a transcoder writes later in the same layer
-        kinds = [RESID_POST, EMBED] if self.units.kind == UnitKind.EDGES else [ACTIVATION_OF[self.units.kind]]
-        return [Site(kind.name, where=at.all if self.source is None else WITH_A_SOURCE) for kind in kinds]
+        where = at.all if self.source is None else WITH_A_SOURCE
+        if self.units.kind == UnitKind.EDGES:
+            return [Site(kind.name, where=where) for kind in (RESID_POST, EMBED)]
+        by_layer = self.patched.split(self.units.counts, dim=1) if self.patched.numel() else ()
+        layers = [layer for layer, own in enumerate(by_layer) if own.any()]  # so that a grid resumes at the first
+        return [Site(ACTIVATION_OF[self.units.kind].name, layers=layers or None, where=where)]
 
     def _held_bytes(self, cfg: Config) -> int:
         return SenderChanges.bytes_a_token(cfg) if self.units.kind == UnitKind.EDGES else 0

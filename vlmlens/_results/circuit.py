@@ -226,9 +226,10 @@ class Circuit(Measurement):
 
     @method
     def _curve(
-        self, model: HookedVLM, pairs: Pairs, shares: list[float], seed: int, *, memory: int | None
+        self, model: HookedVLM, pairs: Pairs, shares: list[float], seed: int | None, *, memory: int | None
     ) -> Faithfulness:
         self.identity.check(model, "This circuit")
+        seed = None if seed is None else integer(seed, "The seed", minimum=0)
         counts = [self._total if share == 1 else len(self.top(share=share)) for share in shares]
         order = torch.cat([self.members, (~self._is_member).nonzero()[:, 0]])
         # Most features are dead on any one task, and a control that was made of those could not fail.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import Self
 
@@ -13,11 +14,11 @@ from torch import Tensor
 from vlmlens._activations.budget import Budget
 from vlmlens._activations.units import Units
 from vlmlens._activations.wiring import UnitKind
-from vlmlens._conversion import integer
 from vlmlens._edits.changes import Edit
 from vlmlens._edits.rewiring import overwrites_the_stream
 from vlmlens._edits.units import UnitPatch
 from vlmlens._engine.job import Job
+from vlmlens._engine.scoring import score_edits
 from vlmlens._inputs.groups import Groups
 from vlmlens._measurement import Measurement
 from vlmlens._metrics.pairs import Pairs
@@ -120,18 +121,20 @@ def measure_curve(
     is_candidate: Bool[Tensor, " unit"],
     shares: Sequence[float],
     counts: Sequence[int],
-    seed: int,
+    seed: int | None,
 ) -> Faithfulness:
-    """Keep the first `count` units of `order`, or as many random candidates, and patch all others."""
+    """Keep the first `count` units of `order`, or as many random candidates, and patch all others.
+
+    Without a seed, no random ones are drawn.
+    """
     assert job.pairs is not None
     numbers = job.pairs.numbers
-    seed = integer(seed, "The seed", minimum=0)
-    sizes = sorted({0, *counts})
-    random_sizes = [size for size in sizes if 0 < size < len(order)]  # none, or all, can be drawn in only one way
+    sizes = sorted({0, *counts} - {len(order)})
+    random_sizes = [] if seed is None else sizes[1:]  # none, or all, can be drawn in only one way
 
     def patches(part: Job) -> Iterable[Tensor]:
         draws = [
-            np.random.default_rng([seed, numbers[row]]).permutation(int(is_candidate.sum())) for row in part.places
+            np.random.default_rng([seed or 0, numbers[row]]).permutation(int(is_candidate.sum())) for row in part.places
         ]
         random_rank = torch.full((len(part), len(order)), len(order))
         random_rank[:, is_candidate] = torch.from_numpy(np.stack(draws))
@@ -139,8 +142,12 @@ def measure_curve(
         yield from (random_rank >= size for size in random_sizes)
 
     whole, *leads = patched_leads(job, among, patches).T
-    by_size = dict(zip(sizes, leads[: len(sizes)], strict=True))
-    drawn = by_size | dict(zip(random_sizes, leads[len(sizes) :], strict=True))
+    by_size = dict(zip(sizes, leads[: len(sizes)], strict=True)) | {len(order): whole}
+    drawn = (
+        by_size
+        | dict.fromkeys(sizes[1:], whole * torch.nan)
+        | dict(zip(random_sizes, leads[len(sizes) :], strict=True))
+    )
     circuit, random = (torch.stack([found[count] for count in counts], dim=1) for found in (by_size, drawn))
     empty = by_size[0][:, None]
     kept = circuit - empty, random - empty
@@ -151,11 +158,6 @@ def measure_curve(
 def patched_leads(job: Job, among: Units, patches: Callable[[Job], Iterable[Tensor]]) -> Float[Tensor, "row run"]:
     """Each pair's lead in a plain run, and then with each set of units that `patches` marks for its part."""
     model = job.model
-    cfg = model.cfg
-    held = cfg.d_mlp if among.kind == UnitKind.NEURONS else 2 * cfg.d_model
-
-    def bytes_a_row(budget: Budget) -> int:
-        return job.width * (2 * cfg.n_layers * held * cfg.dtype.itemsize + budget.past + budget.working)
 
     def run(part: Job) -> Tensor:
         patch = UnitPatch("patch", among, torch.empty(0), part.source)._fetched(model, part.budget.bytes)
@@ -165,4 +167,21 @@ def patched_leads(job: Job, among: Units, patches: Callable[[Job], Iterable[Tens
                 leads.append(read(model, part.base, part.reading, part.budget).float().cpu())
         return torch.stack(leads, dim=1)
 
-    return torch.cat(job.map(run, bytes_a_row, f"Patching {among.kind}"))
+    return torch.cat(job.map(run, partial(_bytes_a_row, job, among), f"Patching {among.kind}"))
+
+
+def single_losses(job: Job, among: Units, units: Int[Tensor, " unit"]) -> Float[Tensor, "row unit"]:
+    """The lead that is lost when each of some units is patched alone. A run resumes at its unit's layer."""
+
+    def run(part: Job) -> Tensor:
+        patch = UnitPatch("patch", among, torch.empty(0), part.source)._fetched(job.model, part.budget.bytes)
+        every_unit = torch.arange(sum(among.counts))[None]
+        return -score_edits(part, [Edit((replace(patch, patched=every_unit == unit),)) for unit in units]).by_edit
+
+    return torch.cat(job.map(run, partial(_bytes_a_row, job, among), f"Patching {among.kind}"))
+
+
+def _bytes_a_row(job: Job, among: Units, budget: Budget) -> int:
+    cfg = budget.cfg
+    held = cfg.d_mlp if among.kind == UnitKind.NEURONS else 2 * cfg.d_model
+    return job.width * (2 * cfg.n_layers * held * cfg.dtype.itemsize + budget.past + budget.working)

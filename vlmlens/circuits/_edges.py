@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
+from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from vlmlens._activations.wiring import Port, Role
 from vlmlens._edits.rewiring import Compared, SenderChanges
 from vlmlens._engine.gradients import Gradients, Place
+from vlmlens._model.decoder.norm import NoNorm
 from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.hooks.register import (
     ATTENTION_SCALE,
@@ -32,6 +34,7 @@ from vlmlens._model.hooks.register import (
     VALUES,
     Activation,
 )
+from vlmlens._model.kernels import projected
 
 _PROJECTED = (QUERIES, KEYS, VALUES)  # in the order of `HEAD_INPUTS`
 BY_STEP = (*_PROJECTED, OUTPUT_GATE, RESID_PRE)
@@ -83,15 +86,27 @@ class PathGradients:
             return self.mean[Place(port.activation, port.layer)][None].to(device)
         which = HEAD_INPUTS.index(port.activation)
         stream = torch.stack(list(self.by_step[Place(RESID_PRE, port.layer)])).to(device)
-        normed = block.ln1.unhooked(stream)
+        norm, projection = block.ln1, block.attn.projections[which]
+
+        def linear(normed: Tensor) -> Float[Tensor, "step pos head d"]:
+            return projected(projection.linear, normed.to(stream.dtype)).unflatten(-1, (port.n_receivers, -1))
+
+        outputs = linear(norm.unhooked(stream))
         with torch.enable_grad():
-            inputs = stream.float()[:, :, None].repeat(1, 1, port.n_receivers, 1).requires_grad_()
-            shift = block.ln1.unhooked(inputs) - normed[:, :, None]
-            heads, gate_logits = block.attn.project(normed.to(stream.dtype), block.attn.projections[which], shift)
+            heads, gate_logits = block.attn.finished(outputs.requires_grad_(), projection)
             made = {_PROJECTED[which]: heads} | ({} if gate_logits is None else {OUTPUT_GATE: gate_logits.sigmoid()})
             at_made = [torch.stack(list(self.by_step[Place(kind, port.layer)])).to(device) for kind in made]
-            (gradient,) = torch.autograd.grad(list(made.values()), inputs, at_made)
-        return gradient.mean(0).transpose(0, 1)
+            gradient = torch.autograd.grad(list(made.values()), outputs, at_made)[0].float()
+        weights = block.attn._by_head(projection).float()
+        if isinstance(norm, NoNorm):
+            return gradient.mean(0).transpose(0, 1) @ weights.mT
+        # The norm's Jacobian divides by the scale, and takes away the part along the stream. Both are linear, so the
+        # steps are averaged before anything is as wide as the stream.
+        scale = norm.scale_of(stream.float())
+        gradient = gradient / scale[..., None] / len(stream)
+        along = (gradient * (outputs.detach() - linear(norm.b[None])).float()).sum(-1) / stream.shape[-1]
+        taken_away = einsum(along, norm.centered(stream.float()) / scale, "step pos head, step pos m -> head pos m")
+        return norm.centered(gradient.sum(0).transpose(0, 1) @ weights.mT * norm.weight) - taken_away
 
 
 def edge_effects(model: HookedVLM, changes: Differences, gradients: PathGradients) -> Float[Tensor, " edge"]:

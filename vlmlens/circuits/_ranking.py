@@ -20,7 +20,7 @@ from vlmlens._activations.sites import Site
 from vlmlens._activations.units import Units
 from vlmlens._activations.values import Activations
 from vlmlens._activations.wiring import UnitKind, Wiring
-from vlmlens._conversion import integer
+from vlmlens._conversion import integer, listed
 from vlmlens._edits.rewiring import Compared, SenderChanges, overwrites_the_stream, sending_activations
 from vlmlens._edits.units import ACTIVATION_OF
 from vlmlens._engine.cell_scores import patch_cells
@@ -44,20 +44,28 @@ Sums = dict[str, Float[Tensor, "region unit"]]  # over pairs, by the kind of uni
 
 
 @method
-def rank_units(model: HookedVLM, pairs: PairsLike, *, steps: int = 5, memory: int | None = None) -> dict[str, Circuit]:
+def rank_units(
+    model: HookedVLM, pairs: PairsLike, *, kinds: Sequence[str] | None = None, steps: int = 5, memory: int | None = None
+) -> dict[str, Circuit]:
     """A ranking each of the "heads", "neurons" and "edges", by the lead that is lost when a unit is patched.
 
     Heads at the last token are patched exactly. All else is estimated, by gradients that are averaged over `steps` runs
     between the base and the source. `check_estimates` tells how good the estimates are. Layers with a mixture of
-    experts have no neurons. Under an edit that overwrites the residual stream, there are no edges.
+    experts have no neurons. Under an edit that overwrites the residual stream, there are no edges. `kinds` asks for
+    only some of the three.
     """
     steps = integer(steps, "`steps`", minimum=1)
     pairs = as_pairs(model, pairs, memory=memory)
     job = Job.of(model, pairs, pairs.source, memory=memory)
     check_has_a_gradient(job, "Ranking units")
     wiring = Wiring.of(model.cfg)
-    kinds = [kind for kind in wiring.kinds if kind != UnitKind.EDGES or not overwrites_the_stream(model)]
-    counts = {str(kind): wiring.count(kind) for kind in kinds}
+    asked = wiring.kinds if kinds is None else list(map(UnitKind, listed(kinds)))
+    ranked = [
+        kind for kind in wiring.kinds if kind in asked and (kind != UnitKind.EDGES or not overwrites_the_stream(model))
+    ]
+    if not ranked:
+        raise ValueError(f"This model has no {' or '.join(asked) or 'such units'} to rank.")
+    counts = {str(kind): wiring.count(kind) for kind in ranked}
 
     def of_some_pairs(some: Job) -> Sums:
         return _added(
@@ -68,7 +76,7 @@ def rank_units(model: HookedVLM, pairs: PairsLike, *, steps: int = 5, memory: in
 
     sums = _added(job.map(of_some_pairs, _PAIRS_SUMMED, "Ranking"))
     return {
-        kind: Circuit._ranking(Units(kind, wiring), sums[kind] / len(job), ModelIdentity.of(model)) for kind in kinds
+        kind: Circuit._ranking(Units(kind, wiring), sums[kind] / len(job), ModelIdentity.of(model)) for kind in ranked
     }
 
 
@@ -85,10 +93,8 @@ def _bytes_a_token(budget: Budget, steps: int) -> int:
 def _effects(counts: Mapping[str, int], steps: int, part: Job) -> Sums:
     assert part.source is not None
     model, budget = part.model, part.budget
-    last = Cells.of(model, part.base, HEAD_OUTPUTS.name, at.last, layers=None)
-    exact = -patch_cells(part, last, last.all).by_edit.sum(0)
-
-    sites = [Site(kind.name) for kind in sending_activations(model) + [NEURONS] * ("neurons" in counts)]
+    senders = sending_activations(model) if "edges" in counts else [HEAD_OUTPUTS]
+    sites = [Site(kind.name) for kind in senders + [NEURONS] * ("neurons" in counts)]
     sides = list(
         zip(
             sites, *(collect(model, side, sites, memory=budget.bytes) for side in (part.base, part.source)), strict=True
@@ -113,7 +119,9 @@ def _effects(counts: Mapping[str, int], steps: int, part: Job) -> Sums:
             for kind, found in sums.items():
                 effects = edge_effects(model, changes, here) if kind == "edges" else _node_effects(kind, changes, here)
                 found[region] += effects * (len(shares) / steps)
-    sums["heads"][list(Region).index(Region.LAST_TOKEN)] = exact
+    if "heads" in sums:
+        last = Cells.of(model, part.base, HEAD_OUTPUTS.name, at.last, layers=None)
+        sums["heads"][list(Region).index(Region.LAST_TOKEN)] = -patch_cells(part, last, last.all).by_edit.sum(0)
     return sums
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-import torch
 from jaxtyping import Float, Int
 from scipy import stats
 from torch import Tensor
@@ -17,7 +16,7 @@ from vlmlens._model.hooked import HookedVLM
 from vlmlens._model.identity import ModelIdentity
 from vlmlens._model.methods import method
 from vlmlens._results.circuit import Circuit
-from vlmlens._results.faithfulness import Faithfulness, patched_leads, unit_job
+from vlmlens._results.faithfulness import Faithfulness, single_losses, unit_job
 from vlmlens._results.sweep import Sweep
 from vlmlens.tasks._pairing import PairsLike, as_pairs
 
@@ -62,17 +61,20 @@ def faithfulness(
     *,
     shares: Sequence[float] = SHARES,
     seed: int = 0,
+    random: bool = True,
     memory: int | None = None,
 ) -> Faithfulness:
     """Keep each top share of a ranking or a sweep, and patch all else. Use other pairs than those that gave it.
 
-    If it holds only some of the model's units, the default shares end with all of those.
+    If it holds only some of the model's units, the default shares end with all of those. `random=False` leaves out the
+    random circuits, which halves the work when you only choose a size.
     """
     circuit = _as_circuit(ranking)
     if shares is SHARES:
         shares = [*(share for share in SHARES if share < circuit.share), circuit.share]
     chosen = [number(share, "A share") for share in listed(shares)]
-    return circuit._curve(model, as_pairs(model, pairs, held_out=True, memory=memory), chosen, seed, memory=memory)
+    pairs = as_pairs(model, pairs, held_out=True, memory=memory)
+    return circuit._curve(model, pairs, chosen, seed if random else None, memory=memory)
 
 
 @method
@@ -90,8 +92,7 @@ def check_estimates(
     ranks = np.unique(np.geomspace(1, len(circuit), integer(count, "`count`", minimum=2)).round().astype(int)) - 1
     units = circuit.members[ranks]
     job = unit_job(model, as_pairs(model, pairs, memory=memory), circuit._among, memory)
-    leads = patched_leads(job, circuit._among, lambda _: (torch.arange(circuit._total)[None] == unit for unit in units))
-    real = (leads[:, :1] - leads[:, 1:]).mean(0)
+    real = single_losses(job, circuit._among, units).mean(0)
     return Agreement(units, circuit.scores.sum(0)[units], real, identity=ModelIdentity.of(model))
 
 

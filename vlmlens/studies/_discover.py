@@ -7,7 +7,8 @@ from itertools import pairwise
 from typing import Any, Unpack
 
 from vlmlens import Circuit, HookedVLM, pair_rows, score_task
-from vlmlens._conversion import integer
+from vlmlens._conversion import integer, listed
+from vlmlens._work.progress import announce
 from vlmlens.circuits import (
     check_estimates,
     faithfulness,
@@ -16,7 +17,7 @@ from vlmlens.circuits import (
 )
 from vlmlens.circuits._testing import SHARES
 from vlmlens.runs import Options, Run, register_study
-from vlmlens.studies._discovery import PAIRS, SMALL, Discovery, Measured, chosen_size
+from vlmlens.studies._discovery import KINDS, PAIRS, SMALL, Discovery, Measured, chosen_size, circuit_claim
 from vlmlens.studies._discovery_examples import illustrations
 from vlmlens.studies._discovery_figures import figures
 from vlmlens.studies._discovery_report import report
@@ -35,6 +36,7 @@ def discover(
     folder: str | os.PathLike[str] | None = None,
     instruction: str | None = None,
     only: Sequence[str] | Mapping[str, Any] | None = None,
+    kinds: Sequence[str] | None = None,
     pairs: int = 64,
     longest_side: int | None = None,
     memory: float | None = None,
@@ -66,6 +68,7 @@ def discover(
         folder: As for `Task.of`.
         instruction: As for `Task.of`.
         only: Keep the rows with these values, such as `["split=test"]`.
+        kinds: Which of "heads", "neurons" and "edges" to study; by default all. Heads are always studied, and first.
         pairs: The most pairs in each half.
         longest_side: Shrink any picture that is longer than this many pixels.
         memory: Bytes to spend on activations.
@@ -76,42 +79,52 @@ def discover(
     if options.get("trials") is not None:
         options["trials"] = min(len(task), integer(options["trials"], "The number of trials", minimum=1))
     settings = {"task": task.checksum, "pairs": integer(pairs, "`pairs`", minimum=3), "longest_side": longest_side}
+    chosen = [kind for kind in KINDS if kinds is None or kind in ("heads", *listed(kinds))]
+    if unknown := set(listed(kinds or [])) - set(KINDS):
+        raise ValueError(f"The kinds of unit are {', '.join(KINDS)}; not {min(unknown)!r}.")
+    settings |= {} if len(chosen) == len(KINDS) else {"kinds": chosen}
     budget = None if memory is None else integer(memory, "`memory`, in bytes,", minimum=1)
     with Run(STUDY, lab.model, options, trials=(len(task), len(task)), **settings) as run:
         with run.resumable():
             score = score_task(lab, sampled(task, run), longest_side=longest_side, memory=budget)
             pairing = pair_rows(score, pairs=pairs, seed=run.seed, memory=budget)
-            measured = _measure(lab.model, score, pairing, run.seed, budget)
+            measured = _measure(lab.model, score, pairing, chosen, run.seed, budget)
         examples = list(illustrations(lab.model, measured))
         return Discovery._of(run.finish(report(measured, examples, task.name), beside={PAIRS: pairing}), pairing)
 
 
-def _measure(model: HookedVLM, score: TaskScore, pairing: Pairing, seed: int, memory: int | None) -> Measured:
+def _measure(
+    model: HookedVLM, score: TaskScore, pairing: Pairing, kinds: list[str], seed: int, memory: int | None
+) -> Measured:
     pairs = pairing.ranking
-    flow = trace_flow(model, pairs[:_PAIRS_TRACED], memory=memory)
     # On the pairs that ranked it, a circuit looks better than it is. So the last third choose the size before they
     # rank.
     n_first = len(pairs) - len(pairs) // 3
     n_checked = min(_PAIRS_CHECKED, n_first)
     parts = [pairs[start:stop] for start, stop in pairwise([0, n_checked, n_first, len(pairs)]) if start < stop]
-    by_part = [rank_units(model, part, memory=memory) for part in parts]
+    by_part = [rank_units(model, part, kinds=kinds, memory=memory) for part in parts]
 
     def ranking(kind: str, n_parts: int) -> Circuit:
         return Circuit.mean([each[kind] for each in by_part[:n_parts]], list(map(len, parts[:n_parts]))).by_magnitude()
 
-    kinds = list(by_part[0])
-    rankings = {kind: ranking(kind, len(parts)) for kind in kinds}
+    rankings = {kind: ranking(kind, len(parts)) for kind in by_part[0]}
     curve = partial(faithfulness, model, seed=seed, memory=memory)
     small = [share for share in SHARES if share <= SMALL]
+    sizes, curves = {}, {}
+    for kind in rankings:
+        sizes[kind] = chosen_size(curve(ranking(kind, len(parts) - 1), parts[-1], shares=small, random=False))
+        curves[kind] = curve(rankings[kind], pairing.held_out)
+        claim = circuit_claim(kind, curves[kind], sizes[kind], pairing.gap)
+        announce(f"{claim.verdict.capitalize()}: {claim.statement} {claim.measure}: {claim.estimate}.")
     return Measured(
         score=score,
         pairing=pairing,
-        flow=flow,
+        flow=trace_flow(model, pairs[:_PAIRS_TRACED], memory=memory),
         rankings=rankings,
-        agreements={kind: check_estimates(model, by_part[0][kind], parts[0], memory=memory) for kind in kinds},
+        agreements={kind: check_estimates(model, by_part[0][kind], parts[0], memory=memory) for kind in rankings},
         n_checked_pairs=n_checked,
-        sizes={kind: chosen_size(curve(ranking(kind, len(parts) - 1), parts[-1], shares=small)) for kind in kinds},
-        curves={kind: curve(rankings[kind], pairing.held_out) for kind in kinds},
+        sizes=sizes,
+        curves=curves,
     )
 
 

@@ -107,7 +107,9 @@ class Discovery(Result):
     def ranking(self, kind: str) -> Circuit:
         """All "heads", "neurons" or "edges", strongest first, whether they work for the answer or against it."""
         if kind not in self.headline["circuit_sizes"]:
-            raise ValueError(NO_NEURONS if kind == "neurons" else f"The kinds are {', '.join(KINDS)}; not {kind!r}.")
+            is_absent = kind == "neurons" and kind in self.settings.get("kinds", KINDS)
+            studied = ", ".join(self.headline["circuit_sizes"])
+            raise ValueError(NO_NEURONS if is_absent else f"The kinds are {studied}; not {kind!r}.")
         ranking = self.ranked(kind, self.arrays[str(ScoresOf(kind))])
         return ranking.by_magnitude() if self.records["ranked_by"] == "magnitude" else ranking
 

@@ -32,11 +32,12 @@ def figures(stored: Result) -> Iterator[go.Figure]:
             "blank pictures": result.estimate("blank_accuracy"),
         }
         yield plots.bars(accuracies, y_title="accuracy", title="Rows that the model gets right")
-    edges = result.ranking("edges")
-    size = result.headline["circuit_sizes"]["edges"]
-    drawn = edges.top(min(_EDGES_DRAWN, size or len(edges)))
-    of_what = "which were not verified as a circuit" if size is None else f"of the circuit's {size:,}"
-    yield plots.circuit_graph(drawn, title=f"The {len(drawn)} strongest edges, {of_what}")
+    if "edges" in result.headline["circuit_sizes"]:
+        edges = result.ranking("edges")
+        size = result.headline["circuit_sizes"]["edges"]
+        drawn = edges.top(min(_EDGES_DRAWN, size or len(edges)))
+        of_what = "which were not verified as a circuit" if size is None else f"of the circuit's {size:,}"
+        yield plots.circuit_graph(drawn, title=f"The {len(drawn)} strongest edges, {of_what}")
 
     titles: dict[type[Enum], str] = {
         Region: "Patching a region's residual stream before one layer",

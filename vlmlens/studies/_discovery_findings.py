@@ -10,7 +10,7 @@ from vlmlens.analysis import Interval
 from vlmlens.analysis._intervals import paired_change
 from vlmlens.circuits import Region
 from vlmlens.runs._claims import Claim
-from vlmlens.studies._discovery import KINDS, NO_NEURONS, Measured
+from vlmlens.studies._discovery import NO_NEURONS, Measured
 
 _MOST_ROWS = 0.5
 _GOOD_AGREEMENT = 0.7
@@ -49,7 +49,9 @@ def cautions(measured: Measured) -> Iterator[str]:
 
 def findings(measured: Measured) -> Iterator[str]:
     yield _rows(measured)
-    yield from (_strongest(measured, kind) if kind in measured.curves else NO_NEURONS for kind in KINDS)
+    yield from (_strongest(measured, kind) for kind in measured.curves)
+    if "neurons" not in measured.rankings["heads"]._among.wiring.kinds:  # type: ignore[union-attr]
+        yield NO_NEURONS
     yield from _flow(measured)
     yield _agreement(measured)
 

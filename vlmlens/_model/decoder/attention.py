@@ -111,6 +111,10 @@ class Attention(Mixer):
         if shift is not None:
             weights = self._by_head(projection)
             heads = heads + einsum(shift.to(weights), weights, "batch pos head m, head m d -> batch pos head d")
+        return self.finished(heads, projection)
+
+    def finished(self, heads: Heads, projection: Projection) -> Projected:
+        """From the linear layer's output."""
         gate_logits = None
         if heads.shape[-1] > self.d_head:
             heads, gate_logits = heads.chunk(2, dim=-1)

@@ -138,6 +138,8 @@ class Block(nn.Module):
         if not (point.may_change or hooked.requires_grad):
             return None
         shift = self.ln1.unhooked(hooked) - self.ln1.unhooked(shared)
+        if x.is_cpu:  # it rounds a token alike in any shape, so a head that was left alone gets exactly zero
+            return shift
         return unless_changed(shift.new_zeros(()), shift, (hooked != shared).any(-1, keepdim=True))
 
 

@@ -40,14 +40,18 @@ class Norm(nn.Module):
             hooked = self.hook_scale(scale.clone())
             length = unless_changed(length, hooked * self._root_width, hooked != scale)
             length = length if hooked.requires_grad else length.detach()
-        normed = self.hook_normalized(self._divided(precise, length).to(x.dtype)) * gain
+        if x.shape[1] == 1:  # one kernel fewer, but a slower one
+            normed = torch.addcdiv(_zero_on(length.device), precise, length, value=self._root_width)
+        else:
+            normed = precise * (self._root_width / length)
+        normed = self.hook_normalized(normed.to(x.dtype)) * gain
         normed = normed + self.b if self.has_bias else normed
         return normed.to(x.dtype) if self.gain_offset else normed
 
     def unhooked(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
         """What `forward` computes, in float32 and without passing a hook point."""
         precise = self.centered(x.to(torch.promote_types(x.dtype, torch.float32)))
-        normed = self._divided(precise, self._length(precise)) * self.weight
+        normed = (precise * (self._root_width / self._length(precise))).mul_(self.weight)
         return normed + self.b if self.has_bias else normed
 
     def centered(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
@@ -64,9 +68,6 @@ class Norm(nn.Module):
         """
         length = torch.hypot(torch.linalg.vector_norm(x, dim=-1, keepdim=True), self._least_length)
         return length.nan_to_num(nan=torch.nan, posinf=torch.nan) if is_guarded else length
-
-    def _divided(self, x: Float[Tensor, "... d_model"], length: Float[Tensor, "... 1"]) -> Float[Tensor, "... d_model"]:
-        return torch.addcdiv(_zero_on(x.device), x, length, value=self._root_width)
 
     @property
     def weight(self) -> Float[Tensor, " d_model"]:

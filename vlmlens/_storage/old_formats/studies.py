@@ -1,4 +1,4 @@
-"""Studies' folders of formats 1 and 2."""
+"""The folders of studies and of training, in formats 1 and 2."""
 
 import json
 import warnings
@@ -73,3 +73,12 @@ def upgrade_trials(folder: Path, witness: Path, label_of: Callable[[Path], str])
             tensors, notes = read_tensors(path)
             if "chunk" not in notes and (not tensors or any(values.any() for values in tensors.values())):
                 write_tensors(path, tensors, notes | {"chunk": label_of(path)})
+
+
+def trainer_file(path: Path, label: str) -> Path:
+    """A training folder held one trainer, of a top-k autoencoder. Its weights and Adam's state carry over."""
+    only = path.with_name("trainer.safetensors")
+    with suppress(FileNotFoundError, DamagedFileError):
+        if not path.exists() and read_tensors(only).notes.get("training") == label:
+            return only
+    return path
