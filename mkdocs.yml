@@ -30,6 +30,7 @@ nav:
       - tutorials/score-a-benchmark.md
       - tutorials/first-look.md
       - tutorials/why-that-word.md
+      - tutorials/follow-an-answer.md
       - tutorials/find-the-circuit.md
       - tutorials/steer-and-ablate.md
       - tutorials/own-photographs.md

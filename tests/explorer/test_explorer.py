@@ -1,18 +1,17 @@
 """The page is used in headless Chromium, and what it shows is compared with the library and with plain transformers."""
 
 import re
-import shutil
 from urllib.request import urlopen
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from playwright.sync_api import sync_playwright
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import vlmlens as vl
 from tests.checkpoints import EVERY_PART
+from tests.explorer.firefox import opened_in_firefox
 from tests.plain import STEM, TEXT, Plain, picture
 from vlmlens import Site, at
 from vlmlens._engine.generation import written_tokens
@@ -365,14 +364,15 @@ def test_a_crop_an_empty_map_a_cut_answer_and_a_typed_marker_are_shown_for_what_
 
 @pytest.mark.slow
 def test_firefox_shows_the_same_numbers(model, inputs, tmp_path):
-    if not (program := shutil.which("firefox-esr") or shutil.which("firefox")):
-        pytest.skip("Firefox is not installed")
     vl.explore(model, inputs, max_new_tokens=N_TOKENS).save(tmp_path / "page.html")
     (found,) = vl.answer_saliency(model, inputs, max_new_tokens=N_TOKENS)
-    unemulated = dict.fromkeys(("color_scheme", "reduced_motion", "forced_colors", "contrast"), "null")
-    with sync_playwright() as playwright:
-        page = playwright.firefox.launch(channel="moz-firefox", executable_path=program).new_page(**unemulated)
-        page.goto((tmp_path / "page.html").as_uri())
-        page.locator(".word").first.click()
-        as_printed(on_the_picture(page), found.scores[0, inputs.image_index[0] >= 0])
-        every_view_and_mode(page)
+    is_image = inputs.image_index[0] >= 0
+    _, cache = model.run_with_cache(inputs, names_filter="blocks.0.attn.hook_pattern")
+    expected = {".word": found.scores[0], "[data-head='1']": 100 * cache["blocks.0.attn.hook_pattern"][0, 1, -1]}
+    with opened_in_firefox(tmp_path / "page.html") as evaluate:
+        assert evaluate("document.querySelector('.heat').getBoundingClientRect().width") > 100
+        for button, values in expected.items():
+            evaluate(f'document.querySelector("{button}").click() ?? 0')
+            texts = evaluate("[...document.querySelectorAll('.cell')].map(cell => cell.textContent)")
+            shown = torch.tensor(list(map(last_number, texts)))
+            torch.testing.assert_close(shown, values[is_image], rtol=6e-3, atol=0.06 * ("%" in texts[0]) + 1e-5)

@@ -156,7 +156,9 @@ def share(values: Float[Tensor, "trial ..."], *, groups: GroupLabels | None = No
 
 
 @default_device_set_aside
-def paired_change(after: Sequence[float], before: Sequence[float], *, groups: GroupLabels | None = None) -> Interval:
+def paired_change(
+    after: Sequence[float] | Tensor, before: Sequence[float] | Tensor, *, groups: GroupLabels | None = None
+) -> Interval:
     """The change in a rate between two runs of the same trials, with the interval of Bonett and Price.
 
     That counts one more trial that rose and one more that fell, since a few changes say little of how many are
