@@ -26,7 +26,7 @@ _SIZES_REMEMBERED = 1024
 
 
 class Derived(BaseAdapter):
-    decoder_types = ()
+    decoder_types: tuple[str, ...] = ()
     one_tile_settings: ClassVar[dict[str, Any]] = dict.fromkeys(
         ("do_image_splitting", "crop_to_patches", "slice_mode", "split_image"), False
     )

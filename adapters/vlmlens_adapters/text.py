@@ -36,7 +36,7 @@ class TextProcessor:
 
 
 class TextOnly(BaseAdapter):
-    decoder_types = ()
+    decoder_types: tuple[str, ...] = ()
     takes_pictures = False
 
     def __init__(self, hf: Any, processor: Any) -> None:

@@ -19,7 +19,7 @@ def gpu(device):
     print(f"  {model}; prompts of {base.shape[1]} tokens. Memory is the peak beyond the weights")
 
     times, results = side_by_side("A sweep", lambda: swept(model, base, source)[0], peers.expert, device)
-    print("    The scores", agree("expert transformers", results["transformers"], results["vlmlens"], model.dtype))
+    print("    Each score", agree("expert transformers", results["transformers"], results["vlmlens"], model.dtype))
 
     trials = 2 if device == "cpu" else 50
     with memory_growth(device) as peak:

@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from transformers import BatchFeature
 
 import vlmlens as vl
 from tests.checkpoints import EVERY_PART
@@ -33,7 +34,7 @@ def placed(checkpoint, kind, monkeypatch):
 
 def test_float32_equals_transformers(placed):
     plain, model, base, source = placed(torch.float32)
-    ours, theirs = (plain.encode([picture(seed)]).to(DEVICE) for seed in (0, 1))
+    ours, theirs = (BatchFeature(dict(plain.encode([picture(seed)]))).to(DEVICE) for seed in (0, 1))
     close(model(base), plain.logits(ours), 1e-3)
     assert model.generate(base, max_new_tokens=4) == [plain.generate(ours, 4)]
     patched = plain.lead(ours, ("z", 1, copying(plain.record(theirs, "z")[1], (-1, 0)))) - plain.lead(ours)
