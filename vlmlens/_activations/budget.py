@@ -111,6 +111,10 @@ class Budget:
         """What one row needs in the tower, if the tower has yet to run."""
         return 16 * self.cfg.d_vision * self.cfg.dtype.itemsize * inputs._widths["patch"] if runs_tower(inputs) else 0
 
+    def layers_in_a_graph(self, a_layer: int) -> int:
+        """How many layers of this cost a backward pass keeps. The others are recomputed, so what is spare counts."""
+        return max(1, (self.bytes + self.spare) // 2 // max(1, a_layer))
+
     def count(self, cost: int, *, share: float = 1) -> int:
         """How many things of this cost fit in a share of the budget; at least one."""
         return max(1, int(self.bytes * share) // max(1, cost))

@@ -164,6 +164,6 @@ def _backward(
     changes = point._compile(job.model, job.inputs) if isinstance(point, Edit) else ()
     with torch.enable_grad(), Pass(job.model, job.inputs, changes=changes, watchers=watchers) as run:
         start = run.embed() if isinstance(point, Edit) else point
-        metric = differentiable(job.metric_from(through_bands(run, start, segment, budget.count(a_layer, share=0.5))))
+        metric = differentiable(job.metric_from(through_bands(run, start, segment, budget.layers_in_a_graph(a_layer))))
         torch.autograd.grad(metric.sum(), anchor, allow_unused=True)
     return metric.detach().float().cpu()

@@ -57,9 +57,8 @@ def linear_run(job: Job, places: Iterable[Place], *, held: Iterable[Place] = ())
     found = LinearRun()
     watchers = [Watcher(place.hook_name, partial(found._cut_off, place), place.before_edits) for place in held]
     watchers += [Watcher(place.hook_name, partial(found._watched, place), place.before_edits) for place in places]
-    room = (budget.bytes + budget.spare) // 2
-    tower_fits = len(job) * model.cfg.n_vision_layers * budget.tower(job.inputs) <= room
-    layers_at_once = max(1, room // (len(job) * budget.graph(job.inputs.shape[1])))
+    tower_fits = budget.layers_in_a_graph(len(job) * budget.tower(job.inputs)) >= model.cfg.n_vision_layers
+    layers_at_once = budget.layers_in_a_graph(len(job) * budget.graph(job.inputs.shape[1]))
     try:
         with torch.enable_grad(), Pass(model, job.inputs, watchers=watchers, linearized=True) as run:
             with Linearized(), nullcontext() if tower_fits else _recomputing_the_tower(job):
