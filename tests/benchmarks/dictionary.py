@@ -1,6 +1,7 @@
 """A sparse autoencoder on the tower's patches, and whether its features mark objects."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,6 +17,10 @@ REQUEST = "Describe the image."
 QUANTILES = 1 - torch.logspace(-3.3, -0.7, 12)  # a unit's thresholds
 LEAST_PATCHES = 50  # of a category, in each half
 GOOD = 0.5
+SIZES = {
+    "large": {"k": 32, "steps": 2400, "learning_rate": 7e-4},
+    "small": {"k": 8, "steps": 1500, "n_features": 768},
+}
 
 
 def autoencoder(device):
@@ -25,20 +30,22 @@ def autoencoder(device):
     more = sorted(Path(os.environ["VLMLENS_PICTURES"]).glob("*.JPEG"))[::2]
     paths = [*(scene.path for scene in tuning), *more]
     order = torch.randperm(len(paths), generator=torch.Generator().manual_seed(0)).split(5)
-    batches = (model.prepare([REQUEST] * len(part), [paths[n] for n in part]) for part in order)
     unseen = model.prepare([REQUEST] * 20, [scene.path for scene in test[:20]])
-    site = Site("vision.resid_post", layers=LAYER)
-    options = {"k": 32, "steps": 2400, "batch_size": 512, "learning_rate": 7e-4, "folder": FOLDER}
-    seconds, sae = timed(lambda: train_sae(model, site, batches, held_out=unseen, **options))
-    sae.save(FOLDER / "sae.safetensors")
-    print(f"  In {seconds:.0f} s: {sae}")
+    train = partial(
+        train_sae, model, Site("vision.resid_post", layers=LAYER), held_out=unseen, batch_size=512, folder=FOLDER
+    )
+    for size, options in SIZES.items():
+        batches = (model.prepare([REQUEST] * len(part), [paths[n] for n in part]) for part in order)
+        seconds, sae = timed(partial(train, batches, **options))
+        sae.save(FOLDER / f"{size}.safetensors")
+        print(f"  In {seconds:.0f} s: {sae}", flush=True)
 
 
 def features(device):
     """Do that autoencoder's features mark COCO's objects, and do they change the answer?"""
     tuning, test = halves(photographs(), 0, 500)
     model = HookedVLM.from_pretrained(SMALL, device=device).without_splitting()
-    sae = TrainedSae.load(FOLDER / "sae.safetensors")
+    saes = {size: TrainedSae.load(FOLDER / f"{size}.safetensors") for size in SIZES}
     (*seen, seen_marks), (*unseen, unseen_marks) = (recorded(model, half) for half in (tuning, test))
     names = [
         name
@@ -46,12 +53,11 @@ def features(device):
         if min(marks.get(name, torch.zeros(1)).sum() for marks in (seen_marks, unseen_marks)) >= LEAST_PATCHES
     ]
     truths = [torch.stack([marks[name] for name in names]) for marks in (seen_marks, unseen_marks)]
-    random = torch.randn(sae.sae.W_dec.T.shape, generator=torch.Generator().manual_seed(0))
-    kinds = {
-        "features": lambda stream, neurons: sae.encode(stream),
-        "neurons": lambda stream, neurons: neurons.float(),
-        "random directions": lambda stream, neurons: stream @ random,
-    }
+    random = torch.randn(seen[0].shape[1], seen[1].shape[1], generator=torch.Generator().manual_seed(0))
+    kinds = {size: lambda stream, neurons, sae=sae: sae.encode(stream) for size, sae in saes.items()}
+    kinds["neurons"] = lambda stream, neurons: neurons.float()
+    kinds["random directions"] = lambda stream, neurons: stream @ random
+    kinds["supervised probes"] = partial(probed, seen[0], truths[0])
     for kind, read in kinds.items():
         fitted, units, thresholds = best_units(read(*seen), truths[0])
         scores = f1(thresholds[:, None] < read(*unseen)[:, units].T, truths[1])
@@ -59,11 +65,17 @@ def features(device):
             f"  {kind}: F1 of {GOOD} in {int((scores >= GOOD).sum())} of {len(names)}; mean {analysis.student(scores)}"
         )
         print("   ", {name: round(float(score), 2) for name, score in zip(names, scores, strict=True)}, flush=True)
-        if kind == "features":
-            chosen = {names[place]: int(units[place]) for place in fitted.topk(10).indices}
-    causes(model, sae, chosen, test)
+        if kind in saes:
+            causes(model, saes[kind], {names[place]: int(units[place]) for place in fitted.topk(10).indices}, test)
     shown = model.prepare([REQUEST] * len(test), [scene.path for scene in test])
-    plots.feature_page(describe_features(model, sae, shown)).save(FOLDER / "features.html")
+    plots.feature_page(describe_features(model, saes["small"], shown)).save(FOLDER / "features.html")
+
+
+def probed(fitted, truth, stream, neurons):
+    """The ceiling for one direction: a linear discriminant for each category, fitted with its labels."""
+    own, shown = (torch.nn.functional.normalize(x - fitted.mean(0)) for x in (fitted, stream))
+    covariance = own.T @ own / len(own) + 2e-3 * torch.eye(own.shape[1])
+    return shown @ torch.linalg.solve(covariance, own.T @ truth.float().T / truth.sum(1))
 
 
 def recorded(model, scenes):
@@ -106,7 +118,7 @@ def causes(model, sae, chosen, scenes):
         showing = [place for place in shares.topk(2).indices.tolist() if shares[place]]
         lacking = (shares == 0).nonzero()[2 * number :][:2, 0].tolist()
         for verb, places in {"ablated": showing, "added": lacking}.items():
-            make = sae.ablate if verb == "ablated" else lambda unit: sae.steer(unit, strength=0.5)
+            make = sae.ablate if verb == "ablated" else lambda unit: sae.steer(unit, strength=1)
             edits = {"own": make(feature), "control": make(int(gaps.argmin()))}
             question = f"Is there {with_article(name)} in the image? Answer yes or no."
             inputs = model.prepare([question] * len(places), [scenes[place].path for place in places])

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +15,11 @@ from torch import Tensor
 from vlmlens._activations.budget import Budget
 from vlmlens._activations.dictionary import Dictionary
 from vlmlens._activations.promoted import BROKEN, promoted_words, top_words
+from vlmlens._activations.sites import Site
 from vlmlens._conversion import default_device_set_aside, indices, integer
 from vlmlens._dictionaries.shards import tokens_of
-from vlmlens._dictionaries.trained import Features, TrainedSae
+from vlmlens._dictionaries.trained import Features
+from vlmlens._edits.features import without_features
 from vlmlens._engine.plan import check_sweepable
 from vlmlens._inputs.batch import Inputs
 from vlmlens._inputs.rows import Row
@@ -26,7 +29,7 @@ from vlmlens._model.hooked import HookedVLM
 from vlmlens._work.progress import progress
 
 _N_DESCRIBED = 40
-_COMMON = 0.1  # a feature that is active on more of the tokens says little about any
+_ROWS_THAT_CHOOSE = 200
 _N_WORDS = 8
 _LEAST_LOSS = 0.01  # of probability
 _SIDE = 240  # pixels of an example's picture
@@ -54,7 +57,7 @@ class Feature:
 
     number: int
     frequency: float
-    """The share of the training tokens on which it is active."""
+    """The share of the training tokens on which it is active, or for a published dictionary of the data's."""
     examples: list[Sighting]
     """Its strongest token in each of a few rows, with `value`, `row`, and a `picture` and `box` or else a `token`."""
     words: list[str]
@@ -79,28 +82,33 @@ def describe_features(
     n_examples: int = 6,
     memory: int | None = None,
 ) -> list[Feature]:
-    """Find some features' strongest tokens in some data. `plots.feature_page` shows the result.
+    """Find some features' strongest tokens, in data that is read once. `plots.feature_page` shows the result.
 
-    `sae` is a `TrainedSae`, or any sae-lens autoencoder or transcoder. By default the features are the 40 with the
-    largest frequency × largest value, among those active on under a tenth of the tokens. If those are not yet
-    measured, the data is held and read twice. Otherwise it is read once.
+    `sae` is a `TrainedSae`, or any sae-lens autoencoder or transcoder. By default the features are 40 that are strong
+    in a few of the first 200 rows and weak in the others, since those are the easiest to name.
     """
-    if not getattr(sae, "n_tokens", 0):
-        data = data if isinstance(data, Inputs) else list(data)
-        sae = TrainedSae.of(model, sae, data, where=Dictionary.of(sae).site.where, memory=memory)
     own = Dictionary.of(sae).check(model)
     n_examples = integer(n_examples, "`n_examples`", minimum=1)
-    chosen = _notable(sae) if features is None else indices(features, own.size, "features")
+
+    def encoded(row: Inputs) -> tuple[Inputs, Tensor]:
+        check_sweepable(model, row)
+        row = row if own.site.kind.in_tower else model._encoded_if_possible(row)
+        return row, own.encode(tokens_of(model, row, own.site, memory)).to_sparse()
+
+    rows = (row for batch in ([data] if isinstance(data, Inputs) else data) for row in batch.chunks(1))
+    read = map(encoded, progress("Reading features", rows, total=len(data) if isinstance(data, Inputs) else None))
+    first = list(islice(read, _ROWS_THAT_CHOOSE if features is None else 1))
+    if not first:
+        raise ValueError("`data` has no rows. A generator can be read only once, so make a new one after training.")
+    chosen = _notable([codes for _, codes in first]) if features is None else indices(features, own.size, "features")
     examples: dict[int, list[Sighting]] = {feature: [] for feature in chosen}
     strongest_rows: dict[int, Inputs] = {}
-    rows = (row for batch in ([data] if isinstance(data, Inputs) else data) for row in batch.chunks(1))
-    total = len(data) if isinstance(data, Inputs) else None
-    number = -1
-    for number, row in enumerate(progress("Reading features", rows, total=total)):
-        check_sweepable(model, row)
-        row = row if sae.site.kind.in_tower else model._encoded_if_possible(row)
-        codes = own.encode(tokens_of(model, row, sae.site, memory))[:, list(examples)]
-        entries, places = _entries(row, sae)
+    n_active, n_tokens = torch.zeros(own.size), 0
+    for number, (row, all_codes) in enumerate(chain(first, read)):
+        codes = all_codes.to_dense()
+        n_active, n_tokens = n_active + (codes != 0).sum(0), n_tokens + len(codes)
+        codes = codes[:, list(examples)]
+        entries, places = _entries(row, own.site)
         for (feature, best), values in zip(examples.items(), codes.T, strict=True):
             if values.max() > (best[-1].value if len(best) == n_examples else 0):
                 best.append(
@@ -110,38 +118,39 @@ def describe_features(
                 if best[0].row == number:
                     strongest_rows[feature] = row
 
-    if number < 0:
-        raise ValueError("`data` has no rows. A generator can be read only once, so make a new one after training.")
+    frequency = sae.frequency if getattr(sae, "n_tokens", 0) else n_active / n_tokens
     is_direct = own.output.kind.in_stream
     if is_direct:
         words = promoted_words(model, own.directions[list(examples)], _N_WORDS)
     else:
         budget = Budget.of(model.cfg, memory)
         lost = (
-            _lost(model, sae, each, strongest_rows.get(each), budget) for each in progress("Finding words", examples)
+            _lost(model, own, each, strongest_rows.get(each), budget) for each in progress("Finding words", examples)
         )
         words = [top_words(model, each, _N_WORDS, _LEAST_LOSS) for each in lost]
-    about = f"{model._name}, {sae.site.hook_name(own.layer)}"
+    about = f"{model._name}, {own.site.hook_name(own.layer)}"
     return [
-        Feature(feature, float(sae.frequency[feature]), best, own_words, is_direct, about)
+        Feature(feature, float(frequency[feature]), best, own_words, is_direct, about)
         for (feature, best), own_words in zip(examples.items(), words, strict=True)
     ]
 
 
-def _notable(sae: TrainedSae) -> list[int]:
-    merit = sae.frequency * sae.largest
-    merit = merit.where(sae.frequency < _COMMON, merit * 1e-9)
-    top = merit.topk(min(_N_DESCRIBED, len(merit)))
+def _notable(codes_by_row: list[Tensor]) -> list[int]:
+    """The most frequent features mostly tell a token's place, and are alike in every row."""
+    totals = torch.stack([codes.to_dense().clamp(min=0).sum(0) for codes in codes_by_row])
+    strongest = totals.topk(min(6, len(totals)), dim=0).values
+    concentration = strongest.sum(0) / totals.sum(0).clamp(min=1e-30)
+    top = (strongest[(len(strongest) - 1) // 2] * concentration**2).topk(min(_N_DESCRIBED, totals.shape[1]))
     return top.indices[top.values > 0].tolist()
 
 
-def _entries(row: Inputs, sae: TrainedSae) -> tuple[Row, list[int]]:
+def _entries(row: Inputs, site: Site) -> tuple[Row, list[int]]:
     """The row on the site's own axis, and where the selected tokens lie in it."""
     (own,) = row.rows
-    places = sae.site.select(row)[0].nonzero()[:, 0]
-    if sae.site.kind.axis == "image_token":
+    places = site.select(row)[0].nonzero()[:, 0]
+    if site.kind.axis == "image_token":
         places = (own.image_index >= 0).nonzero()[places, 0]
-    return own.as_patches() if sae.site.kind.axis == "patch" else own, places.tolist()
+    return own.as_patches() if site.kind.axis == "patch" else own, places.tolist()
 
 
 def _example(values: Float[Tensor, " entry"], number: int, entries: Row) -> Sighting:
@@ -189,13 +198,13 @@ def _in_context(vocabulary: Vocabulary, ids: list[int], place: int) -> tuple[str
 
 
 def _lost(
-    model: HookedVLM, sae: TrainedSae, feature: int, row: Inputs | None, budget: Budget
+    model: HookedVLM, sae: Dictionary, feature: int, row: Inputs | None, budget: Budget
 ) -> Float[Tensor, " vocab"]:
     """The next token's probabilities, less those with the feature ablated."""
     if row is None:
         return torch.zeros(model.cfg.d_vocab)
     plain = final_states(model, row, 1, budget)
-    with model.edited(sae.ablate(feature)):
+    with model.edited(without_features(sae, [feature])):
         ablated = final_states(model, row, 1, budget)
     with_it, without = model.decoder.precise_logits(torch.cat([plain, ablated])[:, 0]).softmax(-1).cpu()
     return with_it - without

@@ -7,7 +7,7 @@ from PIL import Image, ImageEnhance
 from vlmlens._dictionaries.features import Feature, Sighting
 from vlmlens.plots._page import Page, data_address, rendered
 
-_DIMMED = 0.3
+_DIMMED = 0.4
 
 
 def feature_page(features: Sequence[Feature], *, title: str = "Features") -> Page:
