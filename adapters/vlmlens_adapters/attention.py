@@ -83,7 +83,9 @@ def _behavior(module: Any, n_rotated: int) -> _Behavior:
     twin.config._attn_implementation_internal = _OVERHEARD
     try:
         zero = torch.zeros(1, 1, dtype=torch.long, device="cpu")
-        twin(hidden_states=head, position_embeddings=(cos, sin), attention_mask=None, position_ids=zero)
+        type(module).forward(
+            twin, hidden_states=head, position_embeddings=(cos, sin), attention_mask=None, position_ids=zero
+        )
     except _Heard as heard:
         queries, options = heard.args
         for rotation in Rotation:

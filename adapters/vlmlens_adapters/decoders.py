@@ -100,9 +100,8 @@ def _wiring(layer: Any, mixer: nn.Module) -> tuple[_Wiring, _Wiring]:
         return (mark, None) if child is getattr(layer, "self_attn", None) else mark
 
     try:
-        output = twin_of(layer, {child: partial(stand_in, child) for child in children})(
-            stream, position_embeddings=None
-        )
+        twin = twin_of(layer, {child: partial(stand_in, child) for child in children})
+        output = type(layer).forward(twin, stream, position_embeddings=None)  # past accelerate's moves to a device
     except (ValueError, TypeError, RuntimeError):
         names = ", ".join(weighted_parts(layer))
         raise UnsupportedModelError(

@@ -166,7 +166,9 @@ def _new_sae(width: int, n_features: int, k: int, seed: int) -> Any:
     )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return MatryoshkaBatchTopKTrainingSAE(config)
+        sae = MatryoshkaBatchTopKTrainingSAE(config).float()
+    sae.update_topk_threshold = lambda codes: None  # a slow average, which a short run leaves far too low
+    return sae
 
 
 def _fitted(sae: Any, shards: Shards, schedule: Schedule, folder: Path, device: torch.device) -> Any:
@@ -220,7 +222,6 @@ def _for_inference(training: Any, shards: Shards) -> Any:
     sae.load_state_dict(weights)
     sae.b_enc *= shards.scale
     sae.b_dec.mul_(shards.scale).add_(shards.mean)
-    # The trainer's own threshold is a slow average, which a short run leaves far too low.
     sample = torch.cat([tokens[:: math.ceil(shards.n_tokens / _THRESHOLD_TOKENS)].clone() for tokens in shards])
     sae.threshold.zero_()
     values = sae.encode(sample)
