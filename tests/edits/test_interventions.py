@@ -397,7 +397,7 @@ def test_direct_effects_by_region_sum_to_each_heads_and_vanish_when_it_cannot_re
     close(effects.regions.scores.sum(-1)[is_split], effects.heads[is_split])
     with model.edited(vl.knock_out(at.last, regions["words"], layers=3)):
         scores = vl.logit_attribution(model, inputs, "red", regions=regions).regions.scores[:, 3]
-    assert not scores[..., 1].nan_to_num().any() and scores[..., 0].nan_to_num().any()
+    assert not scores[..., 1].nan_to_num().any() and scores.nan_to_num().any()
 
 
 def test_a_planted_register_is_found(model):

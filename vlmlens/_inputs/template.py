@@ -63,14 +63,15 @@ def _applied(processor: Any, messages: list[Any], options: Mapping[str, Any], **
     if unknown := [name for name in options if name != THINKING and not re.search(rf"\b{re.escape(name)}\b", template)]:
         raise ValueError(f"This model's chat template has no option {unknown[0]!r}.")
     settings = {THINKING: False, **options}
-    template = re.sub(r"""strftime_now\((["'])(.*?)\1\)""", lambda call: repr(_TODAY.strftime(call[2])), template)
+    dated = re.sub(r"""strftime_now\((["'])(.*?)\1\)""", lambda call: repr(_TODAY.strftime(call[2])), template)
     settings = {name: value for name, value in settings.items() if name in template} | ending
-    text = processor.apply_chat_template(messages, chat_template=template, **settings)
+    settings |= {} if dated == template else {"chat_template": dated}  # a processor may pick another for a video
+    text = processor.apply_chat_template(messages, **settings)
     if text.count(_A_LIST_AS_TEXT) > sum(
         part.get("text", "").count(_A_LIST_AS_TEXT) for each in messages for part in each["content"]
     ):
         messages = [_as_one_string(each) if each["role"] in ("system", "developer") else each for each in messages]
-        text = processor.apply_chat_template(messages, chat_template=template, **settings)
+        text = processor.apply_chat_template(messages, **settings)
     return text
 
 
