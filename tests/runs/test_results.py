@@ -84,6 +84,16 @@ def test_a_result_is_printed_tabulated_drawn_and_saved(results, kind, tmp_path):
     assert b"private" not in (tmp_path / "result").read_bytes()
 
 
+@pytest.mark.parametrize("path", sorted(HERE.glob("format_3/*.safetensors")), ids=lambda path: path.stem)
+def test_a_file_of_format_3_opens(path):
+    result = KINDS[path.stem].load(path)
+    assert len(result.frame()) and result.plot().data and re.search(r"\d", repr(result))
+
+
+def test_every_kind_of_result_has_a_stored_file():
+    assert {path.stem for path in HERE.glob("format_3/*.safetensors")} == KINDS.keys()
+
+
 @pytest.mark.parametrize(("suffix", "opening"), [("pdf", b"%PDF"), ("svg", b"<svg")])
 @pytest.mark.slow
 def test_a_figure_is_exported(results, browse, tmp_path, suffix, opening):
