@@ -4,8 +4,10 @@ DEVICE ?= cuda
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 LOWEST := grep -oE '"[a-z-]+>=[0-9.]+' pyproject.toml | tr -d '"' | sed 's/>=/==/'
+# PaliGemma 2 needs a newer transformers to be compared with, a rotated video a newer av, and an autoencoder sae-lens.
 CORE := tests/adapters/test_conformance.py tests/adapters/test_video.py tests/inputs tests/test_one_core.py \
-	-k "not (moe or next or onevision or internvl or unified or mistral or pixtral or qwen2_5 or idefics)"
+	-k "not (moe or next or onevision or internvl or unified or mistral or pixtral or qwen2_5 or idefics \
+	or paligemma2 or rotation or was_learned)"
 
 .PHONY: demo test test-slow test-oldest lint docs benchmark wheels gpu gpu-small
 

@@ -15,6 +15,7 @@ plugins:
         python:
           paths: [., adapters]
           options:
+            extensions: [docs/stub_exports.py]
             filters: public
             heading_level: 3
             separate_signature: true

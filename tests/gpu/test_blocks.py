@@ -1,5 +1,6 @@
 """Each kind of block on a real GPU, against transformers on that GPU. Without one, `make gpu-small` uses the CPU."""
 
+import inspect
 import os
 
 import pytest
@@ -34,6 +35,8 @@ def placed(checkpoint, kind, monkeypatch):
 
 def test_float32_equals_transformers(placed):
     plain, model, base, source = placed(torch.float32)
+    if model.decoder.ends.logit_cap and "softcap" not in inspect.getsource(type(plain.hf)):
+        pytest.skip("this version of transformers leaves out the model's caps")
     ours, theirs = (BatchFeature(dict(plain.encode([picture(seed)]))).to(DEVICE) for seed in (0, 1))
     close(model(base), plain.logits(ours), 1e-3)
     assert model.generate(base, max_new_tokens=4) == [plain.generate(ours, 4)]

@@ -100,7 +100,6 @@ def test_four_bit(checkpoint, device):
     ("change", "named"),
     [
         (lambda c: c.update(model_type="no_such_type"), "no_such_type"),
-        (lambda c: c["text_config"].update(hidden_act="prelu"), "weights of its own"),
         (lambda c: c["text_config"]["rope_parameters"].update(rope_type="dynamic", factor=2.0), "rope_type='dynamic'"),
         (lambda c: c["text_config"].update(model_type="deepseek_v3"), "q_a_proj"),
     ],

@@ -63,7 +63,9 @@ def test_the_default_is_its_definition_on_plain_transformers(model, checkpoint, 
     zoom = 128 // side
 
     def blurred(values):
-        return gaussian_filter(np.kron(values[1:].view(side, side), np.ones((zoom, zoom))), side * zoom / 20, mode="constant")
+        return gaussian_filter(
+            np.kron(values[1:].view(side, side), np.ones((zoom, zoom))), side * zoom / 20, mode="constant"
+        )
 
     product = blurred(effects.sign() * effects.abs().sqrt()) * blurred(gradient[0].norm(dim=1)) ** 3
     by_patch = torch.tensor(product).view(side, zoom, side, zoom).sum((1, 3)).flatten()

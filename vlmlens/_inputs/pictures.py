@@ -100,7 +100,7 @@ def video_arguments(clips: Sequence[Clip], videos: list[Any] | None = None) -> d
         for clip in clips
     ]
     videos = videos or [np.stack([np.asarray(frame) for frame in clip.frames]).transpose(0, 3, 1, 2) for clip in clips]
-    return {"videos": videos, "video_metadata": metadata, "do_sample_frames": False, "return_tensors": "pt"}
+    return {"videos": [videos], "video_metadata": metadata, "do_sample_frames": False, "return_tensors": "pt"}
 
 
 class _Remembering:

@@ -55,8 +55,8 @@ class Decoder:
         self.lending_layers = {block.keys_from for block in blocks if block.keys_from is not None}
         self._adopted = [(parent, *named) for parent in (hf, *language.modules()) for named in parent.named_children()]
         for module in self.blocks.modules():
-            if type(module).__module__.startswith(__package__ or ""):
-                vars(module).update(module._modules)  # torch's own lookup of a child takes as long as a small kernel
+            points = {name: child for name, child in module.named_children() if isinstance(child, HookPoint)}
+            vars(module).update(points)  # torch's own lookup of a child takes as long as a small kernel
         self._bypassed = [module for block in blocks for module in block.bypassed]
 
     @property
