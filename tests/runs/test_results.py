@@ -23,6 +23,7 @@ from vlmlens._storage.old_formats.studies import trainer_file
 HERE = Path(__file__).parent
 METRIC = vl.logit_diff("red", "blue")
 SITE = Site("resid_post", layers=1, where=at.last)
+EXPORTED = [getattr(vl, name) for name in vl.__all__]  # they load on first use
 KINDS = {kind.__name__: kind for kind in vl.Measurement.__subclasses__()}
 
 
