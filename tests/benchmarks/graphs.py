@@ -9,7 +9,7 @@ from tests.benchmarks.measuring import Timing, timed
 from tests.benchmarks.subjects import SMALL
 from vlmlens import HookedVLM, Task, analysis, attribution_graph, logit_diff
 
-N_ROWS = 8
+N_ROWS = 5
 
 
 def graphs(device):

@@ -88,7 +88,7 @@ def test_a_result_is_printed_tabulated_drawn_and_saved(results, kind, tmp_path):
 @pytest.mark.parametrize("path", sorted(HERE.glob("format_3/*.safetensors")), ids=lambda path: path.stem)
 def test_a_file_of_format_3_opens(path):
     result = KINDS[path.stem].load(path)
-    assert len(result.frame()) and result.plot().data and re.search(r"\d", repr(result))
+    assert len(result.frame().columns) > 1 and result.plot().data and re.search(r"\d", repr(result))
 
 
 def test_every_kind_of_result_has_a_stored_file():
@@ -140,7 +140,11 @@ def test_circuits_of_format_2_keep_their_units(model):
 def test_a_training_run_of_format_2_is_resumed_from_its_weights(tmp_path):
     folder = shutil.copytree(HERE / "format_2" / "sae_training", tmp_path / "training")
     stored, notes = read_tensors(folder / "trainer.safetensors")
-    trainer = SAETrainer(SAETrainerConfig(total_training_samples=2560), training._new_sae(64, 8, 2, 0), iter([]))
+    trainer = SAETrainer(
+        SAETrainerConfig(total_training_samples=2560, train_batch_size_samples=256),
+        training._new_sae(64, 8, 2, 0),
+        iter([]),
+    )
     assert trainer_file(folder / "new", "other settings") == folder / "new"
     resume_trainer(trainer, trainer_file(folder / "new", notes["training"]))
     assert trainer.n_training_steps == 5 and trainer.sae.W_dec.equal(stored["W_dec"])
