@@ -20,7 +20,7 @@ def versions():
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.run(["git", "archive", EARLIER], cwd=ROOT, capture_output=True, check=True).stdout
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        yield {EARLIER: Path(folder), "now": ROOT}
+        yield {"now": ROOT, EARLIER: Path(folder)}
 
 
 def python(source, *arguments):

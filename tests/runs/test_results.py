@@ -141,7 +141,7 @@ def test_a_training_run_of_format_2_is_resumed_from_its_weights(tmp_path):
     folder = shutil.copytree(HERE / "format_2" / "sae_training", tmp_path / "training")
     stored, notes = read_tensors(folder / "trainer.safetensors")
     trainer = SAETrainer(
-        SAETrainerConfig(total_training_samples=2560, train_batch_size_samples=256),
+        SAETrainerConfig(total_training_samples=2560, train_batch_size_samples=256, lr_end=0),
         training._new_sae(64, 8, 2, 0),
         iter([]),
     )

@@ -7,7 +7,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vlmlens import at
 from vlmlens._activations.promoted import promoted_words
 from vlmlens._conversion import integer
 from vlmlens._edits.changes import Edit
@@ -40,7 +39,7 @@ def attribution_graph(
     metric: MetricLike | None = None,
     transcoders: Any = None,
     size: int = 100,
-    where: Where = at.all,
+    where: Where | None = None,
     seed: int = 0,
     memory: int | None = None,
 ) -> AttributionGraph:
@@ -54,7 +53,8 @@ def attribution_graph(
         metric: Such as `logit_diff("red", "blue")`.
         transcoders: sae-lens transcoders. In their layers, nodes are their features.
         size: How many nodes that support the metric to keep. A tenth as many that work against it are kept too.
-        where: The tokens at which nodes may lie.
+        where: The tokens at which nodes may lie. By default, those from the first picture on, or all but the first.
+            The units before them make attention sinks, which every answer needs alike.
         seed: Fixes the random nodes of the control.
         memory: Bytes to spend on activations.
     """
@@ -74,7 +74,10 @@ def attribution_graph(
     found = gradients(job, [each.written for each in layers], values=[each.read for each in layers])
     if not found.metric.isfinite().all():
         raise NonFiniteError(f"{job.metric} is not finite on this row, so it has no graph.")
-    nodes, estimates = _strongest(found, layers, job.base.select(where)[0], integer(size, "`size`", minimum=1))
+    is_image = job.base.image_index[0] >= 0
+    is_usual = is_image.cumsum(0) > 0 if is_image.any() else torch.arange(len(is_image)) > 0
+    is_allowed = is_usual if where is None else job.base.select(where)[0]
+    nodes, estimates = _strongest(found, layers, is_allowed, integer(size, "`size`", minimum=1))
 
     def without(chosen: Sequence[Node]) -> Edit:
         columns = torch.arange(job.base.shape[1])
