@@ -19,7 +19,8 @@ from vlmlens._work.sharing import spread
 
 Found = TypeVar("Found")
 
-_CPU_BYTES = 2**29  # larger chunks are no faster on a CPU
+TOKENS_THAT_FILL_A_CPU = 512
+_CPU_BYTES = 2**29  # larger chunks are seldom faster on a CPU
 _BYTES_A_SCORE = 12  # a float32 score, its masked copy and its share of the pattern
 _EXPERTS_WIDTHS = 32  # a token is copied for each of about 8 experts, and passes about 4 tensors in each
 _COPIES_IN_LINEAR_ATTENTION = 6  # of the queries, keys and values, in float32
@@ -55,6 +56,11 @@ class Budget:
     def under(self, edits: Iterable[OpenEdit]) -> Self:
         """This budget for runs with these edits."""
         return replace(self, held=sum(edit._held_bytes(self.cfg) for edit in edits))
+
+    def filling_a_cpu(self, a_token: int) -> Self:
+        """With enough of what is spare that tokens of this cost are not run a few at a time, which is slow."""
+        more = min(self.spare, max(0, TOKENS_THAT_FILL_A_CPU * a_token - self.bytes))
+        return replace(self, bytes=self.bytes + more, spare=self.spare - more)
 
     @cached_property
     def working(self) -> int:

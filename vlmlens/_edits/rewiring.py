@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from vlmlens._activations.sites import Site
 from vlmlens._activations.wiring import Port, Role, Wiring
@@ -39,7 +40,7 @@ from vlmlens._model.hooks.register import (
 )
 from vlmlens._model.memory import check_fits
 
-_FEW_KEPT = 0.06  # of the edges. Up to here, a CPU does better to read just those senders
+_FEW = 0.08  # of the edges. Up to here, a CPU does better to read just those senders
 _COPIES_OF_A_PORT = 6  # while it is changed and normed
 
 
@@ -66,7 +67,7 @@ class SenderChanges:
     def __init__(self, model: HookedVLM) -> None:
         self.model = model
         self.wiring = Wiring.of(model.cfg)
-        self._changes: Float[Tensor, "row sender pos d_model"] = torch.empty(0)
+        self._changes: Float[Tensor, "sender row pos d_model"] = torch.empty(0)
         self._depth = 0  # how many blocks' scaling of the stream the changes have had
         self._waiting_heads: Compared | None = None  # for the scale of the norm after them
         self._total: Float[Tensor, "row pos d_model"] = torch.empty(0)  # of some senders, which the input is not among
@@ -90,32 +91,32 @@ class SenderChanges:
         if kind is HEAD_OUTPUTS and block.ln1_post:
             self._waiting_heads = compared
         elif kind is HEAD_OUTPUTS:
-            self._changes[:, heads] = block.attn.results(compared.change.to(self.model.dtype)).transpose(1, 2)
+            self._changes[heads] = block.attn.results(compared.change.to(self.model.dtype)).movedim(2, 0)
         elif kind is ATTENTION_SCALE:
-            self._changes[:, heads] = self._after_their_norm(block, compared).transpose(1, 2)
+            self._changes[heads] = self._after_their_norm(block, compared).movedim(2, 0)
         elif kind is MLP_OUT:
-            self._changes[:, mlp] = compared.change
+            self._changes[mlp] = compared.change
         else:  # a per-layer write counts with its MLP, and image features that join after an early block as input
-            self._changes[:, mlp if kind is PER_LAYER_OUT else 0] += compared.change
+            self._changes[mlp if kind is PER_LAYER_OUT else 0] += compared.change
 
-    def of(self, senders: slice, port: Port, device: torch.device) -> Float[Tensor, "row sender pos*d_model"]:
+    def of(self, senders: slice, port: Port, device: torch.device) -> Float[Tensor, "sender row pos*d_model"]:
         self._carry_to(port.depth, device)
-        return self._changes[:, senders].flatten(2)
+        return self._changes[senders].flatten(2)
 
-    def total(self, stop: int) -> Float[Tensor, "row 1 pos*d_model"]:
+    def total(self, stop: int) -> Float[Tensor, "row pos*d_model"]:
         """The sum over the senders before `stop`, which only grows. Each is read once."""
-        self._total = self._total + self._changes[:, self._n_totalled : stop].sum(1)
+        self._total = self._total + self._changes[self._n_totalled : stop].sum(0)
         self._n_totalled = stop
-        return (self._total + self._changes[:, 0]).flatten(1)[:, None]
+        return (self._total + self._changes[0]).flatten(1)
 
     def _start(self, change: Float[Tensor, "row pos d_model"]) -> None:
-        rows, tokens, d_model = change.shape
+        rows, tokens, _ = change.shape
         self._changes = torch.empty(0)  # frees the earlier tokens' first
         advice = "Use a smaller picture, or `evaluate`, which takes a few tokens at a time."
         size = 4 * self.wiring.n_senders * change.numel()
         check_fits(size, change.device, f"Patching edges at {rows} × {tokens:,} tokens", advice)
-        self._changes = change.new_empty(rows, self.wiring.n_senders, tokens, d_model)
-        self._changes[:, 0] = change
+        self._changes = change.new_empty(self.wiring.n_senders, *change.shape)
+        self._changes[0] = change
         self._depth = 0
         self._total, self._n_totalled = torch.zeros_like(change), 1
 
@@ -123,7 +124,7 @@ class SenderChanges:
         self._changes, self._total = self._changes.to(device), self._total.to(device)
         for layer in range(self._depth, depth):
             if (block := self.model.blocks[layer]).layer.stream_scale:
-                self._changes[:, : self.wiring.first_sender(layer + 1)] *= block.stream_scale.to(device)
+                self._changes[: self.wiring.first_sender(layer + 1)] *= block.stream_scale.to(device)
                 self._total = self._total * block.stream_scale.to(device)
         self._depth = max(self._depth, depth)
 
@@ -210,15 +211,27 @@ class _Receivers:
         by_receiver = taken_away.unflatten(2, (x.shape[1], -1)).transpose(1, 2)
         return (x - by_receiver.reshape(x.shape)).to(x.dtype)
 
-    def _summed(self, is_patched: Bool[Tensor, "row receiver sender"], first: int, device: torch.device) -> Tensor:
+    def _summed(
+        self, is_patched: Bool[Tensor, "row receiver sender"], first: int, device: torch.device
+    ) -> Float[Tensor, "row receiver pos*d_model"]:
         senders = slice(first, first + is_patched.shape[2])
         changes = self.changes.of(senders, self.ports[0], device)
-        if first or not changes.is_cpu or changes.requires_grad or (~is_patched).float().mean() > _FEW_KEPT:
-            return is_patched.to(device).float() @ changes
-        summed = self.changes.total(senders.stop).repeat(1, is_patched.shape[1], 1)
-        for row, receiver, sender in (~is_patched).nonzero().tolist():
-            summed[row, receiver] -= changes[row, sender]
-        return summed
+        share = is_patched.float().mean() if changes.is_cpu and not changes.requires_grad else 0.5
+        if share <= _FEW:
+            return _sums_of_a_few(changes, is_patched)
+        if share >= 1 - _FEW and not first:
+            kept = _sums_of_a_few(changes, ~is_patched)
+            return torch.sub(self.changes.total(senders.stop)[:, None], kept, out=kept)
+        return is_patched.to(device).float() @ changes.transpose(0, 1)
+
+
+def _sums_of_a_few(
+    changes: Float[Tensor, "sender row feature"], chosen: Bool[Tensor, "row receiver sender"]
+) -> Float[Tensor, "row receiver feature"]:
+    row, _, sender = chosen.nonzero().T
+    counts = chosen.sum(2).flatten()
+    sums = embedding_bag(sender * len(chosen) + row, changes.flatten(0, 1), counts.cumsum(0) - counts, mode="sum")
+    return sums.unflatten(0, chosen.shape[:2])
 
 
 def overwrites_the_stream(model: HookedVLM) -> bool:

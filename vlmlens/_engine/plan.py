@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from vlmlens._activations.budget import Budget
+from vlmlens._activations.budget import TOKENS_THAT_FILL_A_CPU, Budget
 from vlmlens._activations.recording import Recording, Tap
 from vlmlens._inputs.batch import Inputs
 from vlmlens._model.hooked import HookedVLM
@@ -22,7 +22,6 @@ from vlmlens._model.hooks.board import Change
 from vlmlens._model.hooks.register import Activation
 
 _FEWEST_TOGETHER = 8  # every batch also runs an unedited variant, which is too large a share of fewer
-_TOKENS_THAT_FILL_A_CPU = 512
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Chunk:
     def takes_turns(self, start: int) -> bool:
         """Whether variants from `start` are so large that they should run one at a time."""
         tokens = len(self.base) * (self.base.shape[1] - start)
-        fills_the_device = self.budget.cfg.device.type == "cpu" and tokens >= _TOKENS_THAT_FILL_A_CPU
+        fills_the_device = self.budget.cfg.device.type == "cpu" and tokens >= TOKENS_THAT_FILL_A_CPU
         return fills_the_device or self.capacity(start) < _FEWEST_TOGETHER
 
     def layer_bands(

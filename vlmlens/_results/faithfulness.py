@@ -15,7 +15,7 @@ from vlmlens._activations.budget import Budget
 from vlmlens._activations.units import Units
 from vlmlens._activations.wiring import UnitKind
 from vlmlens._edits.changes import Edit
-from vlmlens._edits.rewiring import overwrites_the_stream
+from vlmlens._edits.rewiring import SenderChanges, overwrites_the_stream
 from vlmlens._edits.units import UnitPatch
 from vlmlens._engine.job import Job
 from vlmlens._engine.scoring import score_edits
@@ -111,7 +111,10 @@ def unit_job(model: HookedVLM, pairs: Pairs, among: Units, memory: int | None) -
     if among.kind == UnitKind.EDGES and overwrites_the_stream(model):
         raise ValueError("An open edit overwrites the residual stream, so it is no longer a sum over edges.")
     needs_tower = any(sae.site.kind.in_tower for sae in among.saes)
-    return Job.of(model, pairs, pairs.source, memory=memory, needs_tower=needs_tower)
+    job = Job.of(model, pairs, pairs.source, memory=memory, needs_tower=needs_tower)
+    if among.kind != UnitKind.EDGES:
+        return job
+    return replace(job, budget=job.budget.filling_a_cpu(2 * SenderChanges.bytes_a_token(model.cfg)))
 
 
 def measure_curve(

@@ -125,7 +125,7 @@ def edge_effects(model: HookedVLM, changes: Differences, gradients: PathGradient
         if port.role == Role.MLP:
             send(port.layer, HEAD_OUTPUTS, ATTENTION_SCALE)
         gradient = gradients.at_port(model, port)
-        effects.append(gradient.flatten(1) @ senders.of(slice(port.n_senders), port, gradient.device)[0].T)
+        effects.append(gradient.flatten(1) @ senders.of(slice(port.n_senders), port, gradient.device)[:, 0].T)
         if port.role == Role.MLP and (own_input := Place(PER_LAYER_IN, port.layer)) in changes:
             effects[-1][0, 0] += float((changes[own_input].change[0] * gradients.mean[own_input]).sum())
         if port.role == Role.MLP:

@@ -7,6 +7,7 @@ products are summed over each region's tokens. Heads at the last token are cheap
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 
 import torch
@@ -57,6 +58,7 @@ def rank_units(
     steps = integer(steps, "`steps`", minimum=1)
     pairs = as_pairs(model, pairs, memory=memory)
     job = Job.of(model, pairs, pairs.source, memory=memory)
+    job = replace(job, budget=job.budget.filling_a_cpu(_bytes_a_token(job.budget, steps)))
     check_has_a_gradient(job, "Ranking units")
     wiring = Wiring.of(model.cfg)
     asked = wiring.kinds if kinds is None else list(map(UnitKind, listed(kinds)))

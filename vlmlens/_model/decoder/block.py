@@ -134,10 +134,10 @@ class Block(nn.Module):
         if not point.active:
             return None
         shared = x[:, :, None]
-        hooked = point(shared.repeat(1, 1, n_heads, 1))
+        hooked = point(x.repeat(n_heads, 1, 1, 1).movedim(0, 2))  # each head's own product then reads one block
         if not (point.may_change or hooked.requires_grad):
             return None
-        shift = self.ln1.unhooked(hooked) - self.ln1.unhooked(shared)
+        shift = self.ln1.difference(hooked, shared)
         if x.is_cpu:  # it rounds a token alike in any shape, so a head that was left alone gets exactly zero
             return shift
         return unless_changed(shift.new_zeros(()), shift, (hooked != shared).any(-1, keepdim=True))

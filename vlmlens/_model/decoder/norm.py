@@ -54,6 +54,11 @@ class Norm(nn.Module):
         normed = (precise * (self._root_width / self._length(precise))).mul_(self.weight)
         return normed + self.b if self.has_bias else normed
 
+    def difference(self, x: Float[Tensor, "... d_model"], other: Tensor) -> Float[Tensor, "... d_model"]:
+        """`unhooked(x)` less `unhooked(other)`, with few passes over `x`, which is large."""
+        x, other = (self.centered(each.to(torch.promote_types(x.dtype, torch.float32))) for each in (x, other))
+        return (x / self._length(x)).sub_(other / self._length(other)).mul_(self._root_width * self.weight)
+
     def centered(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
         """Without its mean, if this norm takes that away."""
         return x if self.uses_rms_norm else x - x.mean(-1, keepdim=True)
@@ -96,6 +101,9 @@ class NoNorm(nn.Module):
 
     def unhooked(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
         return x.to(torch.promote_types(x.dtype, torch.float32))
+
+    def difference(self, x: Float[Tensor, "... d_model"], other: Tensor) -> Float[Tensor, "... d_model"]:
+        return self.unhooked(x) - self.unhooked(other)
 
 
 @cache
