@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -132,6 +132,28 @@ class Pass:
 
     def __exit__(self, *error: Any) -> None:
         vars(self.model.board.cursor).update(self._outer)
+
+    @cached_property
+    def _is_unobserved(self) -> bool:
+        cursor = self._cursor
+        changes = cursor.before_raw_hooks, cursor.after_raw_hooks, self.cuts, self.contrast, self.dropping.drops
+        return not (any(changes) or self.model.board.raw_hooks())
+
+    @cached_property
+    def _suits_inference_mode(self) -> bool:
+        """Subclasses of tensors, such as quantised weights, may not work in it."""
+        return all(type(weight) is torch.nn.Parameter for weight in self.model.decoder.language.parameters())
+
+    def generation_step(self, embedded: Embedded, step: Segment) -> Stream:
+        """If no hook or edit sees the run, it skips their checks and autograd's records, which rival its kernels."""
+        if not self._is_unobserved:
+            return self.through_blocks(embedded, step)
+        self.model.board.cursor.is_idle = True
+        try:
+            with torch.inference_mode() if self._suits_inference_mode else nullcontext():
+                return self.through_blocks(embedded, step)
+        finally:
+            self.model.board.cursor.is_idle = False
 
     def embed(self) -> Embedded:
         decoder = self.model.decoder

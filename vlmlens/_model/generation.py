@@ -144,7 +144,7 @@ def generate_tokens(run: Pass, embedded: Embedded, step: Segment, ending: Ending
     rows = [Written() for _ in step.embeddings]
     other = run.contrast and _OtherRun(run.model, run.contrast, len(rows), use_cache=step.pasts is not None)
     for count in progress("Generating", range(embedded.width + 1 - step.columns.stop), unit="token"):
-        stream = run.through_blocks(embedded, step)
+        stream = run.generation_step(embedded, step)
         normed = decoder.ln_final(stream.residual)[:, -1:]
         logits = decoder.logits(other.beside(normed) if other else normed)[:, 0]
         is_finite = logits.amax(-1).isfinite()  # a hook may ban tokens with minus infinity

@@ -219,7 +219,7 @@ def _both_rotated(q: Heads, k: Heads, span: Span) -> tuple[Heads, Heads]:
     if q.shape[1] > 1:
         return _rotate(q, span), _rotate(k, span)
     both = _rotate(torch.cat([q, k], dim=2), span)  # for one token, a kernel costs more than the copy
-    return both[:, :, : q.shape[2]], both[:, :, q.shape[2] :]
+    return both.narrow(2, 0, q.shape[2]), both.narrow(2, q.shape[2], k.shape[2])
 
 
 def _scaled(q: Heads, span: Span) -> Heads:

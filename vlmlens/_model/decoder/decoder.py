@@ -55,8 +55,9 @@ class Decoder:
         self.lending_layers = {block.keys_from for block in blocks if block.keys_from is not None}
         self._adopted = [(parent, *named) for parent in (hf, *language.modules()) for named in parent.named_children()]
         for module in self.blocks.modules():
-            points = {name: child for name, child in module.named_children() if isinstance(child, HookPoint)}
-            vars(module).update(points)  # torch's own lookup of a child takes as long as a small kernel
+            children = dict(module.named_children())
+            if any(isinstance(child, HookPoint) for child in children.values()):  # it is one of ours
+                vars(module).update(children)  # torch's own lookup of a child takes as long as a small kernel
         self._bypassed = [module for block in blocks for module in block.bypassed]
 
     @property

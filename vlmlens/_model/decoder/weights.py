@@ -35,11 +35,13 @@ def is_plain(module: nn.Module) -> bool:
 
 def device_of(module: nn.Module) -> torch.device:
     """Where a module computes. An offloaded one keeps its weights elsewhere, and AWQ and GPTQ keep buffers."""
-    placed = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+    placed = getattr(vars(module).get("_hf_hook"), "execution_device", None)
     if placed is not None:
         return torch.device(placed)
-    if hasattr(module, "base_layer"):  # a PEFT layer, or a view
-        return device_of(module.get_submodule("base_layer"))
+    if (inner := module._modules.get("base_layer")) is not None:  # a PEFT layer, or a view
+        return device_of(inner)
+    if (weight := module._parameters.get("weight")) is not None:
+        return weight.device
     return next(chain(module.parameters(), module.buffers())).device
 
 

@@ -42,6 +42,7 @@ class Cursor:
     after_raw_hooks: Mapping[str, Sequence[Step]] = field(default_factory=dict)
     thinning: Thinning | None = None  # in the layers after some tokens were dropped
     shows_every_query: bool = True
+    is_idle: bool = False  # no point has any step or hook
 
 
 class HookPoint(hook_points.HookPoint):
@@ -63,7 +64,7 @@ class HookPoint(hook_points.HookPoint):
     def active(self) -> bool:
         """Most points are idle, and a run asks a thousand times, so this is spelt out."""
         name, cursor = self.name, self.cursor
-        return bool(
+        return not cursor.is_idle and bool(
             name in cursor.before_raw_hooks
             or name in cursor.after_raw_hooks
             or self._forward_hooks
@@ -73,7 +74,7 @@ class HookPoint(hook_points.HookPoint):
         )
 
     def __call__(self, x: Tensor) -> Tensor:
-        if not self.active:
+        if self.cursor.is_idle or not self.active:
             return x
         if (thinning := self.cursor.thinning) is None:
             return self._through_steps(x)
