@@ -37,6 +37,11 @@ def test_a_verdict_follows_from_the_interval(low, high, options, verdict):
     assert Claim("It is so.", "A number", between(low, high), **options).verdict == verdict
 
 
+def test_a_rule_gives_the_bounds_that_decide():
+    assert "between 0.75 and 1.25," in Claim("It is so.", "A number", between(0, 1), above=0.75, below=1.25).rule
+    assert "above 0.125, and fails if it lies below 0.125." in Claim("So.", "One", between(0, 1), above=0.125).rule
+
+
 @pytest.fixture
 def study():
     def effects(*, size=1.0, fails=False, **options):

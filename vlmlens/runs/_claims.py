@@ -52,10 +52,10 @@ class Claim:
     def rule(self) -> str:
         """The same in words."""
         if self.below < math.inf:
-            lowest = f"between {self.above:.2g} and" if self.above > -math.inf else "below"
-            return f"It holds if the interval lies {lowest} {self.below:.2g}, and fails if it lies wholly outside that."
-        lowest = f"{max(self.least, self.above):.2g}"
-        return f"It holds if the interval lies above {self.above:.2g}, and fails if it lies below {lowest}."
+            lowest = f"between {self.above:.3g} and" if self.above > -math.inf else "below"
+            return f"It holds if the interval lies {lowest} {self.below:.3g}, and fails if it lies wholly outside that."
+        lowest = f"{max(self.least, self.above):.3g}"
+        return f"It holds if the interval lies above {self.above:.3g}, and fails if it lies below {lowest}."
 
     def unless(self, obstacle: str | None) -> Self:
         """The same claim with this obstacle, if there is one and it has no other."""
