@@ -54,10 +54,9 @@ class Decoder:
         self.has_linear_attention = any(block.is_linear for block in blocks)
         self.lending_layers = {block.keys_from for block in blocks if block.keys_from is not None}
         self._adopted = [(parent, *named) for parent in (hf, *language.modules()) for named in parent.named_children()]
+        # torch's own lookup of a child takes as long as a small kernel. A child that may be replaced still needs it.
         for module in self.blocks.modules():
-            children = dict(module.named_children())
-            if any(isinstance(child, HookPoint) for child in children.values()):  # it is one of ours
-                vars(module).update(children)  # torch's own lookup of a child takes as long as a small kernel
+            vars(module).update({name: point for name, point in module.named_children() if type(point) is HookPoint})
         self._bypassed = [module for block in blocks for module in block.bypassed]
 
     @property
