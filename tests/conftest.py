@@ -104,8 +104,9 @@ def browse():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` has every kind of part. The families that repeat those run in `make test-slow`."""
+    """`make test` has every kind of part. The families that repeat those, and the browser, run in `make test-slow`."""
     for item in items:
-        if getattr(item, "callspec", None) and item.callspec.params.get("family", "qwen2_vl") not in QUICK_FAMILIES:
+        family = item.callspec.params.get("family", "qwen2_vl") if hasattr(item, "callspec") else "qwen2_vl"
+        if family not in QUICK_FAMILIES or "browse" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
     gc.freeze()  # or each full collection would walk all that the imports made

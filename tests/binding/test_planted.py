@@ -149,6 +149,7 @@ def test_a_model_that_cannot_do_the_task_gets_no_verdict(plant, study):
     assert set(verdicts(found)) == {"cannot tell"} and "cannot do this task" in found.cautions[0]
 
 
+@pytest.mark.slow
 def test_transferred_ids_mend_every_answer(lab):
     found = binding.transfer(lab, circuit=lab.circuit(), id_heads=[SELECTION], trials=32)
     assert [found.headline[name] for name in ("accuracy", "accuracy_with_ids", "gain")] == [0, 1, 1]
@@ -168,6 +169,7 @@ def test_transferred_ids_mend_every_answer(lab):
         )
 
 
+@pytest.mark.slow
 def test_entropy_errors_and_their_repair(lab):
     found = binding.entropy(lab, grid=2, trials=16)
     assert (found.headline["accuracy_2x2_high"], found.headline["accuracy_2x2_low"]) == (1, 0.25)
@@ -182,6 +184,7 @@ def test_entropy_errors_and_their_repair(lab):
     assert (by_word["wrong colour"]["mean"], by_word["right colour, wrong shape"]["mean"]) == (0.5, 0.25)
 
 
+@pytest.mark.slow
 def test_errors_of_shape_are_mended_where_they_are(plant):
     lab = plant(PlantedShapeErrors)
     found = binding.repair(lab, circuit=lab.circuit(), id_heads=[SELECTION], k=[1], trials=16)

@@ -22,7 +22,9 @@ def close_pair(model):
     return Pairs.of(base, source, "red", "blue")
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl", "llava"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_vl", *(pytest.param(family, marks=pytest.mark.slow) for family in ("qwen2_vl", "llava"))]
+)
 def test_every_edges_score_is_its_real_patch(model, plain):
     edges = rank_units(model, close_pair(model), steps=2)["edges"].top(share=1)
     encoding = plain.encode([picture(0)])

@@ -62,6 +62,7 @@ def test_differences_tell_a_geometry_from_random_cells(model, monkeypatch, place
         (lambda item: vector(item.color) * vector(item.shape).sign() + random_place(item), "colour⊗shape"),
     ],
 )
+@pytest.mark.slow
 def test_mechanism_names_the_planted_code(model, monkeypatch, code, best):
     found = composition.mechanism(PlantedStates(model, monkeypatch, composition.mechanism, code), trials=128)
     assert set(found.headline["best_model"]["object's tokens"]) == {best}
@@ -71,6 +72,7 @@ def test_mechanism_names_the_planted_code(model, monkeypatch, code, best):
 
 
 @pytest.mark.parametrize("study", [composition.mechanism, composition.vector_symbolic])
+@pytest.mark.slow
 def test_a_small_product_is_found_though_the_sum_scores_best(model, monkeypatch, study):
     def code(item):
         return features(item) + random_place(item) + 0.03 * vector(item.color) * vector(item.shape).sign()
@@ -103,6 +105,7 @@ def test_a_fit_gains_nothing_from_a_held_out_trials_picture():
 
 
 @pytest.mark.parametrize(("in_phrases", "cosine"), [(ACROSS, 1), (OTHER, float(OTHER @ ACROSS))])
+@pytest.mark.slow
 def test_id_subspace_tells_one_direction_from_two(model, monkeypatch, in_phrases, cosine):
     def side(item):
         return 1 if item.box[0] > 256 else -1
@@ -197,6 +200,7 @@ def test_a_planted_xor_is_found_and_unbound(model, monkeypatch):
 
 
 @pytest.mark.parametrize("binds", [True, False])
+@pytest.mark.slow
 def test_behaviour_tells_binding_from_a_bag_of_features(model, monkeypatch, binds):
     def of_text(scene, text):
         return sum(features(item) * (random_place(item).sign() if binds else 1) for item in scene.items)

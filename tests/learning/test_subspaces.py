@@ -73,6 +73,7 @@ def test_a_planted_subspace_is_recovered_and_its_controls_fail(model):
 
 
 @pytest.mark.parametrize("rank", [1, 3])
+@pytest.mark.slow
 def test_the_defaults_match_gradient_ascent_at_its_best_rate(model, plain, rank):
     base, source = pairs(model, 4)
     theirs = vl.collect(model, source, SITE).values[:, 0, 0]

@@ -3,6 +3,7 @@
 import shutil
 import warnings
 from itertools import permutations
+from pathlib import Path
 
 import pytest
 import torch
@@ -80,7 +81,9 @@ def rerun_mends_or_names(model, folder, expected, paths):
             assert_same(Result.load(folder), expected)
 
 
-@pytest.mark.parametrize("damage", [*DAMAGES, lambda path: path.unlink()])
+@pytest.mark.parametrize(
+    "damage", [truncate, *(pytest.param(damage, marks=pytest.mark.slow) for damage in [*DAMAGES[1:], Path.unlink])]
+)
 @pytest.mark.parametrize("name", FILES)
 def test_one_damaged_file_is_rebuilt(model, finished, folder, name, damage):
     (path,) = folder.glob(name)
@@ -107,6 +110,7 @@ def other(load, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.slow
 def test_a_whole_file_from_another_run_is_not_used(model, finished, folder, other, name):
     (path,) = folder.glob(name)
     shutil.copy(next(other.glob(name)), path)

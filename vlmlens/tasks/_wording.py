@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 
 NUMBER_WORDS = (
     *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"),
@@ -25,6 +26,7 @@ def straightened(text: str) -> str:
     return text.translate({0x2018: "'", 0x2019: "'", 0x201C: '"', 0x201D: '"', 0x2212: "-"})
 
 
+@lru_cache(maxsize=4096)  # every reply is compared with the same few answers
 def answer_key(answer: str) -> str:
     """A form that is equal for wordings of one answer. Digits that begin with 0, as in 007, stay as they are."""
     text = " ".join(unicodedata.normalize("NFC", straightened(answer)).lower().split())
