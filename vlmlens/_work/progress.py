@@ -11,7 +11,8 @@ from vlmlens._work.processes import is_main
 
 def progress(doing: str, steps: Iterable[Any] | None = None, *, total: int | None = None, unit: str = "row") -> tqdm:
     """It shows only once the work has taken a few seconds, and only in the main process."""
-    return tqdm(steps, doing, total, unit=unit, delay=3, leave=False, disable=not is_main())
+    hidden: dict[str, Any] = {} if is_main() else {"disable": True}  # `disable=False` would override TQDM_DISABLE
+    return tqdm(steps, doing, total, unit=unit, delay=3, leave=False, **hidden)
 
 
 def announce(finding: str) -> None:
