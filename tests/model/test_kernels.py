@@ -59,3 +59,11 @@ def test_overflow_stays_in_its_row():
     x = torch.randn(9, 400)
     x[4, 0] = torch.inf
     assert projected(torch.nn.Linear(400, 357), x).isfinite().all(-1).tolist() == [row != 4 for row in range(9)]
+
+
+@pytest.mark.parametrize(("rows", "is_used"), [(7, False), (8, True), (30, True), (31, False)])
+def test_the_kernel_is_used_only_for_the_sizes_that_it_suits(monkeypatch, rows, is_used):
+    monkeypatch.setattr(kernels, "_MAX_ROWS", 30)
+    with profile(activities=[ProfilerActivity.CPU]) as seen:
+        projected(torch.nn.Linear(400, 357), torch.randn(1, rows, 400))
+    assert ("mkldnn::_linear_pointwise" in [event.name for event in seen.events()]) == is_used

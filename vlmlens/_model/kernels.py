@@ -3,6 +3,7 @@
 It is oneDNN's, which `torch.compile` also uses. `torch.backends.mkldnn.enabled = False` switches it off.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -15,6 +16,8 @@ from torch.overrides import TorchFunctionMode
 # Below these sizes, torch's own choice is as fast.
 _MIN_ROWS = 8
 _MIN_WEIGHTS = 2**17
+# Without AVX-512, torch's own choice is about a tenth faster for many rows.
+_MAX_ROWS = math.inf if torch.backends.cpu.get_cpu_capability() == "AVX512" else 384
 
 _CPU_NAME = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
 _IS_FASTER = _CPU_NAME.startswith("AMD") and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
@@ -26,7 +29,7 @@ def fast_linears() -> AbstractContextManager[Any]:
 
 
 def projected(linear: Any, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
-    if _IS_FASTER and _has_enough_rows(x):  # the mode itself costs time, which shows in generation
+    if _IS_FASTER and _has_suitable_rows(x):  # the mode itself costs time, which shows in generation
         with _FastLinears():
             return linear(x)
     if _is_bare(linear) and not x.requires_grad:  # torch's way to the same product takes several steps more
@@ -79,13 +82,13 @@ class _Linear(torch.autograd.Function):
         )
 
 
-def _has_enough_rows(x: Float[Tensor, "... d_in"]) -> bool:
-    return x.is_cpu and x.numel() >= _MIN_ROWS * x.shape[-1]
+def _has_suitable_rows(x: Float[Tensor, "... d_in"]) -> bool:
+    return x.is_cpu and _MIN_ROWS <= x.shape[:-1].numel() <= _MAX_ROWS
 
 
 def _suits(x: Float[Tensor, "... d_in"], weight: Float[Tensor, "d_out d_in"]) -> bool:
     return (
-        _has_enough_rows(x)
+        _has_suitable_rows(x)
         and x.dtype == weight.dtype == torch.float32
         and type(weight) is nn.Parameter
         and weight.numel() >= _MIN_WEIGHTS
