@@ -1,6 +1,7 @@
 """Every public call gives the CPU's result on the simulated devices, with the user's tensors on the device too."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from sae_lens import StandardSAE, StandardSAEConfig
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 import vlmlens as vl
@@ -273,7 +275,9 @@ CALLS = [
 
 @cache
 def on_the_cpu(folder, dtype, call):
-    return call(*Bench.of(HookedVLM.from_pretrained(folder, dtype=dtype)))
+    # The simulated devices run attention as separate steps. In bfloat16, each CPU's fused kernel rounds otherwise.
+    with sdpa_kernel(SDPBackend.MATH) if dtype == torch.bfloat16 else nullcontext():
+        return call(*Bench.of(HookedVLM.from_pretrained(folder, dtype=dtype)))
 
 
 def check(folder, placement, call):
@@ -282,13 +286,12 @@ def check(folder, placement, call):
         found = tree_leaves(call(*Bench.of(model)))
     for ours, theirs in zip(found, expected, strict=True):
         if isinstance(ours, torch.Tensor):
-            # In bfloat16, attention's separate steps round otherwise than the CPU's fused kernel.
             assert ours.cpu().isnan().equal(theirs.isnan())
             scale = max(1, float(theirs.nan_to_num().abs().max()))
             close(
                 ours.cpu().nan_to_num(),
                 theirs.nan_to_num(),
-                scale * (0.06 if placement is Placement.BFLOAT16 else 1e-4),
+                scale * (0.03 if placement is Placement.BFLOAT16 else 1e-4),
             )
         elif not (placement is Placement.BFLOAT16 and call is generation):
             assert ours == theirs
