@@ -22,6 +22,9 @@ def test_mistakes_are_named(model, inputs):
         model.run_with_cache(inputs, names_filter=lambda name: False)
     with pytest.raises(ValueError, match="already encoded"):
         model.run_with_cache(model.encode(inputs), names_filter="vision.hook_projected")
+    watched = model.hooks([("vision.hook_projected", lambda x, hook: x)])
+    with pytest.raises(ValueError, match=r"pass over .*hook_projected.*; run unencoded inputs"), watched:
+        model.encode(inputs)
     with pytest.raises(TypeError, match="leave the images behind"):
         model(inputs.tokens)
 

@@ -230,7 +230,7 @@ class HookedVLM(HookedRootModule):
         """
         self._check_inputs(inputs)
         if hooked := self.vision.hooked() + [str(edit) for edit in self.edits if edit._touches_tower]:
-            raise ValueError(f"Encoding would pass over {hooked[0]} in the tower; run _unencoded inputs instead.")
+            raise ValueError(f"Encoding would pass over {hooked[0]} in the tower; run unencoded inputs instead.")
         self.decoder.check_ready()
         return self.vision.encode(inputs, self.device, store=store)
 
@@ -379,9 +379,8 @@ class HookedVLM(HookedRootModule):
     def _check_inputs(self, inputs: Inputs) -> None:
         if not isinstance(inputs, Inputs):
             raise TypeError(
-                f"This takes what `model.prepare` returns, not {type(inputs).__name__}. Prepare a task, or "
-                "text with its "
-                "images; bare tokens would leave the images behind. Pairs hold their rows as `base` and `source`."
+                f"This takes what `model.prepare` returns, not {type(inputs).__name__}. Prepare a task, or text with "
+                "its images; bare tokens would leave the images behind. Pairs hold their rows as `base` and `source`."
             )
         if {row.prepared_for for row in inputs.rows} != {self._prompter.signature}:
             raise ValueError(
