@@ -121,8 +121,7 @@ def base_of(rows: Rows) -> Inputs:
 
 def runnable(model: HookedVLM, rows: Rows) -> Inputs:
     """A task's pairs come encoded, which the user did not choose. So they are unencoded if the tower must run."""
-    needs_tower = model.vision.hooked() or any(edit._touches_tower for edit in model.edits)
-    return rows.base._unencoded() if isinstance(rows, Pairs) and needs_tower else base_of(rows)
+    return rows.base._unencoded() if isinstance(rows, Pairs) and model._on_the_tower() else base_of(rows)
 
 
 def metric_of(rows: Rows, metric: MetricLike | None) -> Metric:

@@ -229,7 +229,7 @@ class HookedVLM(HookedRootModule):
         are read from disk where it has them, and added to it where it does not.
         """
         self._check_inputs(inputs)
-        if hooked := self.vision.hooked() + [str(edit) for edit in self.edits if edit._touches_tower]:
+        if hooked := self._on_the_tower():
             raise ValueError(f"Encoding would pass over {hooked[0]} in the tower; run unencoded inputs instead.")
         self.decoder.check_ready()
         return self.vision.encode(inputs, self.device, store=store)
@@ -370,11 +370,13 @@ class HookedVLM(HookedRootModule):
         """The edits of the `edited` blocks that are open."""
         return self.board.edits
 
+    def _on_the_tower(self) -> list[str]:
+        """The hooks and open edits that need the tower to run."""
+        return self.vision.hooked() + [str(edit) for edit in self.edits if edit._touches_tower]
+
     def _encoded_if_possible(self, inputs: Inputs) -> Inputs:
         """`inputs` with their images encoded, unless a hook or an edit needs the tower to run."""
-        if self.vision.hooked() or any(edit._touches_tower for edit in self.edits):
-            return inputs
-        return self.encode(inputs)
+        return inputs if self._on_the_tower() else self.encode(inputs)
 
     def _check_inputs(self, inputs: Inputs) -> None:
         if not isinstance(inputs, Inputs):
