@@ -1,10 +1,8 @@
 """Section 3.4 and appendix A.3: the three sets of heads."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 
 import plotly.graph_objects as go
@@ -23,6 +21,7 @@ from vlmlens._stimuli.rates import LEAST_LOGITS, Rates, condition_bars, picture_
 from vlmlens.analysis import Interval, bootstrap
 from vlmlens.binding._heads import PAPER, SUITE, Circuit, Stage, TopHeads, absent_heads, head_name, ranked
 from vlmlens.binding._representations import accuracy, inability_to_describe
+from vlmlens.binding._reuse import check_same_weights, finished_folder, warn_of_another_seed
 from vlmlens.binding._settings import head_counts, overrides
 from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 from vlmlens.runs._result import Table
@@ -136,9 +135,7 @@ def circuit(
 
 def known_circuit(lab: Lab, given: Circuit | None, options: Options, shape_size: int | None = None) -> Circuit:
     """The circuit for another study: the one given, or the one in `out/circuit`, found first if missing."""
-    out = options.get("out")
-    folder = None if out is None else Path(out, STUDY.name).expanduser()
-    if given is None and folder is not None and (folder / "results.json").exists():
+    if given is None and (folder := finished_folder(STUDY.name, options)):
         given = Circuit.load(folder)
         check_same_weights(given, lab.model, folder, "circuit")
         if shape_size not in (None, given.settings.get("shape_size")):
@@ -157,26 +154,6 @@ def known_circuit(lab: Lab, given: Circuit | None, options: Options, shape_size:
     given.check(lab.model)
     warn_of_another_seed(given, options)
     return given
-
-
-def warn_of_another_seed(found: Result, options: Options) -> None:
-    seed = options.get("seed", 0)
-    if found.settings.get("seed", seed) != seed:
-        warnings.warn(
-            f"The {found.study} heads were chosen with seed {found.settings['seed']}, and not {seed}. Each seed holds "
-            "out other pictures, so some of this study's may have helped to choose them.",
-            stacklevel=3,
-        )
-
-
-def check_same_weights(found: Result, model: HookedVLM, folder: Path, option: str) -> None:
-    found.check(model)
-    try:
-        found.check(model, weights=True)
-    except ValueError as error:
-        raise ValueError(
-            f"{error} It is in {folder}. Choose another --out, or pass it as `{option}` to use it all the same."
-        ) from None
 
 
 def _measure(run: Run, lab: Lab, ks: list[int], shape_size: int | None) -> _Measured:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from pathlib import Path
 from typing import Any, Unpack
 
 import plotly.graph_objects as go
@@ -20,7 +19,8 @@ from vlmlens.binding._heads import PAPER, SUITE, Circuit, Stage, Step, head_name
 from vlmlens.binding._joint_search import Round, Search, smallest_enough
 from vlmlens.binding._mirroring import Mirrored, mirrored
 from vlmlens.binding._representations import inputs_before
-from vlmlens.binding._studies.circuit import check_same_weights, known_circuit, warn_of_another_seed
+from vlmlens.binding._reuse import check_same_weights, finished_folder, warn_of_another_seed
+from vlmlens.binding._studies.circuit import known_circuit
 from vlmlens.runs import Claim, Options, Report, Result, Run, register_study
 from vlmlens.runs._trials import Trials
 from vlmlens.tasks import Condition, Lab, Treatment, controlled
@@ -101,9 +101,7 @@ def known_id_heads(lab: Lab, given: IdHeads | None, circuit: Circuit, options: O
     if given is not None:
         by_layer = Site("z", heads=given).heads_by_layer(lab.model)
         return {step: [(layer, head) for layer, heads in by_layer.items() for head in heads or ()] for step in Step}
-    out = options.get("out")
-    folder = None if out is None else Path(out, STUDY.name).expanduser()
-    if folder is not None and (folder / "results.json").exists():
+    if folder := finished_folder(STUDY.name, options):
         found = Result.load(folder)
         check_same_weights(found, lab.model, folder, "id_heads")
     else:
